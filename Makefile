@@ -1,0 +1,40 @@
+TORCH ?= torch==2.13.0
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo install lint test test-full learn bench
+
+demo: .venv/core
+	$(BIN)/python train_dit.py --out runs/demo
+	$(BIN)/python sample.py --ckpt runs/demo --out runs/demo/generated --batch-size 8
+	@echo "report: runs/demo/report.html"
+
+install: .venv/dev
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: .venv/dev
+	$(BIN)/python -m pytest -n 2
+
+test-full: .venv/dev
+	$(BIN)/python -m pytest -m slow
+
+learn: .venv/dev
+	$(BIN)/python -m tests.learn $(CHECKS)
+
+bench: .venv/dev
+	$(BIN)/python -m tests.bench $(CASES)
+
+.venv/core: requirements.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" -r requirements.txt
+	touch $@
+
+# The scripts run from the checkout, so only the dependencies stay installed.
+.venv/dev: .venv/core pyproject.toml
+	$(BIN)/pip install --quiet "$(TORCH)" ".[dev]"
+	$(BIN)/pip uninstall --quiet --yes nanoreel
+	touch $@

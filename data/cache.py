@@ -1,0 +1,149 @@
+"""--cache: latents and text features computed once, a file each, named by a hash of all that they depend on."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import uuid
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+from data.buckets import Shape, reachable
+from data.clips import Clips
+from data.loader import to_video
+from data.probe import UnreadableError
+from data.shapes import Shapes
+from models.autoencoder import Autoencoder
+from models.checkpoint import FORMAT
+from models.draws import Draws
+from models.messages import InputError, progress, say
+from models.weights import own_storage, read_file
+
+Window = tuple[int, Shape, float]  # a row, a shape, and a start in [0, 1)
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    windows: int  # for each clip and bucket
+    vae: str  # the encoders' fingerprints
+    text: str | None
+    precision: str
+
+    def path(self, kind: str, key: str) -> Path:
+        name = hashlib.sha256(f"{key} {self.precision}".encode()).hexdigest()[:32]
+        return self.folder / kind / name[:2] / f"{name}.pt"
+
+
+class Cached:
+    """A dataset whose samples have the autoencoder's "moments" and the text's "features" in place of pixels."""
+
+    def __init__(self, dataset: Clips | Shapes, cache: Cache) -> None:
+        self.dataset, self.cache = dataset, cache
+        self.sizes, self.buckets, self.fingerprint = dataset.sizes, dataset.buckets, dataset.fingerprint
+        self.fps, self.caption = dataset.fps, dataset.caption
+
+    def starts(self, row: int, shape: Shape) -> list[float]:
+        """Evenly spread, and no more than the clip has room for."""
+        count = min(self.cache.windows, max(1, self.sizes[row, 0] - shape[0] + 1))
+        return [float((index + 0.5) / count) for index in range(count)]
+
+    def latent_path(self, row: int, shape: Shape, start: float) -> Path:
+        return self.cache.path("latents", f"{self.cache.vae} {self.dataset.identity(row)} {shape} {start}")
+
+    def text_path(self, text: str) -> Path:
+        return self.cache.path("text", f"{self.cache.text} {text!a}")
+
+    def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
+        starts = self.starts(row, shape)
+        start = starts[rng.integers(len(starts))]
+        path, text = self.latent_path(row, shape, start), self.dataset.caption(row)
+        if not path.exists():
+            self.dataset.window(row, shape, start)  # a file that could not be cached fails again, and is replaced
+        entries = [read_entry(path), *([read_entry(self.text_path(text))] if self.cache.text else [])]
+        return {"text": text} | {key: value for entry in entries for key, value in entry.items() if key != "format"}
+
+    def __getitem__(self, window: Window) -> tuple[Path, dict[str, Any] | None]:
+        """For the loader that fills the cache."""
+        with contextlib.suppress(UnreadableError):
+            return self.latent_path(*window), self.dataset.window(*window)
+        return self.latent_path(*window), None
+
+    def all_windows(self) -> Iterator[Window]:
+        for _, shape, rows in reachable(self.sizes, self.buckets):
+            yield from ((row, shape, start) for row in rows.tolist() for start in self.starts(row, shape))
+
+    @torch.no_grad()
+    def fill(self, vae: Autoencoder, text_encoder: nn.Module | None, workers: int, rank: int, ranks: int) -> int:
+        """Compute this rank's share of the missing entries, and return their number.
+
+        One at a time, so that an entry does not depend on what else was missing.
+        """
+        device = next(vae.parameters()).device
+        missing, texts = [], {}
+        for index, window in enumerate(self.all_windows()):
+            if index % ranks == rank and not zipfile.is_zipfile(self.latent_path(*window)):
+                missing.append(window)
+            if index % ranks == rank and text_encoder:
+                text = self.dataset.caption(window[0])
+                if not zipfile.is_zipfile(path := self.text_path(text)):
+                    texts[path] = text
+        loader = DataLoader(self, sampler=missing, batch_size=None, num_workers=workers * bool(missing))  # type: ignore
+        written = 0
+        with progress("filling the cache", len(missing) + len(texts), unit="entry", delay=1) as bar:
+            for path, sample in itertools.chain(loader, texts.items()):
+                if isinstance(sample, str) and text_encoder:
+                    write_entry(path, own_storage({"features": text_encoder([sample])[0]}))
+                elif sample:
+                    moments = vae.encode(to_video(sample["video"][None], device), Draws(0, path.name, 0, [0], device))
+                    write_entry(path, own_storage({"moments": moments[0].contiguous()}) | {"fps": sample["fps"]})
+                written += sample is not None
+                bar.update()
+        return written
+
+
+def write_entry(path: Path, entry: dict[str, Any]) -> None:
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")  # other ranks and runs may be writing the same entry
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save({"format": FORMAT} | entry, partial)
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"--cache: cannot write {path}. Is the disk full or read-only? ({error})") from None
+    os.replace(partial, path)
+
+
+def read_entry(path: Path) -> dict[str, Any]:
+    try:
+        return read_file(path, mmap=False)
+    except InputError as error:
+        path.unlink(missing_ok=True)
+        raise InputError(f"--cache: {error}. The same command again makes the entry anew and resumes") from None
+
+
+def fill_cache(
+    datasets: list[Clips | Shapes],
+    cache: Cache,
+    vae: Autoencoder,
+    text_encoder: nn.Module | None,
+    workers: int,
+    group: dist.ProcessGroup,
+) -> list[Cached]:
+    """Every rank calls this. They share out the missing entries, and return when all are there."""
+    cached = [Cached(dataset, cache) for dataset in datasets]
+    written = torch.zeros((), dtype=torch.int64)
+    for dataset in {id(c.dataset): c for c in cached}.values():
+        written += dataset.fill(vae, text_encoder, workers, dist.get_rank(), dist.get_world_size())
+    dist.all_reduce(written, group=group)
+    say(
+        f"cache {cache.folder}: {written.item():,} entries added. Training sees at most {cache.windows} windows of a clip"
+    )
+    return cached

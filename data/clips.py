@@ -1,0 +1,123 @@
+"""The dataset of the user's files. Its rows stay on the disk, in the run's data.jsonl, so workers copy nothing."""
+
+import functools
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from data.buckets import Bucket, Shape
+from data.manifest import Layout, locate
+from data.media import Resize, probe, read_window
+from data.probe import Probe, Stride, UnreadableError
+from models.messages import printable
+from models.text_to_video import STILL_FPS
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where files come from, and how they become samples."""
+
+    path: Path | None  # None is the built-in set
+    buckets: list[Bucket]
+    layout: Layout = Layout()
+    stride: Stride = Stride()
+    resize: Resize = Resize()
+
+
+def stamp(path: Path) -> list[int]:
+    """Changes when the file does, or any frame of a folder."""
+    try:
+        stats = [entry.stat() for entry in os.scandir(path)] if path.is_dir() else []
+        stats.append(path.stat())
+    except (OSError, ValueError):
+        return []
+    return [sum(stat.st_size for stat in stats), sum(stat.st_mtime_ns for stat in stats)]
+
+
+def probe_of(record: dict[str, Any]) -> Probe:
+    details = {key: value for key, value in record["probe"].items() if key != "stamp"}
+    return Probe(record["frames"], record["height"], record["width"], record["fps"], **details)
+
+
+def mismatch(stated: tuple[Any, ...], found: Probe) -> str:
+    pairs = zip(("frames", "height", "width"), stated, (found.frames, found.height, found.width), strict=False)
+    wrong = [f"{name} {said:g} but the file has {true}" for name, said, true in pairs if said and said != true]
+    return "mismatch: the manifest says " + ", ".join(wrong) if wrong else ""
+
+
+@functools.lru_cache(maxsize=256)
+def late_probe(path: Path) -> Probe:
+    return probe(path)
+
+
+@dataclass
+class Clips:
+    source: Source
+    out: Path
+    offsets: np.ndarray  # of each row's line in data.jsonl
+    sizes: np.ndarray
+    fingerprint: str
+    fps: float
+    in_memory: bool  # the set is small: decode each clip once, and keep it at training size
+    kept: dict[tuple[int, int, int], np.ndarray] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.buckets = self.source.buckets
+
+    def record(self, row: int) -> dict[str, Any]:
+        with (self.out / "data.jsonl").open("rb") as file:
+            file.seek(self.offsets[row])
+            return json.loads(file.readline())
+
+    def caption(self, row: int) -> str:
+        return self.record(row)["caption"]
+
+    def identity(self, row: int) -> str:
+        """All that the pixels of a window depend on, besides its shape and start."""
+        record = self.record(row)
+        state = record["probe"]["stamp"] if "probe" in record else stamp(locate(Path(record["path"])))
+        return f"{record['path']!a} {state} {self.source.stride} {self.source.resize}"
+
+    def report(self, path: str, reason: str) -> None:
+        """Name a file once, whichever rank or worker meets it first. The report lists these too."""
+        note = self.out / "problems" / hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+        note.parent.mkdir(exist_ok=True)
+        try:
+            with note.open("x") as file:
+                file.write(json.dumps({"path": path, "reason": reason}) + "\n")
+        except FileExistsError:
+            return
+        print(printable(f"\n{path}: {reason}"), flush=True)
+
+    def window(self, row: int, shape: Shape, start: float) -> dict[str, Any]:
+        """The sample that begins at `start` in [0, 1). A file that fails is reported, and UnreadableError raised."""
+        record, stride, (frames, height, width) = self.record(row), self.source.stride, shape
+        try:
+            path = locate(Path(record["path"]))
+            known = probe_of(record) if "probe" in record else late_probe(path)
+            if wrong := mismatch((record["frames"], record["height"], record["width"]), known):
+                if 1 < frames > stride.usable(known.frames, known.fps):
+                    raise UnreadableError(path, wrong)
+                self.report(record["path"], wrong)
+            numbers = stride.window(known, frames, start)
+            if not self.in_memory:
+                pixels = read_window(path, known, numbers, (height, width), self.source.resize)
+            else:
+                if (row, height, width) not in self.kept:
+                    whole = read_window(path, known, range(known.frames), (height, width), self.source.resize)
+                    self.kept[row, height, width] = whole
+                pixels = self.kept[row, height, width][numbers]
+        except UnreadableError as error:
+            self.report(record["path"], f"{error.reason}; other clips replace it")
+            raise
+        fps = STILL_FPS if frames == 1 else stride.rate(known.fps)
+        return {"video": torch.from_numpy(pixels).permute(3, 0, 1, 2), "text": record["caption"], "fps": fps}
+
+    def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
+        return self.window(row, shape, rng.random())

@@ -1,0 +1,188 @@
+"""Looking at every file before training: data.jsonl gets a line for each, used or skipped, with the reason."""
+
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from data.buckets import NEVER, buckets_key, chances
+from data.clips import Clips, Source, mismatch, probe_of, stamp
+from data.manifest import Row, locate, read_manifest
+from data.media import probe
+from data.plan import Tally
+from data.probe import DEFAULT_FPS, MAX_PIXELS, UnreadableError
+from data.report import read_lines
+from data.shapes import Shapes
+from data.text_files import MAX_CAPTION
+from models.messages import InputError, progress, say
+
+TRUST_ABOVE = 10_000  # rows. A longer manifest's stated sizes are taken at their word until a file is read
+HOLD_OUT_FROM = 50  # files
+MEMORY_BYTES = 256 << 20  # a set that fits in this at training size is kept in memory, by each process that loads
+MEMORY_DECODED_PIXELS = 10**10  # unless decoding all of it would take minutes
+Record = dict[str, Any]  # a line of data.jsonl
+
+
+def plain_record(row: Row) -> Record:
+    """What the manifest alone says."""
+    reason, caption = row.problem, row.caption
+    if len(caption) > MAX_CAPTION:
+        reason, caption = f"its caption is above the limit of {MAX_CAPTION:,} characters", caption[:100] + "..."
+    return {
+        "path": row.path, "status": "skipped" if reason else "used", "split": "train", "reason": reason,
+        "frames": None, "height": None, "width": None, "fps": None, "caption": caption,
+    }  # fmt: skip
+
+
+def trust(record: Record, row: Row, source: Source) -> bool:
+    """Fill in the stated sizes, if they are all there and plausible."""
+    frames, height, width, fps = row.stated
+    if not (frames and height and width) or frames % 1 or min(height, width) < 8 or height * width > MAX_PIXELS:
+        return False
+    if source.stride.fps and not fps:
+        return False
+    record.update(frames=int(frames), height=int(height), width=int(width), fps=fps or DEFAULT_FPS)
+    return True
+
+
+def look(record: Record, row: Row, earlier: dict[str, Record], thorough: bool) -> None:
+    """Fill in what the file says. An earlier start's answer stands while the file is unchanged."""
+    path = locate(Path(row.path))
+    record["path"], now, old = str(path), stamp(path), earlier.get(str(path))
+    try:
+        found = probe_of(old) if old and old["probe"]["stamp"] == now else probe(path, thorough)
+    except UnreadableError as error:
+        record.update(status="skipped", reason=error.reason)
+        return
+    details = asdict(found)
+    record.update({key: details.pop(key) for key in ("frames", "height", "width", "fps")})
+    record["probe"] = {"stamp": now} | {key: value for key, value in details.items() if any(value)}
+    record["reason"] = "; ".join(filter(None, (found.note, mismatch(row.stated, found))))
+
+
+def why_no_bucket(record: Record, usable: int, source: Source) -> str:
+    """The reason, and the setting that would help."""
+    buckets = [bucket for bucket in source.buckets if bucket.keep * bucket.take > 0]
+    fitting = [bucket for bucket in buckets if bucket.lengths[0] <= usable <= bucket.lengths[1]]
+    lengths = [bucket.frames for bucket in buckets if bucket.frames > 1]
+    if not fitting and (usable == 1 or not lengths):
+        return f"no bucket for {'stills' if usable == 1 else 'clips'}: add one of that length to --buckets"
+    if not fitting:
+        stride = " or --frame-interval" * (source.stride.interval > 1) + ", or raise --fps" * bool(source.stride.fps)
+        flag = "the lengths in --buckets" if buckets[0].min_area else "--frames"
+        return f"too short: it gives {max(usable, 1)} frames and {min(lengths)} are needed; lower {flag}{stride}"
+    if record["height"] * record["width"] < min(bucket.min_area for bucket in fitting):
+        return f"too small: {record['height']}x{record['width']} is under 0.8 of every bucket's area; add a smaller one to --buckets"
+    return "every bucket that fits passes it on: check the zero probabilities in --buckets"
+
+
+def records(source: Source, earlier: dict[str, Record], thorough: bool) -> Iterator[tuple[Row, Record, list[int]]]:
+    """Each row, its line and its usable size, a few thousand at a time."""
+    assert source.path
+    rows = read_manifest(source.path, source.layout)
+    head = list(itertools.islice(rows, TRUST_ABOVE + 1))
+    trusting = len(head) > TRUST_ABOVE and not thorough
+    total, rows = len(head) if len(head) <= TRUST_ABOVE else None, itertools.chain(head, rows)
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+    with progress("checking files", total, unit="file", delay=1) as bar:
+        while chunk := [(row, plain_record(row)) for row in itertools.islice(rows, 4096)]:
+            unknown = [(row, r) for row, r in chunk if not r["reason"] and not (trusting and trust(r, row, source))]
+            bar.update(len(chunk) - len(unknown))
+            for _ in pool.map(lambda pair: look(pair[1], pair[0], earlier, thorough), unknown):
+                bar.update()
+            sizes = [
+                [source.stride.usable(r["frames"], r["fps"]), r["height"], r["width"]] if r["frames"] else [0, 1, 1]
+                for _, r in chunk
+            ]
+            placed = np.sum([chance for _, chance in chances(np.array(sizes), source.buckets)], axis=0) > NEVER
+            for (row, record), size, fits in zip(chunk, sizes, placed.tolist(), strict=True):
+                if record["status"] == "used" and not fits:
+                    reasons = (why_no_bucket(record, size[0], source), record["reason"])
+                    record.update(status="skipped", reason="; ".join(filter(None, reasons)))
+                yield row, record, size
+    pool.shutdown()
+
+
+def list_source(
+    source: Source, out: Path, file: BinaryIO, earlier: dict[str, Record], thorough: bool
+) -> tuple[Clips, np.ndarray, Tally]:
+    """Append a source's lines to the file. Returns its usable rows, and a hash of each one's name."""
+    tally, digest = Tally(source), hashlib.sha256(f"{buckets_key(source.buckets)} {source.stride}".encode())
+    table, rates, frames, pixels = bytearray(), Counter[float](), 0, 0
+    for row, record, size in records(source, earlier, thorough):
+        tally.add(record)
+        if record["status"] == "used":
+            name = row.name.encode(errors="backslashreplace")
+            digest.update(name + f"\0{record['caption']!a}{size}".encode())
+            table += struct.pack("<4q8s", file.tell(), *size, hashlib.blake2b(name, digest_size=8).digest())
+            rates[record["fps"]] += record["frames"] > 1
+            frames, pixels = frames + record["frames"], pixels + record["frames"] * size[1] * size[2]
+        file.write(json.dumps(record).encode() + b"\n")
+    say(str(tally))
+    columns = np.frombuffer(table, "<i8").reshape(-1, 5)
+    areas = {bucket.resolution: max(h * w for _, (h, w) in bucket.sizes) for bucket in source.buckets}
+    small = 3 * frames * sum(areas.values()) <= MEMORY_BYTES and pixels <= MEMORY_DECODED_PIXELS
+    fps = max(1.0, source.stride.rate(rates.most_common(1)[0][0] if rates else DEFAULT_FPS))
+    clips = Clips(source, out, columns[:, 0], columns[:, 1:4], digest.hexdigest()[:16], fps, small)
+    return clips, columns[:, 4], tally
+
+
+def split(clips: Clips, hashes: np.ndarray, file: BinaryIO) -> tuple[Clips, Clips]:
+    """Hold out the files whose names have the lowest hashes: one in 25, and at most 64."""
+    files = np.unique(hashes)
+    if len(files) < HOLD_OUT_FROM:
+        return clips, clips
+    held = hashes < files[min(len(files) // 25, 64)]
+    mark_as_validation(clips.offsets[held], file)
+    train, val = (
+        replace(clips, offsets=clips.offsets[rows], sizes=clips.sizes[rows], kept={}) for rows in (~held, held)
+    )
+    return train, val
+
+
+def mark_as_validation(offsets: np.ndarray, file: BinaryIO) -> None:
+    for offset in offsets.tolist():  # in place: the two words have one length
+        file.seek(offset)
+        line = file.readline().replace(b'"split": "train"', b'"split": "valid"', 1)
+        file.seek(offset)
+        file.write(line)
+    file.seek(0, os.SEEK_END)
+
+
+def scan(
+    sources: list[Source], val_path: Path | None, out: Path, thorough: bool, hold_out: bool = True
+) -> list[tuple[Clips | Shapes, Clips | Shapes]]:
+    """Each source's training and validation rows: those of `val_path`, or a few held out, or else the same ones."""
+    earlier = {} if thorough else {line["path"]: line for line in read_lines(out / "data.jsonl", b'"probe": {')}
+    shutil.rmtree(out / "problems", ignore_errors=True)
+    pairs: list[tuple[Clips | Shapes, Clips | Shapes]] = []
+    tallies = []
+    with (out / "data.partial").open("w+b") as file:
+        for source in sources:
+            if source.path:
+                clips, hashes, tally = list_source(source, out, file, earlier, thorough)
+                pairs.append(split(clips, hashes, file) if hold_out and not val_path else (clips, clips))
+                tallies.append(tally)
+            else:
+                pairs.append((Shapes("train", 16384, source.buckets), Shapes("val", 64, source.buckets)))
+        if val_path:
+            source = replace(sources[0], path=val_path)
+            val, _, tally = list_source(source, out, file, earlier, thorough)
+            mark_as_validation(val.offsets, file)
+            pairs = [(train, val) for train, _ in pairs]
+            tallies.append(tally)
+    (out / "data.partial").replace(out / "data.jsonl")
+    for tally in tallies:
+        if not tally.used:
+            raise InputError(tally.nothing_left(out))
+    return pairs

@@ -1,0 +1,1 @@
+"""Networks, diffusion maths, exchanges between ranks and checkpoint files."""

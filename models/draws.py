@@ -1,0 +1,36 @@
+"""Random numbers that depend on (seed, purpose, step, position in the global batch) and on nothing else.
+
+So no generator state is ever saved, and a sample gets the same noise on any rank, in any batch, on any device.
+"""
+
+import zlib
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from models.devices import send
+
+
+def generator(seed: int, purpose: str, step: int = 0, position: int = 0) -> np.random.Generator:
+    # Always four fields: NumPy gives [7, 1] and [7, 1, 0] the same stream.
+    return np.random.default_rng([seed, zlib.crc32(purpose.encode()), step, position])
+
+
+class Draws:
+    """One stream for each sample of a batch. Results have the shape (B, *shape) and lie on the device."""
+
+    def __init__(self, seed: int, purpose: str, step: int, positions: Iterable[int], device: torch.device) -> None:
+        self.generators = [generator(seed, purpose, step, position) for position in positions]
+        self.device = device
+
+    def normal(self, *shape: int) -> Tensor:
+        return self.stack([g.standard_normal(shape, dtype=np.float32) for g in self.generators])
+
+    def uniform(self, *shape: int) -> Tensor:
+        """In [0, 1)."""
+        return self.stack([g.random(shape, dtype=np.float32) for g in self.generators])
+
+    def stack(self, samples: list[np.ndarray]) -> Tensor:
+        return send(torch.from_numpy(np.stack(samples)), self.device)

@@ -1,0 +1,28 @@
+"""Pieces that several networks share."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Fused attention over (batch, tokens, heads, d). `mask` (batch, keys) is true on the keys to attend to."""
+    # Temporal attention has a batch of B * S. Ascend's kernel takes 2,048, and a CUDA grid axis 65,535.
+    limit = 2048 if q.device.type == "npu" else 65535
+    if len(q) > limit:
+        parts = [slice(start, start + limit) for start in range(0, len(q), limit)]
+        return torch.cat([attention(q[p], k[p], v[p], None if mask is None else mask[p]) for p in parts])
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None, None]).transpose(1, 2)
+
+
+def sinusoid(values: Tensor, width: int, sine_first: bool = False) -> Tensor:
+    """(...) -> (..., width): cos(v f) and sin(v f) with f_k = 10000^(-k / (width / 2)), in float32."""
+    half = width // 2
+    angles = values.float()[..., None] * 10000 ** (-torch.arange(half, device=values.device) / half)
+    return torch.cat([angles.sin(), angles.cos()] if sine_first else [angles.cos(), angles.sin()], dim=-1)
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """LayerNorm without weights, then a scale and shift that come from the condition."""
+    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)

@@ -1,0 +1,79 @@
+"""Tensors in files: writing them durably, reading them without running code, and loading them strictly."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from models.messages import InputError, some
+
+Weights = dict[str, Tensor]
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def write_file(path: Path, content: object) -> None:
+    """Write text, or anything else with torch.save, and return only when it is on the disk."""
+    try:
+        with path.open("wb") as file:
+            if isinstance(content, str):
+                file.write(content.encode())
+            else:
+                torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
+        path.unlink(missing_ok=True)
+        reason = getattr(error.__context__, "strerror", None) or getattr(error, "strerror", error)
+        raise InputError(f"cannot write {path}: {reason}. What was saved earlier is untouched") from None
+
+
+def read_file(path: Path, mmap: bool = True) -> Any:
+    """Open a torch file. With `mmap`, its tensors stay on the disk until they are used."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file") from None
+    except Exception as error:  # a damaged pickle can raise anything
+        raise InputError(f"{path} is damaged, or is not a weights file ({type(error).__name__})") from None
+
+
+def own_storage(weights: Mapping[str, Tensor]) -> Weights:
+    """On the CPU, and not views: torch.save writes the whole buffer that a view lies in."""
+    moved = {key: value.detach().cpu() for key, value in weights.items()}
+    return {key: v.clone() if v.untyped_storage().nbytes() > v.nbytes else v for key, v in moved.items()}
+
+
+def build(make: Callable[[], Network], weights: Mapping[str, Tensor], source: object) -> Network:
+    """A network with exactly these weights, in float32. No random weights are made first."""
+    with torch.device("meta"):
+        network = make()
+    wanted = network.state_dict()
+    shared = [key for key in wanted if key in weights]
+    problems = {
+        "missing": [key for key in wanted if key not in weights],
+        "unexpected": [key for key in weights if key not in wanted],
+        "of another shape": [
+            f"{key} {tuple(weights[key].shape)} for {tuple(wanted[key].shape)}"
+            for key in shared
+            if weights[key].shape != wanted[key].shape
+        ],
+    }
+    if any(problems.values()):
+        found = "; ".join(f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys)
+        raise InputError(f"{source} does not hold this {type(network).__name__}. Keys {found}")
+    network.load_state_dict({key: weights[key].float() for key in wanted}, assign=True)
+    return network
+
+
+def fingerprint(weights: Mapping[str, Tensor]) -> str:
+    """Tells sets of weights apart by their names, their shapes and about 4,096 values of each."""
+    digest = hashlib.sha256()
+    for key in sorted(weights):
+        values = weights[key].detach().flatten()
+        digest.update(f"{key}{tuple(weights[key].shape)}".encode())
+        digest.update(values[:: len(values) // 4096 | 1].cpu().float().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,51 @@
+"""Makes test files. Frame k of a clip is "the card": red, green and blue quadrants, and a grey of 16 + 8k."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+
+from data.writer import write_clip
+
+RED, GREEN, BLUE = (200, 40, 40), (40, 180, 60), (40, 60, 200)
+
+
+def card(k, height=48, width=64):
+    quadrants = np.array([[RED, GREEN], [BLUE, [(16 + 8 * k) % 256] * 3]], np.uint8)
+    return quadrants.repeat(height // 2, 0).repeat(width // 2, 1)
+
+
+def quadrants(frame):
+    """The colours in the middle of each quadrant, (4, 3)."""
+    height, width, _ = frame.shape
+    return frame[height // 4 :: height // 2, width // 4 :: width // 2].reshape(4, 3).astype(int)
+
+
+def write_video(path, frames, codec="libx264", stamps=None, pix_fmt="yuv420p", options=None, setup=None, rate=25):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate, options or {})
+        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pix_fmt
+        if setup:
+            setup(stream)
+        for k, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgba" if pixels.shape[2] == 4 else "rgb24")
+            frame = frame.reformat(format=pix_fmt, dst_color_range=stream.codec_context.color_range or None)
+            frame.pts, frame.time_base = stamps[k] if stamps else k, Fraction(1, rate)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def noisy_frames(count, height=48, width=64):
+    """Each differs from all others, with enough motion that an encoder uses every type of frame."""
+    texture = np.random.default_rng(0).integers(0, 255, (height // 4, width // 4 + count, 3), np.uint8)
+    return [np.ascontiguousarray(texture.repeat(4, 0).repeat(4, 1)[:, k : k + width]) for k in range(count)]
+
+
+def gif_folder(folder, clips=7, stills=0, frames=6):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in range(clips + stills):
+        pixels = np.stack([np.roll(card(k), 5 * index + 2 * k, 1) for k in range(frames if index < clips else 1)])
+        write_clip(folder / f"clip{index}x.{'gif' if index < clips else 'png'}", pixels, 10)
+        (folder / f"clip{index}x.txt").write_text("card " * (index % 3) + f"number {index}")
+    return folder

@@ -1,0 +1,58 @@
+"""Reference cases: inputs, and the outputs that the original programs gave for them in float32 on a CPU.
+
+A case stores no weights. They are rebuilt from each key's name and shape, so a released size costs a few kilobytes.
+"""
+
+import json
+import zlib
+
+import numpy as np
+import torch
+
+
+def fill(key, shape, seed):
+    """Never zero, and scaled so that activations stay near one. NumPy keeps RandomState's stream frozen."""
+    noise = np.random.RandomState((zlib.crc32(key.encode()) + seed) % 2**32).uniform(-(3**0.5), 3**0.5, size=shape)
+    if len(shape) >= 2:
+        values = noise / np.sqrt(np.prod(shape[1:]))
+    else:
+        values = 0.1 * noise + key.endswith("weight")
+    return torch.from_numpy(np.asarray(values, dtype=np.float32))
+
+
+class Case:
+    def __init__(self, path):
+        with np.load(path) as file:
+            self.meta = json.loads(file["meta"].tobytes())
+            self.inputs, self.outputs, self.fixed = (
+                {key.removeprefix(prefix): torch.from_numpy(file[key]) for key in file.files if key.startswith(prefix)}
+                for prefix in ("in.", "out.", "fixed.")
+            )
+        self.config = self.meta.get("config", {})
+
+    def weights(self):
+        shapes = self.meta.get("shapes", {})
+        return {key: fill(key, shape, self.meta["seed"]) for key, shape in shapes.items()} | self.fixed
+
+    def check(self, results):
+        for key, want in self.outputs.items():
+            if not key.startswith("trace."):
+                assert results[key].shape == want.shape, key
+                assert error(results[key], want) <= self.meta["tolerance"], key
+
+
+def error(got, want):
+    """Relative L2 error."""
+    return float((got.detach().double() - want.double()).norm() / want.double().norm().clamp_min(1e-30))
+
+
+class Given:
+    """Stands in for Draws, and hands out a case's noise in order."""
+
+    def __init__(self, noises):
+        self.noises = iter(noises)
+
+    def normal(self, *shape):
+        noise = next(self.noises)
+        assert noise.shape[1:] == shape
+        return noise

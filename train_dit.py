@@ -1,0 +1,362 @@
+"""Train a text-to-video diffusion transformer (STDiT3).
+
+    python train_dit.py --out runs/shapes                      the built-in clips, in five minutes on a CPU
+    python train_dit.py --data my_clips --out runs/mine        your own: a folder or a manifest
+    torchrun --nproc_per_node 8 train_dit.py --preset base --data clips.csv --out runs/base
+
+The same command again resumes the run. Flags without a default here take it from the preset.
+"""
+
+import argparse
+import contextlib
+import math
+import time
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+from data import flags, shapes
+from data.bucket_file import read_buckets
+from data.buckets import one_size
+from data.cache import Cache, fill_cache
+from data.clips import Source
+from data.loader import Batch, Dataset, fitting_clips, load_batch, load_batches, to_video
+from data.manifest import Layout
+from data.media import Resize
+from data.plan import describe_batch, describe_plan, preview_captions, preview_shape
+from data.probe import Stride
+from data.scan import scan
+from data.run import RunLog, claim
+from data.sampler import fixed_orders, orders
+from data.text_files import read_prompts
+from models.autoencoder import check_size
+from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_model, read_state, save_checkpoint
+from models.devices import DTYPES, autocast, choose_device, default_precision, send
+from models.draws import Draws
+from models.ema import EMA
+from models.encoders import describe_autoencoder, restore_autoencoder
+from models.messages import InputError, require, say, short_errors
+from models.patch_vae import PatchAutoencoder, PatchConfig
+from models.ranks import StopSignal, from_rank_zero, rendezvous
+from models.resume import check_same_model, check_task, resume_place
+from models.rflow import RectifiedFlow
+from models.stdit import STDiT3, STDiTConfig
+from models.text import WordEncoder, pad_features
+from models.text_to_video import Sampling, TextToVideo
+from models.weights import build, own_storage
+
+TASK = "dit"
+MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
+
+# fmt: off
+TINY: dict[str, Any] = dict(
+    model=dict(hidden_size=64, depth=2, num_heads=4, patch_size=(1, 1, 1), caption_channels=64,
+               pred_sigma=False, frame_embedding=True),
+    rflow=dict(use_timestep_transform=False, shift=3.0), sampling=dict(steps=20, guidance=2.0),
+    # With few clips, the frame rate would give a clip away and the caption would go unread. Frozen, it adds zero.
+    frozen=["fps_embedder"], adam=dict(betas=(0.9, 0.99), eps=1e-8),
+    flags=dict(size=(32, 32), frames=8, steps=4500, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
+)
+SMALL = TINY | dict(
+    model=TINY["model"] | dict(hidden_size=384, depth=6, num_heads=6, patch_size=(1, 2, 2), caption_channels=512,
+                               input_sq_size=128),
+    sampling=dict(steps=30, guidance=4.0), frozen=[],
+    flags=dict(size=(128, 128), frames=16, steps=50_000, batch_size=16, lr=3e-4, warmup_steps=1000, workers=4),
+)
+BASE = SMALL | dict(
+    model=SMALL["model"] | dict(hidden_size=768, depth=12, num_heads=12, caption_channels=768, input_sq_size=256),
+    flags=SMALL["flags"] | dict(size=(256, 256), steps=200_000, batch_size=4, lr=2e-4),
+)
+XL: dict[str, Any] = dict(  # Open-Sora 1.2 as released
+    model={}, rflow={}, sampling=dict(steps=30, guidance=7.0),
+    frozen=["y_embedder"], adam=dict(betas=(0.9, 0.999), eps=1e-15),
+    flags=dict(size=(256, 256), frames=51, steps=30_000, batch_size=1, lr=1e-4, warmup_steps=1000, workers=8,
+               decay_steps=0, grad_checkpoint=True),
+)
+PRESETS = {"tiny": TINY, "small": SMALL, "base": BASE, "xl": XL}
+# fmt: on
+
+
+def parse_args() -> argparse.Namespace:
+    parser = flags.Parser(__doc__)
+    add = parser.add_argument_group("run").add_argument
+    add("--out", type=Path, default=Path("runs") / TASK, help="the run folder")
+    add("--preset", choices=PRESETS, help="model size and matching defaults (default: that of --init, or tiny)")
+    add("--init", help="starting weights, which bring their preset and encoders")
+    add("--seed", type=flags.count, default=0, help="decides every random draw")
+    add("--dry-run", action="store_true", help="read and check every file, print the plan, and build no model")
+
+    add = parser.add_argument_group("data").add_argument
+    add("--data", type=Path, help="a folder or a manifest (default: the built-in set)")
+    add("--val-data", type=Path, help="the same for validation (default: a few files held out)")
+    add("--root", type=Path, help="what a manifest's paths are relative to (default: its own folder)")
+    add("--caption-column", help="a table's column of captions, if its name does not tell")
+    add("--frame-folders", action="store_true", help="read each folder of numbered pictures as one clip")
+    add("--size", type=flags.size, help="N or HxW, in pixels")
+    add("--frames", type=flags.length, help="frames in a sample")
+    add("--buckets", type=Path, help="many sizes, lengths and batch sizes: JSON or an Open-Sora config")
+    add("--frame-interval", type=flags.length, default=1, help="use every n-th frame")
+    add("--fps", type=flags.rate, help="or pick frames by their times, at this rate")
+    add("--no-antialias", dest="antialias", action="store_false", help="shrink clips as the original does")
+    add("--cache", type=Path, help="a folder in which to encode everything once")
+    add("--cache-windows", type=flags.positive, default=4, help="windows cached for each clip and bucket")
+    add("--workers", type=flags.count, help="loader processes for each rank")
+
+    add = parser.add_argument_group("optimisation").add_argument
+    add("--steps", type=flags.positive, help="optimiser steps in all; a larger number continues a finished run")
+    add("--batch-size", type=flags.positive, help="samples for each data-parallel rank")
+    add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
+    add("--lr", type=flags.amount, help="AdamW's highest learning rate")
+    add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
+    add("--decay-steps", type=flags.count, help="and falls over these last ones (default: a third, or 0 with --steps)")
+    add("--weight-decay", type=flags.amount, default=0.0, help="AdamW's")
+    add("--grad-clip", type=flags.amount, default=1.0, help="the largest gradient norm; 0 turns clipping off")
+    add("--ema-decay", type=flags.fraction, default=0.99, help="of the averaged weights that model.pt holds")
+
+    add = parser.add_argument_group("device").add_argument
+    add("--device", choices=("cuda", "npu", "cpu"), help="default: the first of these that is present")
+    add("--precision", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
+    add("--grad-checkpoint", action=argparse.BooleanOptionalAction, help="recompute activations to save memory")
+    add("--compile", action="store_true", help="torch.compile each block")
+    add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for the others within a step")
+
+    add = parser.add_argument_group("output, in steps; 0 turns one off").add_argument
+    add("--log-every", type=flags.count, default=10, help="a line in metrics.jsonl")
+    add("--val-every", type=flags.count, default=500, help="the loss with fixed noise")
+    add("--sample-every", type=flags.count, default=1500, help="previews")
+    add("--save-every", type=flags.count, default=500, help="a checkpoint and model.pt; the last step always saves")
+    add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
+    add("--prompts", type=Path, help="a file of prompts for previews (default: some of the data's captions)")
+    add("--wandb", action="store_true", help="also log to Weights & Biases")
+    return parser.parse_args()
+
+
+def learning_rate(step: int, args: argparse.Namespace) -> float:
+    """It rises, stays and falls. Steps count from 1."""
+    rise = step / args.warmup_steps if args.warmup_steps else 1
+    fall = (args.steps - step + 1) / args.decay_steps if args.decay_steps else 1
+    return args.lr * min(rise, 1, fall)
+
+
+def main(args: argparse.Namespace) -> None:
+    # Device and process groups. Plain `python` is a world of one, so there is one code path.
+    device = choose_device(args.device)
+    args.device, args.precision = device.type, args.precision or default_precision(device)
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, timeout=timedelta(minutes=args.timeout), **rendezvous())
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    # Ranks wait here, on the CPU, while one of them scans, samples or saves. A rank that dies is noticed at once.
+    patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    if args.wandb:
+        require("wandb", "wandb", "--wandb")
+
+    # The run folder, the weights to start from, and the preset.
+    if rank == 0:
+        claim(args.out)
+    resume = from_rank_zero(find_resume(args.out) if rank == 0 else None, patient)
+    start = read_checkpoint(resume, "weight") if resume else read_model(Path(args.init)) if args.init else None
+    if start:
+        check_task(start, TASK, resume or args.init)
+    args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
+    preset = PRESETS[args.preset]
+    defaults = {"decay_steps": 0 if args.steps else preset["flags"]["steps"] // 3} | preset["flags"]
+    vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
+
+    # Data.
+    buckets = read_buckets(args.buckets) if args.buckets else one_size(args.size, args.frames, args.batch_size)
+    layout = Layout(args.root, args.frame_folders, args.caption_column)
+    source = Source(args.data, buckets, layout, Stride(args.frame_interval, args.fps), Resize(args.antialias))
+    [(train_set, val_set)] = from_rank_zero(
+        scan([source], args.val_data, args.out, args.dry_run) if rank == 0 else None, patient
+    )
+    global_batch = describe_batch(train_set, world_size * args.grad_accum)
+    say(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
+    prompts = read_prompts(args.prompts) if args.prompts else preview_captions(train_set, 8 if args.data else 32)
+    if args.dry_run:
+        return
+
+    # The frozen encoders, and the model.
+    torch.manual_seed(args.seed)
+    vae = restore_autoencoder(start) if start else PatchAutoencoder(PatchConfig())
+    if not args.buckets:
+        check_size(args.size, vae.stride)
+    if not start and isinstance(vae, PatchAutoencoder):
+        if rank == 0:
+            vae.fit(fitting_clips(train_set))
+        vae.load_state_dict(from_rank_zero(vae.state_dict(), patient))
+    settings = STDiTConfig(**start["config"]["model"] if start else preset["model"] | {"in_channels": vae.channels})
+    text_encoder = WordEncoder(settings.caption_channels, settings.model_max_length)
+    objective = RectifiedFlow(**preset["rflow"])
+    frames, height, width = preview_shape(train_set)
+    sampling = Sampling((height, width), frames, train_set.fps, **preset["sampling"])
+    config: dict[str, Any] = {
+        "preset": args.preset,
+        "model": asdict(settings),
+        "objective": asdict(objective),
+        "vae": describe_autoencoder(vae),
+        "text": {"kind": "words", "fingerprint": f"words-{text_encoder.width}-{text_encoder.max_length}"},
+        "sampling": asdict(sampling) | {"built_in": not args.data},
+    }
+    about = {"task": TASK, "config": config, "vae": own_storage(vae.state_dict())}
+    if start and resume:
+        check_same_model(start["config"], config, args.out)
+        if read_state(resume)["step"] >= args.steps:
+            return say(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
+    model = build(lambda: STDiT3(settings), start["model"], resume or args.init) if start else STDiT3(settings)
+    del start
+    model.to(device).grad_checkpoint = bool(args.grad_checkpoint)
+    encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval().to(device)
+    for name in preset["frozen"]:
+        model.get_submodule(name).requires_grad_(False)
+    if args.compile:
+        for block in [*model.spatial_blocks, *model.temporal_blocks]:
+            block.compile()  # in place, so that keys keep their names
+    pipeline = TextToVideo(model, vae, text_encoder, objective)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    say(f"preset {args.preset}: {sum(p.numel() for p in model.parameters()):,} parameters, "
+        f"{sum(p.numel() for p in trained):,} trained, on {world_size} x {device.type} in {args.precision}")  # fmt: skip
+
+    # With a cache, the encoders leave the device once it is full, and come back only for previews.
+    train: Dataset = train_set
+    val: Dataset = val_set
+    if args.cache:
+        keys = config["vae"]["fingerprint"], config["text"]["fingerprint"]
+        cache = Cache(args.cache, args.cache_windows, *keys, args.precision)
+        with autocast(device, args.precision):
+            train, val = fill_cache([train_set, val_set], cache, vae, text_encoder, args.workers, patient)
+        encoders.cpu()
+
+    def loss_of(network: nn.Module, batch: Batch) -> Tensor:
+        """Each sample's loss (B)."""
+        order = batch["order"]
+        draws = Draws(order.seed, "loss", order.step, order.positions, device)
+        with autocast(device, args.precision):
+            if args.cache:
+                moments, features = send(batch["moments"], device), batch["features"]
+            else:
+                moments, features = vae.encode(to_video(batch["video"], device), draws), text_encoder(batch["text"])
+            x = vae.sample(moments, draws)  # (B, C, T, H, W)
+            y, y_mask = (send(part, device) for part in pad_features(features))
+            fps = send(batch["fps"].float(), device)
+            t, noise = objective.draw_times(draws, order.shape), draws.normal(*x.shape[1:])
+            drop = draws.uniform() < settings.class_dropout_prob if network.training else None
+            output = network(objective.add_noise(x, noise, t, None), t, y, y_mask, fps, order.shape[1:], None, drop)
+        return objective.loss(output, x, noise, t, None)
+
+    # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
+    optimizer = ZeroRedundancyOptimizer(
+        trained, torch.optim.AdamW, parameters_as_bucket_view=True,
+        lr=args.lr, weight_decay=args.weight_decay, fused=device.type in ("cuda", "cpu"), **preset["adam"],
+    )  # fmt: skip
+    dist.barrier(patient)
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    ema = EMA(model, optimizer.optim, args.ema_decay)
+    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
+    val_orders = fixed_orders(val_set.sizes, buckets, 64)
+    # DDP regroups its buckets after its first backward, and with them the order of its sums. Spending that one here
+    # makes the first step of a resumed run equal the same step of an uninterrupted one, bit for bit.
+    loss_of(ddp, load_batch(val, val_orders[0])).mean().backward()
+    optimizer.zero_grad()
+
+    # Resume.
+    state = {"flags": flags.as_json(vars(args)), "ranks": world_size, "global_batch": global_batch}
+    state["data"] = train_set.fingerprint
+    step, place = 0, (0, 0)
+    if resume:
+        saved = read_state(resume)
+        step, place = saved["step"], resume_place(saved, state)
+        load_optimizer(resume, optimizer.optim, ema)
+        if saved["scaler"]:
+            scaler.load_state_dict(saved["scaler"])
+
+    stream = orders(train_set.sizes, buckets, args.seed, rank, world_size, args.grad_accum, step, place)
+    loader = load_batches(train, stream, args.workers, device)
+    log = RunLog(args.out, step, args.steps, state["flags"], args.wandb)
+    signal, stop, skipped = StopSignal(), False, 0
+
+    def due(every: int) -> bool:
+        return every > 0 and (step % every == 0 or step == args.steps)
+
+    while step < args.steps and not stop:
+        step += 1
+        began = time.perf_counter()
+        batches = [next(loader) for _ in range(args.grad_accum)]
+        data_seconds = time.perf_counter() - began
+
+        mean_loss = torch.zeros((), device=device)
+        for batch in batches:
+            with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
+                loss = loss_of(ddp, batch).mean() / args.grad_accum
+                scaler.scale(loss).backward()
+            mean_loss += loss.detach()
+        scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_(trained, args.grad_clip or math.inf)
+
+        # The step's one read from the device. All ranks get the same three numbers, so they take the same branches.
+        numbers = torch.stack([mean_loss, norm, torch.full_like(norm, signal.received)]) / world_size
+        dist.all_reduce(numbers)
+        loss_value, grad_norm, stop = numbers.tolist()
+
+        lr = learning_rate(step, args)
+        skipped = 0 if math.isfinite(grad_norm) else skipped + 1
+        if skipped:
+            say(f"step {step}: the gradient is not finite, so the step is skipped")
+        else:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+            ema.update(step)
+        scaler.update()
+        optimizer.zero_grad()
+        record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
+        record |= {"step_seconds": time.perf_counter() - began, "data_seconds": data_seconds}
+        log.advance(loss_value)
+
+        if due(args.val_every) or due(args.sample_every):
+            with ema.applied(), torch.no_grad():
+                model.eval()  # the bare model: a forward through DDP would wait for the other ranks
+                if due(args.val_every):
+                    losses = [loss_of(model, load_batch(val, order)).sum() for order in val_orders[rank::world_size]]
+                    total = sum(losses, torch.zeros((), device=device)).cpu()
+                    dist.all_reduce(total, group=patient)
+                    record["val_loss"] = total.item() / val_orders[-1].positions.stop
+                if due(args.sample_every) and rank == 0:
+                    with autocast(device, args.precision):
+                        encoders.to(device)
+                        clips = pipeline.previews(prompts, args.seed, sampling, args.batch_size)
+                        encoders.to("cpu" if args.cache else device)
+                    log.previews(
+                        step, clips, prompts, sampling.fps, "" if args.data else shapes.verdict(clips, prompts)
+                    )
+                dist.barrier(patient)
+                model.train()
+
+        if due(args.log_every) or due(args.val_every) or skipped:
+            log.write(record | {"skipped": True} if skipped else record)
+        if skipped >= MAX_SKIPPED:
+            raise InputError(
+                f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
+                "try a lower --lr or another --precision"
+            )
+        saving = (due(args.save_every) and not skipped) or step == args.steps or stop
+        if saving or due(args.sample_every):
+            log.report()
+        if saving:
+            state |= {"step": step, "place": batches[-1]["order"].place, "scaler": scaler.state_dict()}
+            save_checkpoint(args.out, state, about, optimizer.optim, ema, args.keep_every, patient)
+
+    log.close()
+    say(f"{'stopped' if step < args.steps else 'finished'} at step {step}, saved. Report: {args.out / 'report.html'}")
+
+
+if __name__ == "__main__":
+    with short_errors("Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or less --size or --frames"):
+        main(parse_args())
+        dist.destroy_process_group()
