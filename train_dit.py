@@ -32,9 +32,9 @@ from data.manifest import Layout
 from data.media import Resize
 from data.plan import describe_batch, describe_plan, preview_captions, preview_shape
 from data.probe import Stride
-from data.scan import scan
 from data.run import RunLog, claim
 from data.sampler import fixed_orders, orders
+from data.scan import scan
 from data.text_files import read_prompts
 from models.autoencoder import check_size
 from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_model, read_state, save_checkpoint
@@ -64,7 +64,7 @@ TINY: dict[str, Any] = dict(
     frozen=["fps_embedder"], adam=dict(betas=(0.9, 0.99), eps=1e-8),
     flags=dict(size=(32, 32), frames=8, steps=4500, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
 )
-SMALL = TINY | dict(
+SMALL: dict[str, Any] = TINY | dict(
     model=TINY["model"] | dict(hidden_size=384, depth=6, num_heads=6, patch_size=(1, 2, 2), caption_channels=512,
                                input_sq_size=128),
     sampling=dict(steps=30, guidance=4.0), frozen=[],
@@ -220,8 +220,8 @@ def main(args: argparse.Namespace) -> None:
             block.compile()  # in place, so that keys keep their names
     pipeline = TextToVideo(model, vae, text_encoder, objective)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    say(f"preset {args.preset}: {sum(p.numel() for p in model.parameters()):,} parameters, "
-        f"{sum(p.numel() for p in trained):,} trained, on {world_size} x {device.type} in {args.precision}")  # fmt: skip
+    counts = [sum(parameter.numel() for parameter in group) for group in (model.parameters(), trained)]
+    say(f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}")
 
     # With a cache, the encoders leave the device once it is full, and come back only for previews.
     train: Dataset = train_set
@@ -266,7 +266,7 @@ def main(args: argparse.Namespace) -> None:
     optimizer.zero_grad()
 
     # Resume.
-    state = {"flags": flags.as_json(vars(args)), "ranks": world_size, "global_batch": global_batch}
+    state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size, "global_batch": global_batch}
     state["data"] = train_set.fingerprint
     step, place = 0, (0, 0)
     if resume:

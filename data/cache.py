@@ -101,7 +101,8 @@ class Cached:
         written = 0
         with progress("filling the cache", len(missing) + len(texts), unit="entry", delay=1) as bar:
             for path, sample in itertools.chain(loader, texts.items()):
-                if isinstance(sample, str) and text_encoder:
+                if isinstance(sample, str):
+                    assert text_encoder
                     write_entry(path, own_storage({"features": text_encoder([sample])[0]}))
                 elif sample:
                     moments = vae.encode(to_video(sample["video"][None], device), Draws(0, path.name, 0, [0], device))
@@ -143,7 +144,5 @@ def fill_cache(
     for dataset in {id(c.dataset): c for c in cached}.values():
         written += dataset.fill(vae, text_encoder, workers, dist.get_rank(), dist.get_world_size())
     dist.all_reduce(written, group=group)
-    say(
-        f"cache {cache.folder}: {written.item():,} entries added. Training sees at most {cache.windows} windows of a clip"
-    )
+    say(f"cache {cache.folder}: {written.item():,} entries added. Training sees up to {cache.windows} windows a clip")
     return cached

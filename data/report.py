@@ -34,6 +34,10 @@ def read_lines(path: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
             yield from (json.loads(line) for line in file if line.endswith(b"}\n") and containing in line)
 
 
+def scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    return np.interp(values, (values.min(), values.max()), (low, high))
+
+
 def chart(title: str, points: list[tuple[float, float]], axis: str = "step") -> str:
     """A line through at most MAX_POINTS means of neighbouring points, on a log scale if they span a decade."""
     if not points:
@@ -41,7 +45,7 @@ def chart(title: str, points: list[tuple[float, float]], axis: str = "step") -> 
     x, y = np.array([part.mean(0) for part in np.array_split(np.array(points), min(len(points), MAX_POINTS))]).T
     log = y.min() > 0 and y.max() > 10 * y.min()
     height = np.log(y) if log else y
-    across, up = (np.interp(v, (v.min(), v.max()), ends) for v, ends in ((x, (52, 352)), (height, (160, 10))))
+    across, up = scaled(x, 52, 352), scaled(height, 160, 10)
     levels = (np.geomspace if log else np.linspace)(y.min(), y.max(), 4 if np.ptp(y) else 1)
     grid = "".join(
         f'<line x1="52" x2="352" y1="{row}" y2="{row}"/><text x="47" y="{row + 4}" text-anchor="end">{level:.3g}</text>'

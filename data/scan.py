@@ -82,7 +82,8 @@ def why_no_bucket(record: Record, usable: int, source: Source) -> str:
         flag = "the lengths in --buckets" if buckets[0].min_area else "--frames"
         return f"too short: it gives {max(usable, 1)} frames and {min(lengths)} are needed; lower {flag}{stride}"
     if record["height"] * record["width"] < min(bucket.min_area for bucket in fitting):
-        return f"too small: {record['height']}x{record['width']} is under 0.8 of every bucket's area; add a smaller one to --buckets"
+        size = f"{record['height']}x{record['width']}"
+        return f"too small: {size} is under 0.8 of every bucket's area; add a smaller one to --buckets"
     return "every bucket that fits passes it on: check the zero probabilities in --buckets"
 
 

@@ -1,12 +1,13 @@
 """Finding the device and its precision, and putting tensors on it."""
 
+import importlib
 import os
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
-from models.messages import InputError, require
+from models.messages import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -18,8 +19,11 @@ def choose_device(name: str | None) -> torch.device:
         name = found.type if found is not None and found.type in ("cuda", "npu") else "cpu"
     if name == "cpu":
         return torch.device("cpu")
-    if name == "npu":
-        require("torch_npu", "Ascend", "--device npu")
+    if name == "npu" and not hasattr(torch, "npu"):
+        try:
+            importlib.import_module("torch_npu")  # registers the device and its HCCL backend
+        except ImportError as error:
+            raise InputError(f"--device npu needs the torch_npu release that matches this torch ({error})") from None
     module = torch.get_device_module(name)
     if not module.is_available():
         raise InputError(f"--device {name}: torch {torch.__version__} finds no such device here; --device cpu works")
@@ -29,7 +33,7 @@ def choose_device(name: str | None) -> torch.device:
     if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > module.device_count():
         raise InputError(f"this machine has {module.device_count()} {name} device(s): lower --nproc_per_node")
     module.set_device(index)
-    if name == "npu":
+    if name == "npu" and hasattr(module, "config"):
         module.config.allow_internal_format = False  # or convolutions keep recompiling their kernels
     return torch.device(name, index)
 

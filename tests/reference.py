@@ -13,10 +13,7 @@ import torch
 def fill(key, shape, seed):
     """Never zero, and scaled so that activations stay near one. NumPy keeps RandomState's stream frozen."""
     noise = np.random.RandomState((zlib.crc32(key.encode()) + seed) % 2**32).uniform(-(3**0.5), 3**0.5, size=shape)
-    if len(shape) >= 2:
-        values = noise / np.sqrt(np.prod(shape[1:]))
-    else:
-        values = 0.1 * noise + key.endswith("weight")
+    values = noise / np.sqrt(np.prod(shape[1:])) if len(shape) >= 2 else 0.1 * noise + key.endswith("weight")
     return torch.from_numpy(np.asarray(values, dtype=np.float32))
 
 

@@ -73,7 +73,8 @@ FORMS = {
     "joined.csv": PLAIN.replace("b.mp4", "path,text\nb.mp4"),
     "any-name.csv": PLAIN.replace("text", "what_happens"),
     "backslash.csv": PLAIN.replace("a.mp4", "clips\\a.mp4"),
-    "mixed.jsonl": '{"video_path": "/x/a.mp4", "caption": "first, with é"}\n\n{"image_path": "b.mp4", "caption": "second"}',
+    "mixed.jsonl": '{"video_path": "/x/a.mp4", "caption": "first, with é"}\n\n'
+    '{"image_path": "b.mp4", "caption": "second"}',
     "list.json": json.dumps([{"video": name, "prompt": text} for name, text in PAIR], indent=1),
     "lines.json": "\n".join(json.dumps({"image": name, "prompt": text}) for name, text in PAIR),
     "videos2caption.json": json.dumps([{"path": name, "cap": [text], "resolution": {}} for name, text in PAIR]),

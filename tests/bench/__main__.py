@@ -1,0 +1,36 @@
+"""python -m tests.bench [--json] [CASE ...]. Each case prints its figures; docs/performance.md records them."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.bench import files, steps
+
+CASES = {
+    "dit-train": steps.dit_train,
+    "window": files.window,
+    "manifest": files.manifest,
+    "second-start": files.second_start,
+    "workers": files.workers,
+    "cache": files.cache,
+    "save": files.save,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("--json", action="store_true", help="print each case as one JSON object")
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    if len(args.cases) != 1:  # a process each, so that one's memory and threads do not reach the next
+        for name in args.cases or CASES:
+            subprocess.run([sys.executable, "-m", "tests.bench", name, *["--json"] * args.json], check=True)
+        sys.exit()
+    with tempfile.TemporaryDirectory() as folder:
+        figures = {"case": args.cases[0]} | CASES[args.cases[0]](Path(folder))
+    shown = (f"{key} {value:,.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in figures.items())
+    print(json.dumps(figures) if args.json else ", ".join(shown))

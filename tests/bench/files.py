@@ -1,0 +1,151 @@
+"""From files to steps, and from steps to checkpoints."""
+
+import itertools
+import json
+import multiprocessing
+import os
+import statistics
+import time
+
+import av
+import torch
+import torch.distributed as dist
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from data.buckets import one_size
+from data.clips import Source
+from data.loader import load_batches
+from data.media import probe, read_window
+from data.plan import describe_plan
+from data.sampler import orders
+from data.scan import scan
+from models.checkpoint import save_checkpoint
+from models.ema import EMA
+from tests.bench.measure import in_a_new_process, memory_mb, seconds, working_mb
+from tests.footage import gif_folder, noisy_frames, write_video
+from tests.launch import REAL, logged, run
+
+BUCKETS = one_size((32, 32), 4, 4)
+
+
+def window_memory(path, known):
+    return working_mb(lambda: read_window(path, known, range(known.frames // 2, known.frames // 2 + 16)))
+
+
+def window(folder):
+    """16 frames from the middle of 10 seconds of 720p, and of that file 60 times over."""
+    short = write_video(folder / "short.mp4", noisy_frames(250, 720, 1280), options={"g": "125", "preset": "veryfast"})
+    with av.open(str(folder / "long.mp4"), "w") as long:
+        for lap in range(60):
+            with av.open(str(short)) as source:
+                stream = source.streams.video[0]
+                copy = long.streams.video[0] if lap else long.add_stream_from_template(stream)
+                for packet in (packet for packet in source.demux(stream) if packet.size):
+                    packet.pts, packet.dts = packet.pts + lap * stream.duration, packet.dts + lap * stream.duration
+                    packet.stream = copy
+                    long.mux(packet)
+    files = [(path, probe(path)) for path in (short, folder / "long.mp4")]
+    reads = [lambda p=p, k=k: read_window(p, k, range(k.frames // 2, k.frames // 2 + 16)) for p, k in files]
+    times, memory = seconds(*reads, repeats=9), [in_a_new_process(window_memory, *file) for file in files]
+    ratios = {"time_ratio": times[1] / times[0], "memory_ratio": memory[1] / memory[0]}
+    return {"long_frames": files[1][1].frames, "long_seconds": times[1], "long_mb": memory[1]} | ratios
+
+
+def get_ready(path, out):
+    out.mkdir(exist_ok=True)
+    began = time.perf_counter()
+    [(train, val)] = scan([Source(path, BUCKETS)], None, out, thorough=False)
+    describe_plan(train, val, 0, 1, 1)
+    next(orders(train.sizes, train.buckets, 0))
+    return time.perf_counter() - began, memory_mb("VmHWM")
+
+
+def manifest(folder):
+    """Rows with sizes and captions of 200 characters. Their files do not exist."""
+    found = {}
+    for rows in (100_000, 1_000_000):
+        with (folder / "m.csv").open("w") as file:
+            file.write("path,text,num_frames,height,width,fps\n")
+            file.writelines(f'clips/{n}.mp4,"{n}{", a cat" * 28}",{20 + n % 300},720,1280,25\n' for n in range(rows))
+        found[rows] = in_a_new_process(get_ready, folder / "m.csv", folder / str(rows))
+    (small, _), (large, peak) = found.values()
+    return {"seconds": large, "peak_mb": peak, "time_ratio": large / small}
+
+
+def second_start(folder):
+    clip = write_video(folder / "clip.mp4", noisy_frames(50, 240, 320))
+    (folder / "data").mkdir()
+    for index in range(500):
+        os.link(clip, folder / "data" / f"{index}.mp4")
+    first, second = (get_ready(folder / "data", folder / "out")[0] for _ in range(2))
+    return {"files": 500, "first_seconds": first, "second_seconds": second}
+
+
+def workers(folder):
+    """The memory of a rank and its two workers, which decode MP4 and GIF files from the disk for every sample."""
+    data = gif_folder(folder / "data", clips=20)
+    for index in range(20):
+        write_video(data / f"{index}.mp4", noisy_frames(30))
+    [(train, _)] = scan([Source(data, BUCKETS)], None, folder, thorough=False)
+    train.in_memory, found = False, {}
+    loader = load_batches(train, orders(train.sizes, train.buckets, 0), 2, torch.device("cpu"))
+    for step, _ in enumerate(itertools.islice(loader, 2000), 1):
+        if step in (200, 1000, 2000):
+            pids = ["self", *(child.pid for child in multiprocessing.active_children())]
+            found[f"mb_at_{step}"] = sum(memory_mb(pid=pid) for pid in pids)
+    return found
+
+
+WHOLE_FILES = """
+import data.clips, data.scan, data.videos
+data.scan.MEMORY_BYTES = 0
+def decode_all(path, keyframes, first):
+    with data.videos.open_video(path) as stream:
+        yield from list(enumerate(data.videos.decode(stream)))
+data.videos.decode_from = decode_all
+"""
+
+
+def cache(folder):
+    """train_dit.py on the real clips: with a warm cache, and decoding whole files and encoding at every step."""
+    if not REAL.exists():
+        return {"skipped": "the real clips are not part of the repository"}
+    flags = ["--data", REAL, "--size", 64, "--steps", 8, "--log-every", 1, "--sample-every", 0, "--val-every", 0]
+    run("train_dit.py", *flags, "--out", folder / "cached", "--cache", folder / "cache")
+    run("train_dit.py", *flags, "--out", folder / "whole", "--init", folder / "cached", before=WHOLE_FILES)
+    cached, whole = (statistics.median(logged(folder / name, "step_seconds")) for name in ("cached", "whole"))
+    return {"cached_seconds": cached, "whole_files_seconds": whole, "speed_up": whole / cached}
+
+
+def saving_rank(rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    model = torch.nn.Sequential(*(torch.nn.Linear(1000, 1000) for _ in range(100)))
+    optimizer = ZeroRedundancyOptimizer(list(model.parameters()), torch.optim.AdamW, parameters_as_bucket_view=True)
+    ema, step = EMA(model, optimizer.optim, 0.99), itertools.count(1)
+    model(torch.ones(1000)).sum().backward()
+    optimizer.step()
+    # Weights, EMA and two moments in the shards, and the EMA again in model.pt.
+    same_bytes = [p.detach().clone() for p in model.parameters() for _ in range(5)] if rank == 0 else []
+
+    def ours():
+        save_checkpoint(folder, {"step": next(step)}, {"task": "dit"}, optimizer.optim, ema, 0, dist.group.WORLD)
+
+    def plain():
+        torch.save(same_bytes, folder / f"plain-{rank}-{next(step)}.pt")
+        dist.barrier()
+
+    def settle():
+        os.sync()
+        dist.barrier()
+
+    times = seconds(ours, plain, settle)
+    if rank == 0:
+        figures = {"seconds": times[0], "torch_save_seconds": times[1], "ratio": times[0] / times[1]}
+        (folder / "figures.json").write_text(json.dumps(figures | {"then_sync_seconds": times[2]}))
+
+
+def save(folder):
+    """A 100M-parameter model on 2 ranks. Ours waits until the bytes are on the disk; torch.save does not."""
+    torch.multiprocessing.spawn(saving_rank, (folder,), 2)
+    return json.loads((folder / "figures.json").read_text())

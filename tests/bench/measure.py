@@ -1,0 +1,57 @@
+"""Clocks and memory counters."""
+
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+
+
+def seconds(*functions, repeats=3):
+    """Each function's median after a warm-up. They take turns, so that a busy machine slows all alike."""
+    times = [[] for _ in functions]
+    for _ in range(repeats + 1):
+        for function, found in zip(functions, times, strict=True):
+            began = time.perf_counter()
+            function()
+            found.append(time.perf_counter() - began)
+    return [statistics.median(found[1:]) for found in times]
+
+
+def matmul_gflops():
+    a = torch.randn(2048, 2048)
+    return 2 * 2048**3 / seconds(lambda: a @ a, repeats=5)[0] / 1e9
+
+
+def saved_bytes(forward):
+    """The distinct storages that a forward pass keeps for the backward pass."""
+    storages = {}
+
+    def keep(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        forward()
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def memory_mb(field="VmRSS", pid="self"):
+    """Linux only. VmHWM is the peak."""
+    [line] = [line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith(field)]
+    return int(line.split()[1]) / 1024
+
+
+def working_mb(function):
+    """How far the resident memory rises during a call."""
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+    before = memory_mb()
+    function()
+    return memory_mb("VmHWM") - before
+
+
+def in_a_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
