@@ -16,13 +16,13 @@ from data.writer import FORMATS, clip_name, clip_path, write_clip
 from models.autoencoder import check_size
 from models.checkpoint import read_model
 from models.devices import DTYPES, autocast, choose_device, default_precision
-from models.encoders import restore_autoencoder
 from models.messages import InputError, require, say, short_errors
 from models.resume import check_task
 from models.rflow import RectifiedFlow
 from models.stdit import STDiT3, STDiTConfig
 from models.text import WordEncoder
 from models.text_to_video import Sampling, TextToVideo
+from models.vae_files import autoencoder_of
 from models.weights import build
 
 
@@ -41,6 +41,7 @@ def parse_args() -> argparse.Namespace:
     add("--steps", type=flags.positive, help="denoising steps")
     add("--guidance", type=flags.amount, help="1 is none; more follows the prompt more closely")
     add("--batch-size", type=flags.positive, default=1, help="prompts at a time")
+    add("--vae", help="the model's autoencoder, if it has moved")
     add("--device", choices=("cuda", "npu", "cpu", "mps"), help="default: cuda, else npu, else cpu")
     add("--precision", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
     return parser.parse_args()
@@ -61,7 +62,7 @@ def main(args: argparse.Namespace) -> None:
     given = {flag: value for flag, value in vars(args).items() if value is not None}
     sampling = Sampling(**{field.name: (config["sampling"] | given)[field.name] for field in fields(Sampling)})
 
-    vae = restore_autoencoder(saved).to(device)
+    vae = autoencoder_of(saved, args.vae).to(device)
     if args.size:
         check_size(args.size, vae.stride)
     settings = STDiTConfig(**config["model"])

@@ -41,16 +41,17 @@ from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read
 from models.devices import DTYPES, autocast, choose_device, default_precision, send
 from models.draws import Draws
 from models.ema import EMA
-from models.encoders import describe_autoencoder, restore_autoencoder
+from models.layers import recompute
 from models.messages import InputError, require, say, short_errors
-from models.patch_vae import PatchAutoencoder, PatchConfig
+from models.patch_vae import PatchConfig, fitted
 from models.ranks import StopSignal, from_rank_zero, rendezvous
 from models.resume import check_same_model, check_task, resume_place
 from models.rflow import RectifiedFlow
 from models.stdit import STDiT3, STDiTConfig
 from models.text import WordEncoder, pad_features
 from models.text_to_video import Sampling, TextToVideo
-from models.weights import build, own_storage
+from models.vae_files import autoencoder_of, describe_autoencoder, load_autoencoder
+from models.weights import build
 
 TASK = "dit"
 MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
@@ -59,7 +60,7 @@ MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may 
 TINY: dict[str, Any] = dict(
     model=dict(hidden_size=64, depth=2, num_heads=4, patch_size=(1, 1, 1), caption_channels=64,
                pred_sigma=False, frame_embedding=True),
-    rflow=dict(use_timestep_transform=False, shift=3.0), sampling=dict(steps=20, guidance=2.0),
+    rflow=dict(use_timestep_transform=False, shift=4.0), sampling=dict(steps=20, guidance=2.0),
     # With few clips, the frame rate would give a clip away and the caption would go unread. Frozen, it adds zero.
     frozen=["fps_embedder"], adam=dict(betas=(0.9, 0.99), eps=1e-8),
     flags=dict(size=(32, 32), frames=8, steps=4500, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
@@ -108,6 +109,9 @@ def parse_args() -> argparse.Namespace:
     add("--cache", type=Path, help="a folder in which to encode everything once")
     add("--cache-windows", type=flags.positive, default=4, help="windows cached for each clip and bucket")
     add("--workers", type=flags.count, help="loader processes for each rank")
+
+    add = parser.add_argument_group("model").add_argument
+    add("--vae", help="a file, folder, run or hub name (default: a patch autoencoder, fitted to the data)")
 
     add = parser.add_argument_group("optimisation").add_argument
     add("--steps", type=flags.positive, help="optimiser steps in all; a larger number continues a finished run")
@@ -183,40 +187,42 @@ def main(args: argparse.Namespace) -> None:
         return
 
     # The frozen encoders, and the model.
-    torch.manual_seed(args.seed)
-    vae = restore_autoencoder(start) if start else PatchAutoencoder(PatchConfig())
-    if not args.buckets:
-        check_size(args.size, vae.stride)
-    if not start and isinstance(vae, PatchAutoencoder):
-        if rank == 0:
-            vae.fit(fitting_clips(train_set))
-        vae.load_state_dict(from_rank_zero(vae.state_dict(), patient))
+    if start or args.vae:
+        vae = autoencoder_of(start, args.vae) if start else load_autoencoder(args.vae)
+    else:
+        vae = from_rank_zero(fitted(PatchConfig(), fitting_clips(train_set)) if rank == 0 else None, patient)
+    for size in [size for bucket in buckets for _, size in bucket.sizes]:
+        check_size(size, vae.stride, exact=not args.buckets)
     settings = STDiTConfig(**start["config"]["model"] if start else preset["model"] | {"in_channels": vae.channels})
     text_encoder = WordEncoder(settings.caption_channels, settings.model_max_length)
     objective = RectifiedFlow(**preset["rflow"])
     frames, height, width = preview_shape(train_set)
     sampling = Sampling((height, width), frames, train_set.fps, **preset["sampling"])
+    vae_config, small_vae = describe_autoencoder(vae, args.vae or (start and start["config"]["vae"].get("source")))
     config: dict[str, Any] = {
         "preset": args.preset,
         "model": asdict(settings),
         "objective": asdict(objective),
-        "vae": describe_autoencoder(vae),
+        "vae": vae_config,
         "text": {"kind": "words", "fingerprint": f"words-{text_encoder.width}-{text_encoder.max_length}"},
         "sampling": asdict(sampling) | {"built_in": not args.data},
     }
-    about = {"task": TASK, "config": config, "vae": own_storage(vae.state_dict())}
+    about = {"task": TASK, "config": config} | small_vae
     if start and resume:
         check_same_model(start["config"], config, args.out)
         if read_state(resume)["step"] >= args.steps:
             return say(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
+    torch.manual_seed(args.seed)
     model = build(lambda: STDiT3(settings), start["model"], resume or args.init) if start else STDiT3(settings)
     del start
-    model.to(device).grad_checkpoint = bool(args.grad_checkpoint)
+    model.to(device)
     encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval().to(device)
     for name in preset["frozen"]:
         model.get_submodule(name).requires_grad_(False)
-    if args.compile:
-        for block in [*model.spatial_blocks, *model.temporal_blocks]:
+    for block in model.blocks():
+        if args.grad_checkpoint:
+            recompute(block)
+        if args.compile:
             block.compile()  # in place, so that keys keep their names
     pipeline = TextToVideo(model, vae, text_encoder, objective)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -64,7 +64,7 @@ class Clips:
     sizes: np.ndarray
     fingerprint: str
     fps: float
-    in_memory: bool  # the set is small: decode each clip once, and keep it at training size
+    memory: int  # bytes left in which to keep whole clips at training size; 0 unless the set is small
     kept: dict[tuple[int, int, int], np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -106,15 +106,15 @@ class Clips:
                     raise UnreadableError(path, wrong)
                 self.report(record["path"], wrong)
             numbers = stride.window(known, frames, start)
-            if not self.in_memory:
-                pixels = read_window(path, known, numbers, (height, width), self.source.resize)
-            else:
-                if (row, height, width) not in self.kept:
-                    whole = read_window(path, known, range(known.frames), (height, width), self.source.resize)
-                    self.kept[row, height, width] = whole
+            if (row, height, width) not in self.kept and 3 * known.frames * height * width <= self.memory:
+                whole = read_window(path, known, range(known.frames), (height, width), self.source.resize)
+                self.kept[row, height, width], self.memory = whole, self.memory - whole.nbytes
+            if (row, height, width) in self.kept:
                 pixels = self.kept[row, height, width][numbers]
+            else:
+                pixels = read_window(path, known, numbers, (height, width), self.source.resize)
         except UnreadableError as error:
-            self.report(record["path"], f"{error.reason}; other clips replace it")
+            self.report(record["path"], f"{error.reason}; going on without it")
             raise
         fps = STILL_FPS if frames == 1 else stride.rate(known.fps)
         return {"video": torch.from_numpy(pixels).permute(3, 0, 1, 2), "text": record["caption"], "fps": fps}

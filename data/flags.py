@@ -60,4 +60,5 @@ def as_json(flags: dict[str, Any]) -> dict[str, Any]:
     """Flag values as they are saved and shown: paths and sizes become text."""
     plain = (bool, int, float, str, type(None))
     sizes = {key: "x".join(map(str, value)) for key, value in flags.items() if isinstance(value, tuple)}
-    return {key: value if isinstance(value, plain) else str(value) for key, value in flags.items()} | sizes
+    lists = {key: " ".join(map(str, value)) for key, value in flags.items() if isinstance(value, list)}
+    return {key: value if isinstance(value, plain) else str(value) for key, value in flags.items()} | sizes | lists

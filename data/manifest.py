@@ -3,7 +3,7 @@
 import functools
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,23 +79,24 @@ def as_text(value: Any) -> str:
     return "" if value is None or value != value else str(value).strip()
 
 
-def as_number(value: Any) -> float | None:
+@functools.lru_cache(maxsize=4096)
+def as_number(text: str) -> float | None:
     """None for what is not plainly a size. The file then gives it."""
     try:
-        number = float(value.replace(",", ".") if isinstance(value, str) else value)
-    except (TypeError, ValueError):
+        number = float(text.replace(",", "."))
+    except ValueError:
         return None
     return number if 0 < number < 2**31 else None
 
 
-def row_for(name: str, base: str, caption: str, *rest: Any) -> Row:
+def resolve(name: str, base: str) -> tuple[str, str]:
+    """A name with forward slashes, and its absolute path."""
     if "\\" in name and not os.path.exists(os.path.join(base, name)):
         name = name.replace("\\", "/")
-    return Row(name, os.path.normpath(os.path.join(base, name)), caption, *rest)
+    return name, os.path.normpath(name if name.startswith("/") else f"{base}/{name}")
 
 
-@functools.lru_cache(maxsize=64)
-def find_columns(path: Path, names: tuple[str, ...], chosen: str | None) -> tuple[list[str], str | None]:
+def find_columns(path: Path, names: Collection[str], chosen: str | None) -> tuple[list[str], str | None]:
     """The columns of files, and the column of captions."""
     captions = [name for name in ([column_name(chosen)] if chosen else CAPTION_COLUMNS) if name in names]
     others = [name for name in names if name not in KNOWN_COLUMNS]
@@ -105,20 +106,23 @@ def find_columns(path: Path, names: tuple[str, ...], chosen: str | None) -> tupl
 
 
 def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
-    base, announced = os.path.abspath(layout.root or path.parent), set()
+    base, names, announced = os.path.abspath(layout.root or path.parent), None, set()
+    bare_names = path.name == "videos2caption.json"  # FastVideo leaves out the folder videos/
     for cells in read_table(path, PATH_COLUMNS, KNOWN_COLUMNS):
-        files, column = find_columns(path, tuple(cells), layout.caption_column)
-        if column not in announced:
-            announced.add(column)
-            say(f"{path}: " + (f"captions are in the column '{column}'" if column else "no column of captions"))
-        name = next(filter(None, (as_text(cells[file]) for file in files)), "")
-        caption = as_text(cells[column]) if column else ""
-        if not name and not caption:
-            continue
-        if path.name == "videos2caption.json" and os.path.exists(os.path.join(base, "videos", name)):
-            name = os.path.join("videos", name)  # FastVideo leaves this folder out
-        stated = tuple([as_number(cells.get(size)) for size in SIZE_COLUMNS])
-        yield row_for(name, base, caption, stated, "" if name else "its row names no file", cells)
+        if cells.keys() != names:  # the objects of a JSON file may differ
+            names = cells.keys()
+            files, column = find_columns(path, names, layout.caption_column)
+            if column not in announced:
+                announced.add(column)
+                say(f"{path}: " + (f"captions are in the column '{column}'" if column else "no column of captions"))
+        name, caption = "", as_text(cells[column]) if column else ""
+        for file in files:
+            name = name or as_text(cells[file])
+        if bare_names and os.path.isfile(f"{base}/videos/{name}"):
+            name = f"videos/{name}"
+        if name or caption:
+            stated = [as_number(str(cells.get(size))) for size in SIZE_COLUMNS]
+            yield Row(*resolve(name, base), caption, tuple(stated), "" if name else "its row names no file", cells)
 
 
 def two_lists(files: Path, captions: Path | None, layout: Layout) -> Iterator[Row]:
@@ -139,7 +143,7 @@ def two_lists(files: Path, captions: Path | None, layout: Layout) -> Iterator[Ro
             "they are paired line by line"
         )
     base = os.path.abspath(layout.root or files.parent)
-    return (row_for(name, base, text) for name, text in zip(names, texts, strict=False) if name)
+    return (Row(*resolve(name, base), text) for name, text in zip(names, texts, strict=False) if name)
 
 
 def pick(folder: Path, names: dict[str, str], wanted: tuple[str, ...]) -> Path | None:

@@ -19,7 +19,7 @@ from models.checkpoint import checkpoints
 from models.messages import InputError, progress, require, say, some
 
 
-def claim(out: Path) -> None:
+def claim(out: Path, training: bool = True) -> None:
     """Make the folder this process's until it ends, however it ends. A folder of other things is refused."""
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file; it must be a folder")
@@ -29,6 +29,8 @@ def claim(out: Path) -> None:
         raise InputError(
             f"--out {out} is not a run folder and holds {some(sorted(others), 3)}: give a new or empty one"
         )
+    if {"metrics.json" if training else "metrics.jsonl"} & set(others):
+        raise InputError(f"--out {out} holds {'an evaluation' if training else 'a training run'}: give another folder")
     try:
         # The descriptor stays open. Unlike flock, this lock does not pass to workers, which may outlive a kill.
         fcntl.lockf(os.open(out / "run.lock", os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_EX | fcntl.LOCK_NB)

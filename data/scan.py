@@ -1,5 +1,6 @@
 """Looking at every file before training: data.jsonl gets a line for each, used or skipped, with the reason."""
 
+import gc
 import hashlib
 import itertools
 import json
@@ -51,7 +52,8 @@ def trust(record: Record, row: Row, source: Source) -> bool:
         return False
     if source.stride.fps and not fps:
         return False
-    record.update(frames=int(frames), height=int(height), width=int(width), fps=fps or DEFAULT_FPS)
+    record["frames"], record["height"], record["width"] = int(frames), int(height), int(width)
+    record["fps"] = fps or DEFAULT_FPS
     return True
 
 
@@ -88,7 +90,7 @@ def why_no_bucket(record: Record, usable: int, source: Source) -> str:
 
 
 def records(source: Source, earlier: dict[str, Record], thorough: bool) -> Iterator[tuple[Row, Record, list[int]]]:
-    """Each row, its line and its usable size, a few thousand at a time."""
+    """Each row, its line and its usable size, a thousand at a time."""
     assert source.path
     rows = read_manifest(source.path, source.layout)
     head = list(itertools.islice(rows, TRUST_ABOVE + 1))
@@ -96,7 +98,7 @@ def records(source: Source, earlier: dict[str, Record], thorough: bool) -> Itera
     total, rows = len(head) if len(head) <= TRUST_ABOVE else None, itertools.chain(head, rows)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
     with progress("checking files", total, unit="file", delay=1) as bar:
-        while chunk := [(row, plain_record(row)) for row in itertools.islice(rows, 4096)]:
+        while chunk := [(row, plain_record(row)) for row in itertools.islice(rows, 1024)]:
             unknown = [(row, r) for row, r in chunk if not r["reason"] and not (trusting and trust(r, row, source))]
             bar.update(len(chunk) - len(unknown))
             for _ in pool.map(lambda pair: look(pair[1], pair[0], earlier, thorough), unknown):
@@ -120,21 +122,22 @@ def list_source(
     """Append a source's lines to the file. Returns its usable rows, and a hash of each one's name."""
     tally, digest = Tally(source), hashlib.sha256(f"{buckets_key(source.buckets)} {source.stride}".encode())
     table, rates, frames, pixels = bytearray(), Counter[float](), 0, 0
+    offset = file.tell()
     for row, record, size in records(source, earlier, thorough):
         tally.add(record)
         if record["status"] == "used":
-            name = row.name.encode(errors="backslashreplace")
-            digest.update(name + f"\0{record['caption']!a}{size}".encode())
-            table += struct.pack("<4q8s", file.tell(), *size, hashlib.blake2b(name, digest_size=8).digest())
+            name = hashlib.blake2b(row.name.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+            table += struct.pack("<4q8s", offset, *size, name)
+            digest.update(table[-32:] + record["caption"].encode("utf-8", "surrogatepass"))
             rates[record["fps"]] += record["frames"] > 1
             frames, pixels = frames + record["frames"], pixels + record["frames"] * size[1] * size[2]
-        file.write(json.dumps(record).encode() + b"\n")
+        offset += file.write(json.dumps(record).encode() + b"\n")
     say(str(tally))
     columns = np.frombuffer(table, "<i8").reshape(-1, 5)
     areas = {bucket.resolution: max(h * w for _, (h, w) in bucket.sizes) for bucket in source.buckets}
     small = 3 * frames * sum(areas.values()) <= MEMORY_BYTES and pixels <= MEMORY_DECODED_PIXELS
     fps = max(1.0, source.stride.rate(rates.most_common(1)[0][0] if rates else DEFAULT_FPS))
-    clips = Clips(source, out, columns[:, 0], columns[:, 1:4], digest.hexdigest()[:16], fps, small)
+    clips = Clips(source, out, columns[:, 0], columns[:, 1:4], digest.hexdigest()[:16], fps, MEMORY_BYTES * small)
     return clips, columns[:, 4], tally
 
 
@@ -165,6 +168,7 @@ def scan(
 ) -> list[tuple[Clips | Shapes, Clips | Shapes]]:
     """Each source's training and validation rows: those of `val_path`, or a few held out, or else the same ones."""
     earlier = {} if thorough else {line["path"]: line for line in read_lines(out / "data.jsonl", b'"probe": {')}
+    gc.freeze()  # or a long manifest makes the collector walk all of torch's objects again and again
     shutil.rmtree(out / "problems", ignore_errors=True)
     pairs: list[tuple[Clips | Shapes, Clips | Shapes]] = []
     tallies = []

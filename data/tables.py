@@ -69,6 +69,7 @@ def delimited_rows(path: Path, required: Collection[str], known: Collection[str]
             raise InputError(f"{path} has more than one column named {some(sorted(twice))}: rename or remove one")
         line += 1
         title, width = cells, max(index + 1 for index, name in enumerate(header) if name)
+        del header[width:]
         for cells in reader:
             if len(cells) > width and any(cell.strip() for cell in cells[width:]):
                 raise InputError(
@@ -76,7 +77,7 @@ def delimited_rows(path: Path, required: Collection[str], known: Collection[str]
                     f"Put quotes around a caption that contains {separator!r}"
                 )
             if cells != title:  # files that were joined repeat their header
-                yield dict(itertools.zip_longest(header[:width], cells[:width], fillvalue=""))
+                yield dict(zip(header, cells + [""] * (width - len(cells)), strict=False))
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f'{path}, line {line}: {error}. Close each quote, and write one inside a cell as ""') from None

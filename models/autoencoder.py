@@ -1,16 +1,44 @@
 """The interface that all autoencoders share. Clips are (B, 3, T, H, W) in [-1, 1]."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from models.draws import Draws
 from models.messages import InputError
 
 
+def to_frames(video: Tensor) -> np.ndarray:
+    """(B, 3, T, H, W) in [-1, 1] -> uint8 (B, T, H, W, 3)."""
+    return (video.clamp(-1, 1) * 127.5 + 127.5).round().to(torch.uint8).permute(0, 2, 3, 4, 1).cpu().numpy()
+
+
 def mean_and_logvar(moments: Tensor) -> tuple[Tensor, Tensor]:
     mean, logvar = moments.float().chunk(2, dim=1)
     return mean, logvar.clamp(-30, 20)
+
+
+def joined(parts: Iterable[Tensor], frames: int) -> Tensor:
+    """torch.cat along time, but the parts are never all in memory beside the result."""
+    whole, start = torch.empty(0), 0
+    for part in parts:
+        if part.shape[2] == frames:
+            return part
+        if start == 0:
+            whole = part.new_empty(*part.shape[:2], frames, *part.shape[3:])
+        whole[:, :, start : start + part.shape[2]] = part
+        start += part.shape[2]
+    return whole
+
+
+def frame_by_frame(network: Callable[[Tensor], Tensor], x: Tensor, at_once: int) -> Tensor:
+    """Apply an image network to (B, C, T, H, W), `at_once` frames of each clip at a time."""
+    images = (rearrange(part, "b c t h w -> (b t) c h w") for part in x.split(at_once, dim=2))
+    return joined((rearrange(network(part), "(b t) c h w -> b c t h w", b=len(x)) for part in images), x.shape[2])
 
 
 class Autoencoder(nn.Module):
@@ -20,23 +48,30 @@ class Autoencoder(nn.Module):
     config: Any  # a dataclass that rebuilds the network
     channels: int
     stride: int
+    scale: Any
     has_posterior = True  # moments are a mean and a log-variance; otherwise they are the latent itself
-    scale: float | Tensor  # latent = (z - shift) * scale
-    shift: float | Tensor = 0.0
 
     def encode(self, video: Tensor, draws: Draws) -> Tensor:
         raise NotImplementedError
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:
-        """Unscaled latents -> a clip of `frames` frames, not clamped."""
+        """Unscaled latents -> a clip, not clamped."""
+        raise NotImplementedError
+
+    def blocks(self) -> list[nn.Module]:
+        """The parts to recompute or compile."""
         raise NotImplementedError
 
     def latent_frames(self, frames: int) -> int:
         return frames
 
+    def scaled(self, z: Tensor) -> Tensor:
+        return z * self.scale
+
+    def unscaled(self, latents: Tensor) -> Tensor:
+        return latents / self.scale
+
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
-        if min(height, width) < self.stride:
-            raise InputError(f"the size {height}x{width} is below the autoencoder's stride of {self.stride} pixels")
         return self.channels, self.latent_frames(frames), height // self.stride, width // self.stride
 
     def posterior_sample(self, moments: Tensor, draws: Draws) -> Tensor:
@@ -46,17 +81,25 @@ class Autoencoder(nn.Module):
         return mean + (logvar / 2).exp() * draws.normal(*mean.shape[1:])
 
     def sample(self, moments: Tensor, draws: Draws) -> Tensor:
-        return (self.posterior_sample(moments, draws) - self.shift) * self.scale
+        return self.scaled(self.posterior_sample(moments, draws))
 
     def decode(self, latents: Tensor, frames: int) -> Tensor:
-        return self.reconstruct(latents / self.scale + self.shift, frames).float()
+        if latents.shape[2] != self.latent_frames(frames):
+            raise InputError(f"{frames} frames need {self.latent_frames(frames)} latent frames, not {latents.shape[2]}")
+        return self.reconstruct(self.unscaled(latents), frames).float()
+
+    def forward(self, video: Tensor, draws: Draws) -> tuple[Tensor, Tensor | None]:
+        """The reconstruction, and the moments if there is a posterior."""
+        moments = self.encode(video, draws)
+        reconstruction = self.reconstruct(self.posterior_sample(moments, draws), video.shape[2])
+        return reconstruction.float(), moments if self.has_posterior else None
 
 
-def check_size(size: tuple[int, int], stride: int) -> None:
-    """Refuse a --size that would come back from the autoencoder as another size."""
-    if size[0] % stride or size[1] % stride:
+def check_size(size: tuple[int, int], stride: int, exact: bool = True) -> None:
+    """Refuse a size that would come back as another. Buckets need not be `exact`: they lose the odd pixels."""
+    if min(size) < stride or (exact and (size[0] % stride or size[1] % stride)):
         nearest = "x".join(str(max(1, round(side / stride)) * stride) for side in size)
         raise InputError(
-            f"--size {size[0]}x{size[1]}: both sides must be multiples of {stride}, the autoencoder's stride; "
-            f"the nearest is {nearest}"
+            f"{'--size' if exact else 'the size'} {size[0]}x{size[1]}: both sides must be multiples of {stride}, "
+            f"the autoencoder's stride; the nearest is {nearest}"
         )

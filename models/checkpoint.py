@@ -14,6 +14,7 @@ import os
 import re
 import shutil
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,8 @@ def read_checkpoint(checkpoint: Path, which: str = "ema") -> Saved:
     """A checkpoint in the form of a model.pt, with its "ema" or its training "weight"."""
     saved = read_file(checkpoint / read_state(checkpoint)["frozen"])
     saved["model"] |= {name: entry[which] for name, entry in read_shards(checkpoint).items()}
+    if which == "ema" and (names := saved.pop("original_keys", None)):
+        saved["model"] = {key: saved["model"][ours].view(shape) for ours, (key, shape) in names.items()}
     return saved
 
 
@@ -134,10 +137,12 @@ def load_optimizer(checkpoint: Path, inner: torch.optim.Optimizer, ema: EMA) -> 
         ema.averages[name].copy_(entries[name]["ema"])
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    os.fsync(descriptor)
-    os.close(descriptor)
+def sync(*paths: Path) -> None:
+    """Return only when these files or folders would outlast a loss of power."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
 
 
 def save_checkpoint(
@@ -160,16 +165,21 @@ def save_checkpoint(
         for name, parameter in ema.owned.items()
     }
     write_file(partial / f"shard-{rank}.pt", shard)
+    with ThreadPoolExecutor(1) as background:  # the shard goes to the disk while model.pt is put together
+        synced = background.submit(sync, partial / f"shard-{rank}.pt")
+        dist.barrier(group)
+        if rank == 0:
+            frozen = {key: value for key, value in ema.model.state_dict().items() if key not in ema.owners}
+            write_file(partial / "frozen.pt", {"format": FORMAT, **about, "model": own_storage(frozen)})
+            header = {"format": FORMAT, "task": about["task"], "shards": dist.get_world_size(), "frozen": "frozen.pt"}
+            write_file(partial / "state.json", json.dumps(header | state, indent=1))
+            write_file(partial / "model.pt", read_checkpoint(partial))
+            sync(partial / "frozen.pt", partial / "state.json", partial / "model.pt", partial)
+        synced.result()
     dist.barrier(group)
     if rank == 0:
-        frozen = {key: value for key, value in ema.model.state_dict().items() if key not in ema.owners}
-        write_file(partial / "frozen.pt", {"format": FORMAT, **about, "model": own_storage(frozen)})
-        header = {"format": FORMAT, "task": about["task"], "shards": dist.get_world_size(), "frozen": "frozen.pt"}
-        write_file(partial / "state.json", json.dumps(header | state, indent=1, default=str))
-        write_file(partial / "model.pt", read_checkpoint(partial))
-        sync_folder(partial)
         complete = partial.rename(partial.with_name(f"step-{state['step']}"))
-        sync_folder(complete.parent)
+        sync(complete.parent)
         (complete / "model.pt").replace(out / "model.pt")
         for step, old in list(checkpoints(out).items())[:-KEEP_NEWEST]:
             if not keep_every or step % keep_every:

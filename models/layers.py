@@ -1,8 +1,11 @@
 """Pieces that several networks share."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -26,3 +29,9 @@ def sinusoid(values: Tensor, width: int, sine_first: bool = False) -> Tensor:
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """LayerNorm without weights, then a scale and shift that come from the condition."""
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+
+
+def recompute(block: nn.Module) -> None:
+    """Activation checkpointing: from now on the block keeps only its inputs, and runs again in the backward pass."""
+    options = {"use_reentrant": False, "preserve_rng_state": False}  # no block draws random numbers
+    block.forward = functools.partial(checkpoint, block.forward, **options)  # type: ignore[arg-type]

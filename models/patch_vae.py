@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
-from models.autoencoder import Autoencoder
+from models.autoencoder import Autoencoder, frame_by_frame
 from models.draws import Draws
+
+FRAMES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -55,31 +56,49 @@ class PatchAutoencoder(Autoencoder):
         self.decoder = Coder(self.channels, 3 * self.stride**2, config.width)
         self.register_buffer("scale", torch.ones(()))
 
-    def patches(self, video: Tensor) -> Tensor:
-        """(B, 3, T, H, W) -> (B T, 3 stride², h, w). Pixels past the last whole patch are dropped."""
-        height, width = (side - side % self.stride for side in video.shape[3:])
-        pattern = "b c t (h p) (w q) -> (b t) h w (c p q)"
-        return rearrange(video[..., :height, :width], pattern, p=self.stride, q=self.stride).permute(0, 3, 1, 2)
+    def blocks(self) -> list[nn.Module]:
+        return [self.encoder, self.decoder]
+
+    def patches(self, images: Tensor) -> Tensor:
+        """(N, 3, H, W) -> (N, 3 stride², h, w), channels last. Pixels past the last whole patch are dropped."""
+        height, width = (side - side % self.stride for side in images.shape[2:])
+        return F.pixel_unshuffle(images[..., :height, :width], self.stride).contiguous(
+            memory_format=torch.channels_last
+        )
 
     def encode(self, video: Tensor, draws: Draws) -> Tensor:
-        return rearrange(self.encoder(self.patches(video)), "(b t) c h w -> b c t h w", b=len(video))
+        return frame_by_frame(lambda images: self.encoder(self.patches(images)), video, FRAMES_AT_ONCE)
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:
-        patches = self.decoder(rearrange(z, "b c t h w -> (b t) c h w"))
-        return rearrange(F.pixel_shuffle(patches, self.stride), "(b t) c h w -> b c t h w", b=len(z))
+        return frame_by_frame(lambda part: F.pixel_shuffle(self.decoder(part), self.stride), z, FRAMES_AT_ONCE)
 
     @torch.no_grad()
-    def fit(self, videos: Iterable[Tensor]) -> None:
-        """Set the linear maps to the principal components of these clips' patches. All of it runs on the CPU."""
-        moments = torch.zeros(2 * (3 * self.stride**2 + 1,), dtype=torch.float64)
-        for video in videos:
-            rows = F.pad(self.patches(video).permute(0, 2, 3, 1).flatten(0, 2).double(), (0, 1), value=1)
-            moments += rows.T @ rows  # the column of ones gives the sum and the count
-        moments = moments / moments[-1, -1]
-        mean = moments[-1, :-1]
-        variances, vectors = torch.linalg.eigh(moments[:-1, :-1] - mean.outer(mean))
-        basis = vectors.flip(1)[:, : self.channels]
-        weights = {"encoder": (basis.T, -basis.T @ mean), "decoder": (basis, mean)}
-        for name, (weight, bias) in weights.items():
-            self.get_submodule(name + ".linear").load_state_dict({"weight": weight[..., None, None], "bias": bias})
-        self.scale.copy_(self.config.deviation / variances[-self.channels :].mean().clamp(min=1e-4).sqrt())
+    def rescale(self, videos: Iterable[Tensor]) -> None:
+        """Set the scale that gives these clips' latents the configured deviation."""
+        latents = (self.encoder(self.patches(images)) for video in videos for images in video.transpose(1, 2))
+        self.set_scale(torch.stack([z.square().mean() for z in latents]).mean().item())
+
+    def set_scale(self, mean_square: float) -> None:
+        self.scale.fill_(self.config.deviation / max(mean_square, 1e-4) ** 0.5)
+
+
+@torch.no_grad()
+def fitted(config: PatchConfig, videos: Iterable[Tensor]) -> PatchAutoencoder:
+    """A new autoencoder whose linear maps are the principal components of these clips' patches. All on the CPU."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # so the same data gives the same fingerprint, and shares a cache
+        vae = PatchAutoencoder(config)
+    moments = torch.zeros(2 * (3 * config.stride**2 + 1,), dtype=torch.float64)
+    for images in (images for video in videos for images in video.transpose(1, 2)):
+        if min(images.shape[2:]) < config.stride:
+            continue
+        rows = F.pad(vae.patches(images).permute(0, 2, 3, 1).flatten(0, 2).double(), (0, 1), value=1)
+        moments += rows.T @ rows  # the column of ones gives the sum and the count
+    moments = moments / moments[-1, -1].clamp(min=1)
+    mean = moments[-1, :-1]
+    variances, vectors = torch.linalg.eigh(moments[:-1, :-1] - mean.outer(mean))
+    basis = vectors.flip(1)[:, : config.channels]
+    vae.encoder.linear.load_state_dict({"weight": basis.T[..., None, None], "bias": -basis.T @ mean})
+    vae.decoder.linear.load_state_dict({"weight": basis[..., None, None], "bias": mean})
+    vae.set_scale(variances[-config.channels :].mean().item())
+    return vae

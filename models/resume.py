@@ -6,7 +6,7 @@ from models.checkpoint import Saved
 from models.messages import InputError, say, some
 
 # Entries of a config that do not change what the weights mean. A large encoder may move; its fingerprint may not.
-FREE = ("sampling", "source")
+FREE = ("sampling", "source", "latent_scale")
 
 
 def differences(old: Any, new: Any, name: str = "") -> list[str]:

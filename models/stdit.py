@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from models.layers import attention, modulate, sinusoid
 
@@ -163,7 +162,6 @@ class STDiT3(nn.Module):
     def __init__(self, config: STDiTConfig) -> None:
         super().__init__()
         self.config = config
-        self.grad_checkpoint = False
         width, out_channels = config.hidden_size, config.in_channels * (2 if config.pred_sigma else 1)
         self.rope = Rotary(width // config.num_heads)
         self.x_embedder = PatchEmbedder(config)
@@ -184,6 +182,9 @@ class STDiT3(nn.Module):
                     nn.init.zeros_(layer.weight)  # so the network starts as an image model
                 else:
                     nn.init.xavier_uniform_(layer.weight)
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.spatial_blocks, *self.temporal_blocks]
 
     def positions(self, frames: int, rows: int, columns: int, size: Size, device: torch.device) -> Tensor:
         """(T or 1, H, W, D). Coordinates shrink as the picture grows, and columns come before rows."""
@@ -221,17 +222,12 @@ class STDiT3(nn.Module):
         rotation = self.rope(T)
 
         for spatial, temporal in zip(self.spatial_blocks, self.temporal_blocks, strict=True):
-            x = self.run(spatial, x, m, y, y_mask, None)
+            x = spatial(x, m, y, y_mask, None)
             x = x.transpose(1, 2).contiguous()  # (B, S, T, D)
-            x = self.run(temporal, x, m.transpose(1, 2), y, y_mask, rotation)
+            x = temporal(x, m.transpose(1, 2), y, y_mask, rotation)
             x = x.transpose(1, 2).contiguous()  # (B, T, S, D)
 
         x = self.final_layer(x, c)
         pt, ph, pw = self.config.patch_size
         x = rearrange(x, "b t (h w) (pt ph pw c) -> b c (t pt) (h ph) (w pw)", h=H, pt=pt, ph=ph, pw=pw)
         return x[:, :, :frames, :rows, :columns].float()
-
-    def run(self, block: nn.Module, *inputs: Tensor | None) -> Tensor:
-        if self.grad_checkpoint and torch.is_grad_enabled():
-            return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
-        return block(*inputs)

@@ -34,7 +34,7 @@ class WordEncoder(nn.Module):
     def __init__(self, width: int, max_length: int) -> None:
         super().__init__()
         self.width, self.max_length = width, max_length
-        self.positions = sinusoid(torch.arange(max_length), width)
+        self.positions = sinusoid(torch.arange(max_length), width) / 4  # a louder one slows down learning the words
 
     def tokens(self, caption: str) -> list[str]:
         return TOKEN.findall(unicodedata.normalize("NFKC", caption).casefold()) or [""]  # attention needs a key

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.autoencoder import Autoencoder
+from models.autoencoder import Autoencoder, to_frames
 from models.devices import send
 from models.draws import Draws
 from models.rflow import Predict, RectifiedFlow
@@ -23,11 +23,6 @@ class Sampling:
     fps: float
     steps: int
     guidance: float
-
-
-def to_frames(video: Tensor) -> np.ndarray:
-    """(B, 3, T, H, W) in [-1, 1] -> uint8 (B, T, H, W, 3)."""
-    return (video.clamp(-1, 1) * 127.5 + 127.5).round().to(torch.uint8).permute(0, 2, 3, 4, 1).cpu().numpy()
 
 
 def predictor(model: STDiT3, y: Tensor, y_mask: Tensor, fps: Tensor, size: Size) -> Predict:

@@ -1,7 +1,6 @@
 """Tensors in files: writing them durably, reading them without running code, and loading them strictly."""
 
 import hashlib
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,36 +8,61 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from models.messages import InputError, some
+from models.messages import InputError, require, some
 
 Weights = dict[str, Tensor]
 Network = TypeVar("Network", bound=nn.Module)
 
 
 def write_file(path: Path, content: object) -> None:
-    """Write text, or anything else with torch.save, and return only when it is on the disk."""
+    """Text, or anything else with torch.save."""
     try:
         with path.open("wb") as file:
             if isinstance(content, str):
                 file.write(content.encode())
             else:
                 torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
     except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
         path.unlink(missing_ok=True)
         reason = getattr(error.__context__, "strerror", None) or getattr(error, "strerror", error)
         raise InputError(f"cannot write {path}: {reason}. What was saved earlier is untouched") from None
 
 
+class Inert:
+    """Stands in for every class that a pickle names, such as a config's. It takes anything and does nothing."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
 def read_file(path: Path, mmap: bool = True) -> Any:
-    """Open a torch file. With `mmap`, its tensors stay on the disk until they are used."""
+    """Open a torch or safetensors file, importing and running nothing that it names.
+
+    With `mmap`, tensors stay on the disk until they are used.
+    """
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    with path.open("rb") as file:
+        head = file.read(9)
+    is_safetensors = head[8:] == b"{" and not head.startswith(b"PK")
+    safetensors = require("safetensors.torch", "pretrained", f"reading {path.name}") if is_safetensors else None
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except FileNotFoundError:
-        raise InputError(f"{path}: no such file") from None
+        if safetensors:
+            return safetensors.load_file(path)
+        if not head.startswith(b"PK"):  # torch's format before 1.6, which LPIPS's files have
+            return torch.load(path, map_location="cpu", weights_only=True)
+        # torch's restricted unpickler stays in charge. It fills only a real dict, so a defaultdict becomes one.
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        stand_ins: list[Any] = [
+            ((lambda *_: {}) if name == "collections.defaultdict" else Inert, name) for name in names
+        ]
+        with torch.serialization.safe_globals(stand_ins):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # a damaged pickle can raise anything
-        raise InputError(f"{path} is damaged, or is not a weights file ({type(error).__name__})") from None
+        raise InputError(f"{path} is damaged, or holds something other than weights ({type(error).__name__})") from None
 
 
 def own_storage(weights: Mapping[str, Tensor]) -> Weights:
@@ -65,7 +89,7 @@ def build(make: Callable[[], Network], weights: Mapping[str, Tensor], source: ob
     if any(problems.values()):
         found = "; ".join(f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys)
         raise InputError(f"{source} does not hold this {type(network).__name__}. Keys {found}")
-    network.load_state_dict({key: weights[key].float() for key in wanted}, assign=True)
+    network.load_state_dict({key: weights[key].float().contiguous() for key in wanted}, assign=True)
     return network
 
 

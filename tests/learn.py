@@ -3,6 +3,7 @@
 Runs go to runs/learn and are reused while they are there. docs/performance.md records the figures.
 """
 
+import json
 import random
 import shutil
 import subprocess
@@ -103,7 +104,30 @@ def soak():
     return True, {"kills": 30 * len(TRAINERS), "in_a_save": cut_saves}
 
 
-CHECKS = {check.__name__: check for check in (demo, real, soak)}
+def psnr_of(name, *flags):
+    script("eval_vae.py", "--out", RUNS / name, *flags)
+    return round(json.loads((RUNS / name / "metrics.json").read_text())["psnr"], 2)
+
+
+def vae():
+    seconds = script("train_vae.py", "--out", RUNS / "vae")
+    pca, trained = psnr_of("vae-pca"), psnr_of("vae-trained", "--vae", RUNS / "vae")
+    return trained >= pca + 6 and seconds <= 180, {"pca": pca, "trained": trained, "seconds": seconds}
+
+
+def vae_real():
+    """Trained on four clips and scored on the fifth. One step at a rate of zero leaves the PCA fit."""
+    four = real_folder("four-clips", [name for name in REAL_CAPTIONS if name != "realshort.mp4"])
+    script("train_vae.py", "--data", four, "--out", RUNS / "vae-four-pca", "--steps", 1, "--lr", 0, "--no-augment")
+    seconds = script("train_vae.py", "--data", four, "--out", RUNS / "vae-four")
+    fifth = ["--data", REAL / "realshort.mp4", "--frames", 32]
+    pca, trained = (psnr_of(f"{name}-fifth", "--vae", RUNS / name, *fifth) for name in ("vae-four-pca", "vae-four"))
+    script("train_dit.py", "--data", four, "--vae", RUNS / "vae-four", "--out", RUNS / "on-vae-four", "--steps", 20)
+    assert generate(RUNS / "on-vae-four", ["a tree"])[0].shape == (8, 32, 32, 3)
+    return trained >= pca, {"pca": pca, "trained": trained, "seconds": seconds}
+
+
+CHECKS = {check.__name__: check for check in (demo, real, soak, vae, vae_real)}
 
 if __name__ == "__main__":
     failed = False

@@ -26,6 +26,12 @@ TRAINERS = {
         other_model=["--preset", "small"],
         use=lambda out: ["sample.py", "--ckpt", out, "--prompt", "a card", "--steps", 2],
     ),
+    "train_vae.py": dict(
+        small=["--size", 16, "--frames", 2],
+        buckets=None,
+        other_model=["--preset", "small"],
+        use=lambda out: ["eval_vae.py", "--vae", out],
+    ),
 }
 QUIET = ["--log-every", 1, "--sample-every", 0, "--val-every", 0, "--warmup-steps", 2, "--batch-size", 2]
 slow = pytest.mark.slow

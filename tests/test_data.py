@@ -111,7 +111,7 @@ def test_clips_kept_in_memory_equal_clips_from_the_disk(tmp_path):
     order = fixed_orders(train.sizes, train.buckets[:1], 2)[0]
     kept = load_batch(train, order)["video"]
     assert train.kept
-    train.in_memory = False
+    train.memory, train.kept = 0, {}
     assert torch.equal(kept, load_batch(train, order)["video"])
 
 

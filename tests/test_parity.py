@@ -1,14 +1,20 @@
 """Our numbers against the originals'. PARITY_CASES=DIR runs exactly the cases in DIR."""
 
+import json
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
+from models.autoencoder import mean_and_logvar
+from models.lpips import load_lpips
 from models.rflow import RectifiedFlow, where_frames
 from models.stdit import STDiT3, STDiTConfig
 from models.text_to_video import predictor
+from models.vae_files import load_autoencoder
+from models.vae_loss import VAELoss, psnr, ssim
 from models.weights import build
 from tests.reference import Case, Given
 
@@ -67,7 +73,71 @@ def rflow_sample(case):
     return {"out": out, "timesteps": torch.stack(times)}
 
 
-KINDS = {function.__name__: function for function in (stdit, rflow_loss, rflow_sample)}
+def write_autoencoder(case, folder):
+    """The case's weights as a user would have them: a file, and a config.json for what shapes cannot tell."""
+    spatial = case.config.get("spatial", case.config)
+    config = {"norm_num_groups": spatial["groups"], "scaling_factor": spatial["scale"]}
+    if "temporal" in case.config:
+        config |= {key: (case.config | case.config["temporal"])[key] for key in ("num_groups", "micro_frame_size")}
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps(config))
+    torch.save({"model": case.weights()}, Path(folder, "weights.ckpt"))
+    return str(Path(folder, "weights.ckpt"))
+
+
+@torch.no_grad()
+def through_autoencoder(case, draws_of):
+    with tempfile.TemporaryDirectory() as folder:
+        vae = load_autoencoder(write_autoencoder(case, folder))
+    x, draws = case.inputs["x"], draws_of(vae)
+    moments = vae.encode(x if x.dim() == 5 else x[:, :, None], draws)
+    latent = vae.sample(moments, draws)
+    results = (*mean_and_logvar(moments), latent, vae.decode(latent, x.shape[2] if x.dim() == 5 else 1))
+    return dict(zip(("mean", "logvar", "latent", "decoded"), results, strict=True))
+
+
+def kl_vae(case):
+    results = through_autoencoder(case, lambda vae: Given([case.inputs["noise"][:, :, None]]))
+    return {key: value[:, :, 0] for key, value in results.items()}
+
+
+def video_vae(case):
+    spatial, temporal = case.inputs["spatial_noise"], case.inputs["temporal_noise"]
+    return through_autoencoder(case, lambda vae: Given([*spatial.split(vae.chunks(spatial.shape[2]), 2), temporal]))
+
+
+def write_lpips(case, folder):
+    """The two files, in torch's old format as they are published."""
+    trunk = {key: value for key, value in case.weights().items() if key.startswith("features")}
+    heads = {key: value for key, value in case.weights().items() if key not in trunk}
+    for name, weights in {"vgg16.pth": trunk | {"classifier.0.bias": torch.ones(1)}, "vgg.pth": heads}.items():
+        torch.save(weights, Path(folder, name), _use_new_zipfile_serialization=False)
+    return Path(folder)
+
+
+def lpips_of(case):
+    with tempfile.TemporaryDirectory() as folder:
+        return load_lpips([write_lpips(case, folder)])
+
+
+def lpips(case):
+    return {"distance": lpips_of(case)(case.inputs["a"], case.inputs["b"])}
+
+
+def vae_loss(case):
+    leaves = {name: case.inputs[name].requires_grad_() for name in ("reconstruction", "moments")}
+    network = lpips_of(case) if case.config["perceptual_weight"] else None
+    parts = VAELoss(**case.config)(case.inputs["x"], *leaves.values(), network)
+    parts["loss"].mean().backward()
+    return {name: part.mean() for name, part in parts.items()} | {f"grad.{n}": leaf.grad for n, leaf in leaves.items()}
+
+
+def metrics(case):
+    a, b = (case.inputs[name].double() / 255 for name in "ab")
+    return {"psnr": psnr(a, b), "ssim": ssim(a, b), "psnr_mean": psnr(a, b).mean(), "ssim_mean": ssim(a, b).mean()}
+
+
+KINDS = {kind.__name__: kind for kind in (stdit, rflow_loss, rflow_sample, kl_vae, video_vae, lpips, vae_loss, metrics)}
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from tests.bench import files, steps
 
 CASES = {
     "dit-train": steps.dit_train,
+    "vae": steps.vae,
     "window": files.window,
     "manifest": files.manifest,
     "second-start": files.second_start,

@@ -87,7 +87,7 @@ def workers(folder):
     for index in range(20):
         write_video(data / f"{index}.mp4", noisy_frames(30))
     [(train, _)] = scan([Source(data, BUCKETS)], None, folder, thorough=False)
-    train.in_memory, found = False, {}
+    train.memory, found = 0, {}
     loader = load_batches(train, orders(train.sizes, train.buckets, 0), 2, torch.device("cpu"))
     for step, _ in enumerate(itertools.islice(loader, 2000), 1):
         if step in (200, 1000, 2000):

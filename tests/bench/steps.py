@@ -1,5 +1,7 @@
 """The cost of the models' steps, on ready latents, in float32 on the CPU."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -7,11 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from models.draws import Draws
 from models.ema import EMA
+from models.kl_vae import KLAutoencoder, KLConfig
 from models.ranks import rendezvous
 from models.rflow import RectifiedFlow
 from models.stdit import STDiT3, STDiTConfig
 from models.text import pad_features
-from tests.bench.measure import matmul_gflops, saved_bytes, seconds
+from tests.bench.measure import in_a_new_process, matmul_gflops, saved_bytes, seconds, working_mb
 
 CPU = torch.device("cpu")
 
@@ -48,3 +51,26 @@ def dit_train(folder):
     loss, step = dit_step()
     [time], rate = seconds(step), matmul_gflops()
     return {"seconds": time, "matmul_gflops": rate, "cost": time * rate, "saved_bytes": saved_bytes(loss)}
+
+
+@torch.no_grad()
+def vae_working_mb(frames):
+    vae, video = KLAutoencoder(KLConfig()), torch.randn(1, 3, frames, 128, 128)
+    return working_mb(lambda: vae(video, Draws(0, "", 0, [0], CPU))) - video.nbytes / 2**20  # less the output
+
+
+@torch.no_grad()
+def vae(folder):
+    """Stable Diffusion's size on two frames of 256x256, against diffusers; and memory for 2 and 20 of 128x128."""
+    from diffusers import AutoencoderKL
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    theirs = AutoencoderKL(**blocks, block_out_channels=KLConfig().widths, layers_per_block=2).eval()
+    ours, x, z = KLAutoencoder(KLConfig()), torch.randn(2, 3, 256, 256), torch.randn(2, 4, 32, 32)
+    encode = seconds(lambda: ours.encode(x.transpose(0, 1)[None], None), lambda: theirs.encode(x), repeats=2)
+    decode = seconds(lambda: ours.decode(z.transpose(0, 1)[None], 2), lambda: theirs.decode(z), repeats=2)
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # freed tensors go back to the system, so the peak is their own
+    short, long = (in_a_new_process(vae_working_mb, frames) for frames in (2, 20))
+    times = {"encode_seconds": encode[0], "decode_seconds": decode[0]}
+    speed_ups = {"encode_speed_up": encode[1] / encode[0], "decode_speed_up": decode[1] / decode[0]}
+    return times | speed_ups | {"working_mb": long, "memory_ratio": long / short}

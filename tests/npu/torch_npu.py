@@ -99,8 +99,8 @@ def tensor(values, *, device=None, original=torch.tensor, **options):
 
 
 def init_process_group(backend, original=dist.init_process_group, **options):
-    assert backend == "hccl" and not Backend.config.allow_internal_format
-    original("cpu:gloo,npu:gloo", **options)
+    assert not Backend.config.allow_internal_format
+    original("cpu:gloo,npu:gloo" if backend == "hccl" else "cpu:gloo", **options)
 
 
 _setup_privateuseone_for_python_backend("npu", Backend())

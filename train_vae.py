@@ -1,0 +1,335 @@
+"""Train the patch autoencoder, or fine-tune any other.
+
+    python train_vae.py --out runs/vae                         the built-in clips, in three minutes on a CPU
+    python train_vae.py --data my_clips --out runs/mine        your own: a folder or a manifest
+    torchrun --nproc_per_node 8 train_vae.py --init stabilityai/sd-vae-ft-ema --lpips lpips/ --data clips.csv
+
+The same command again resumes the run, and its folder is a --vae for the other scripts.
+Flags without a default here take it from the preset.
+"""
+
+import argparse
+import contextlib
+import math
+import time
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+from data import flags
+from data.augment import Augmented
+from data.buckets import one_size
+from data.clips import Source
+from data.loader import Batch, Dataset, fitting_clips, load_batch, load_batches, to_video
+from data.manifest import Layout
+from data.media import Resize
+from data.plan import describe_batch, describe_plan
+from data.probe import Stride
+from data.run import RunLog, claim
+from data.sampler import fixed_orders, orders
+from data.scan import scan
+from models.autoencoder import check_size
+from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
+from models.devices import DTYPES, autocast, choose_device, default_precision
+from models.draws import Draws
+from models.ema import EMA
+from models.layers import recompute
+from models.lpips import load_lpips
+from models.messages import InputError, require, say, short_errors
+from models.patch_vae import PatchAutoencoder, PatchConfig, fitted
+from models.ranks import StopSignal, from_rank_zero, rendezvous
+from models.resume import check_same_model, check_task, resume_place
+from models.vae_files import (
+    build_autoencoder,
+    original_keys,
+    read_autoencoder,
+)
+from models.vae_loss import VAELoss, comparisons
+
+TASK = "vae"
+MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
+
+# fmt: off
+TINY: dict[str, Any] = dict(
+    model=dict(stride=8, channels=12, width=64), adam=dict(betas=(0.9, 0.99)),
+    flags=dict(size=(32, 32), frames=8, steps=5000, batch_size=8, lr=2e-3, warmup_steps=100, workers=0,
+               pixel_loss="l2"),
+)
+SMALL: dict[str, Any] = TINY | dict(
+    model=dict(stride=8, channels=16, width=256),
+    flags=TINY["flags"] | dict(size=(128, 128), frames=4, steps=50_000, lr=5e-4, warmup_steps=1000, workers=4),
+)
+FINETUNE: dict[str, Any] = dict(  # for the architecture that --init brings, as in Open-Sora 1.2's last stage
+    model=None, adam=dict(betas=(0.9, 0.999)),
+    flags=dict(size=(256, 256), frames=17, steps=10_000, batch_size=1, lr=1e-5, warmup_steps=0, decay_steps=0,
+               pixel_loss="l1", workers=4),
+)
+PRESETS = {"tiny": TINY, "small": SMALL, "finetune": FINETUNE}
+# fmt: on
+
+
+def parse_args() -> argparse.Namespace:
+    parser = flags.Parser(__doc__)
+    add = parser.add_argument_group("run").add_argument
+    add("--out", type=Path, default=Path("runs") / TASK, help="the run folder")
+    add("--preset", choices=PRESETS, help="model size and matching defaults (default: that of --init, or tiny)")
+    add("--init", help="starting weights, which bring their preset: a file, folder, run or hub name")
+    add("--seed", type=flags.count, default=0, help="decides every random draw")
+    add("--dry-run", action="store_true", help="read and check every file, print the plan, and build no model")
+
+    add = parser.add_argument_group("data").add_argument
+    add("--data", type=Path, help="a folder or a manifest (default: the built-in set)")
+    add("--val-data", type=Path, help="the same for validation (default: a few files held out)")
+    add("--root", type=Path, help="what a manifest's paths are relative to (default: its own folder)")
+    add("--caption-column", help="a table's column of captions, if its name does not tell")
+    add("--frame-folders", action="store_true", help="read each folder of numbered pictures as one clip")
+    add("--size", type=flags.size, help="N or HxW, in pixels")
+    add("--frames", type=flags.length, help="frames in a sample")
+    add("--frame-interval", type=flags.length, default=1, help="use every n-th frame")
+    add("--fps", type=flags.rate, help="or pick frames by their times, at this rate")
+    add("--no-antialias", dest="antialias", action="store_false", help="shrink clips as the original does")
+    add("--augment", action=argparse.BooleanOptionalAction, help="crops, flips and colour shuffles (default: on files)")
+    add("--workers", type=flags.count, help="loader processes for each rank")
+
+    add = parser.add_argument_group("loss").add_argument
+    add("--pixel-loss", choices=("l1", "l2"), help="the absolute error, as in the original, or the squared one")
+    add("--kl-weight", type=flags.amount, default=1e-6, help="of the posterior's KL, if there is one")
+    add("--lpips", type=Path, nargs="+", help="VGG16's weights and the LPIPS heads: two files, or their folder")
+    add("--perceptual-weight", type=flags.amount, default=0.1, help="of LPIPS, if --lpips is given")
+
+    add = parser.add_argument_group("optimisation").add_argument
+    add("--steps", type=flags.positive, help="optimiser steps in all; a larger number continues a finished run")
+    add("--batch-size", type=flags.positive, help="samples for each data-parallel rank")
+    add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
+    add("--lr", type=flags.amount, help="AdamW's highest learning rate")
+    add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
+    add("--decay-steps", type=flags.count, help="and falls over these last ones (default: a third, or 0 with --steps)")
+    add("--weight-decay", type=flags.amount, default=0.0, help="AdamW's")
+    add("--grad-clip", type=flags.amount, default=1.0, help="the largest gradient norm; 0 turns clipping off")
+    add("--ema-decay", type=flags.fraction, default=0.99, help="of the averaged weights that model.pt holds")
+
+    add = parser.add_argument_group("device").add_argument
+    add("--device", choices=("cuda", "npu", "cpu"), help="default: the first of these that is present")
+    add("--precision", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
+    add("--grad-checkpoint", action=argparse.BooleanOptionalAction, help="recompute activations to save memory")
+    add("--compile", action="store_true", help="torch.compile each block")
+    add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for the others within a step")
+
+    add = parser.add_argument_group("output, in steps; 0 turns one off").add_argument
+    add("--log-every", type=flags.count, default=10, help="a line in metrics.jsonl")
+    add("--val-every", type=flags.count, default=500, help="the loss with fixed noise")
+    add("--sample-every", type=flags.count, default=1500, help="previews")
+    add("--save-every", type=flags.count, default=500, help="a checkpoint and model.pt; the last step always saves")
+    add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
+    add("--wandb", action="store_true", help="also log to Weights & Biases")
+    return parser.parse_args()
+
+
+def learning_rate(step: int, args: argparse.Namespace) -> float:
+    """It rises, stays and falls. Steps count from 1."""
+    rise = step / args.warmup_steps if args.warmup_steps else 1
+    fall = (args.steps - step + 1) / args.decay_steps if args.decay_steps else 1
+    return args.lr * min(rise, 1, fall)
+
+
+def main(args: argparse.Namespace) -> None:
+    # Device and process groups. Plain `python` is a world of one, so there is one code path.
+    device = choose_device(args.device)
+    args.device, args.precision = device.type, args.precision or default_precision(device)
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, timeout=timedelta(minutes=args.timeout), **rendezvous())
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    # Ranks wait here, on the CPU, while one of them scans, samples or saves. A rank that dies is noticed at once.
+    patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    if args.wandb:
+        require("wandb", "wandb", "--wandb")
+
+    # The run folder, the weights to start from, and the preset.
+    if rank == 0:
+        claim(args.out)
+    resume = from_rank_zero(find_resume(args.out) if rank == 0 else None, patient)
+    start = read_checkpoint(resume, "weight") if resume else read_autoencoder(args.init) if args.init else None
+    if start:
+        check_task(start, TASK, resume or args.init)
+    args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
+    preset = PRESETS[args.preset]
+    defaults = {"decay_steps": 0 if args.steps else preset["flags"]["steps"] // 3} | preset["flags"]
+    vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
+
+    # Data.
+    buckets = one_size(args.size, args.frames, args.batch_size)
+    layout = Layout(args.root, args.frame_folders, args.caption_column)
+    source = Source(args.data, buckets, layout, Stride(args.frame_interval, args.fps), Resize(args.antialias))
+    [(train_set, val_set)] = from_rank_zero(
+        scan([source], args.val_data, args.out, args.dry_run) if rank == 0 else None, patient
+    )
+    global_batch = describe_batch(train_set, world_size * args.grad_accum)
+    say(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
+    args.augment = bool(args.data) if args.augment is None else args.augment
+    train: Dataset = Augmented(train_set) if args.augment else train_set
+    if args.dry_run:
+        return
+
+    # The model and its loss.
+    if start:
+        model = build_autoencoder(start["config"]["vae"], start["model"], resume or args.init)
+    elif preset["model"]:
+        settings = PatchConfig(**preset["model"])
+        model = from_rank_zero(fitted(settings, fitting_clips(train)) if rank == 0 else None, patient)
+    else:
+        raise InputError(f"--preset {args.preset} needs --init, the autoencoder to start from")
+    check_size(args.size, model.stride)
+    lpips = load_lpips(args.lpips).to(device) if args.lpips else None
+    if not lpips:
+        say("without --lpips, the loss leaves the perceptual term out")
+    objective = VAELoss(args.kl_weight, args.perceptual_weight, "frame", squared=args.pixel_loss == "l2")
+    config: dict[str, Any] = {
+        "preset": args.preset,
+        "vae": {"kind": model.kind, "settings": asdict(model.config)},
+        "sampling": {"size": args.size, "frames": args.frames},
+    }
+    about = {"task": TASK, "config": config, "original_keys": start and original_keys(start)}
+    if start and resume:
+        check_same_model(start["config"], config, args.out)
+        if read_state(resume)["step"] >= args.steps:
+            return say(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
+    del start
+    model.to(device)
+    for block in model.blocks():
+        if args.grad_checkpoint:
+            recompute(block)
+        if args.compile:
+            block.compile()  # in place, so that keys keep their names
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    counts = [sum(parameter.numel() for parameter in group) for group in (model.parameters(), trained)]
+    say(f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}")
+
+    def loss_of(network: nn.Module, batch: Batch) -> Tensor:
+        """Each sample's loss (B), for one value of a frame, so that it is near one."""
+        order = batch["order"]
+        draws = Draws(order.seed, "loss", order.step, order.positions, device)
+        with autocast(device, args.precision):
+            video = to_video(batch["video"], device)  # (B, 3, T, H, W)
+            return objective(video, *network(video, draws), lpips)["loss"] / objective.elements(video)
+
+    # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
+    optimizer = ZeroRedundancyOptimizer(
+        trained, torch.optim.AdamW, parameters_as_bucket_view=True,
+        lr=args.lr, weight_decay=args.weight_decay, fused=device.type in ("cuda", "cpu"), **preset["adam"],
+    )  # fmt: skip
+    dist.barrier(patient)
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    ema = EMA(model, optimizer.optim, args.ema_decay)
+    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
+    val_orders = fixed_orders(val_set.sizes, buckets, 64)
+    # DDP regroups its buckets after its first backward, and with them the order of its sums. Spending that one here
+    # makes the first step of a resumed run equal the same step of an uninterrupted one, bit for bit.
+    loss_of(ddp, load_batch(val_set, val_orders[0])).mean().backward()
+    optimizer.zero_grad()
+
+    # Resume.
+    state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size, "global_batch": global_batch}
+    state["data"] = train_set.fingerprint
+    step, place = 0, (0, 0)
+    if resume:
+        saved = read_state(resume)
+        step, place = saved["step"], resume_place(saved, state)
+        load_optimizer(resume, optimizer.optim, ema)
+        if saved["scaler"]:
+            scaler.load_state_dict(saved["scaler"])
+
+    stream = orders(train_set.sizes, buckets, args.seed, rank, world_size, args.grad_accum, step, place)
+    loader = load_batches(train, stream, args.workers, device)
+    log = RunLog(args.out, step, args.steps, state["flags"], args.wandb)
+    signal, stop, skipped = StopSignal(), False, 0
+
+    def due(every: int) -> bool:
+        return every > 0 and (step % every == 0 or step == args.steps)
+
+    while step < args.steps and not stop:
+        step += 1
+        began = time.perf_counter()
+        batches = [next(loader) for _ in range(args.grad_accum)]
+        data_seconds = time.perf_counter() - began
+
+        mean_loss = torch.zeros((), device=device)
+        for batch in batches:
+            with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
+                loss = loss_of(ddp, batch).mean() / args.grad_accum
+                scaler.scale(loss).backward()
+            mean_loss += loss.detach()
+        scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_(trained, args.grad_clip or math.inf)
+
+        # The step's one read from the device. All ranks get the same three numbers, so they take the same branches.
+        numbers = torch.stack([mean_loss, norm, torch.full_like(norm, signal.received)]) / world_size
+        dist.all_reduce(numbers)
+        loss_value, grad_norm, stop = numbers.tolist()
+
+        lr = learning_rate(step, args)
+        skipped = 0 if math.isfinite(grad_norm) else skipped + 1
+        if skipped:
+            say(f"step {step}: the gradient is not finite, so the step is skipped")
+        else:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+            ema.update(step)
+        scaler.update()
+        optimizer.zero_grad()
+        record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
+        record |= {"step_seconds": time.perf_counter() - began, "data_seconds": data_seconds}
+        log.advance(loss_value)
+
+        if due(args.val_every) or due(args.sample_every):
+            with ema.applied(), torch.no_grad():
+                model.eval()  # the bare model: a forward through DDP would wait for the other ranks
+                if due(args.val_every):
+                    losses = [
+                        loss_of(model, load_batch(val_set, order)).sum() for order in val_orders[rank::world_size]
+                    ]
+                    total = sum(losses, torch.zeros((), device=device)).cpu()
+                    dist.all_reduce(total, group=patient)
+                    record["val_loss"] = total.item() / val_orders[-1].positions.stop
+                if due(args.sample_every) and rank == 0:
+                    with autocast(device, args.precision):
+                        videos = [to_video(load_batch(val_set, order)["video"], device) for order in val_orders[:8]]
+                        clips, captions = comparisons(model, [clip for video in videos for clip in video][:8])
+                    log.previews(step, clips, captions, train_set.fps, "each clip beside its reconstruction")
+                dist.barrier(patient)
+                model.train()
+
+        if due(args.log_every) or due(args.val_every) or skipped:
+            log.write(record | {"skipped": True} if skipped else record)
+        if skipped >= MAX_SKIPPED:
+            raise InputError(
+                f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
+                "try a lower --lr or another --precision"
+            )
+        saving = (due(args.save_every) and not skipped) or step == args.steps or stop
+        if saving or due(args.sample_every):
+            log.report()
+        if saving:
+            # The patch autoencoder's latents drift as it trains. Others keep the scale that released models rely on.
+            if isinstance(model, PatchAutoencoder):
+                with ema.applied():
+                    model.rescale(to_video(load_batch(val_set, order)["video"], device) for order in val_orders)
+            config["latent_scale"] = torch.as_tensor(model.scale).squeeze().tolist()
+            state |= {"step": step, "place": batches[-1]["order"].place, "scaler": scaler.state_dict()}
+            save_checkpoint(args.out, state, about, optimizer.optim, ema, args.keep_every, patient)
+
+    log.close()
+    say(f"{'stopped' if step < args.steps else 'finished'} at step {step}, saved. Report: {args.out / 'report.html'}")
+
+
+if __name__ == "__main__":
+    with short_errors("Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or less --size or --frames"):
+        main(parse_args())
+        dist.destroy_process_group()
