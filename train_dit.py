@@ -11,7 +11,7 @@ import argparse
 import contextlib
 import math
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -30,25 +30,29 @@ from data.clips import Source
 from data.loader import Batch, Dataset, fitting_clips, load_batch, load_batches, to_video
 from data.manifest import Layout
 from data.media import Resize
-from data.plan import describe_batch, describe_plan, preview_captions, preview_shape
+from data.open_sora_config import TRAINING, parse_with_config
+from data.plan import describe_batch, describe_captions, describe_plan, preview_captions, preview_shape
 from data.probe import Stride
 from data.run import RunLog, claim
 from data.sampler import fixed_orders, orders
 from data.scan import scan
 from data.text_files import read_prompts
+from models import open_sora
 from models.autoencoder import check_size
-from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_model, read_state, save_checkpoint
+from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
 from models.devices import DTYPES, autocast, choose_device, default_precision, send
 from models.draws import Draws
 from models.ema import EMA
+from models.frame_masks import draw_masks, parse_masks
+from models.iddpm import make_objective
 from models.layers import recompute
+from models.lora import add_lora, base_weights
 from models.messages import InputError, require, say, short_errors
 from models.patch_vae import PatchConfig, fitted
 from models.ranks import StopSignal, from_rank_zero, rendezvous
 from models.resume import check_same_model, check_task, resume_place
-from models.rflow import RectifiedFlow
 from models.stdit import STDiT3, STDiTConfig
-from models.text import WordEncoder, pad_features
+from models.text import check_text_encoder, pad_features, text_encoder_of
 from models.text_to_video import Sampling, TextToVideo
 from models.vae_files import autoencoder_of, describe_autoencoder, load_autoencoder
 from models.weights import build
@@ -58,28 +62,31 @@ MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may 
 
 # fmt: off
 TINY: dict[str, Any] = dict(
-    model=dict(hidden_size=64, depth=2, num_heads=4, patch_size=(1, 1, 1), caption_channels=64,
-               pred_sigma=False, frame_embedding=True),
-    rflow=dict(use_timestep_transform=False, shift=4.0), sampling=dict(steps=20, guidance=2.0),
-    # With few clips, the frame rate would give a clip away and the caption would go unread. Frozen, it adds zero.
-    frozen=["fps_embedder"], adam=dict(betas=(0.9, 0.99), eps=1e-8),
+    model=dict(hidden_size=64, depth=2, num_heads=4, patch_size=(1, 1, 1), caption_channels=64, pred_sigma=False,
+               frame_embedding=True),
+    vae=dict(source="patch"), text=dict(source="words", normalize=True),
+    rflow=dict(use_timestep_transform=False, shift=4.0), iddpm=dict(guided_channels=None, schedule="cosine"),
+    sampling=dict(steps=20, guidance=2.0), adam=dict(betas=(0.9, 0.99), eps=1e-8),
+    frozen=["fps_embedder"],  # with few clips, the frame rate would give a clip away and the caption go unread
     flags=dict(size=(32, 32), frames=8, steps=4500, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
 )
 SMALL: dict[str, Any] = TINY | dict(
-    model=TINY["model"] | dict(hidden_size=384, depth=6, num_heads=6, patch_size=(1, 2, 2), caption_channels=512,
-                               input_sq_size=128),
+    model=TINY["model"] | dict(hidden_size=384, depth=6, num_heads=6, patch_size=(1, 2, 2), caption_channels=512),
     sampling=dict(steps=30, guidance=4.0), frozen=[],
     flags=dict(size=(128, 128), frames=16, steps=50_000, batch_size=16, lr=3e-4, warmup_steps=1000, workers=4),
 )
 BASE = SMALL | dict(
-    model=SMALL["model"] | dict(hidden_size=768, depth=12, num_heads=12, caption_channels=768, input_sq_size=256),
+    model=SMALL["model"] | dict(hidden_size=768, depth=12, num_heads=12, caption_channels=768),
     flags=SMALL["flags"] | dict(size=(256, 256), steps=200_000, batch_size=4, lr=2e-4),
 )
-XL: dict[str, Any] = dict(  # Open-Sora 1.2 as released
-    model={}, rflow={}, sampling=dict(steps=30, guidance=7.0),
-    frozen=["y_embedder"], adam=dict(betas=(0.9, 0.999), eps=1e-15),
+XL: dict[str, Any] = dict(  # Open-Sora 1.2's last stage
+    model={}, vae=dict(source=open_sora.VAE), text=dict(source=open_sora.TEXT_ENCODER, normalize=False),
+    rflow={}, iddpm={}, sampling=dict(steps=30, guidance=7.0), adam=dict(betas=(0.9, 0.999), eps=1e-15),
+    frozen=["y_embedder"],
     flags=dict(size=(256, 256), frames=51, steps=30_000, batch_size=1, lr=1e-4, warmup_steps=1000, workers=8,
-               decay_steps=0, grad_checkpoint=True),
+               decay_steps=0, grad_checkpoint=True,
+               masks="random=0.01,interpolate=0.002,quarter_random=0.002,quarter_head=0.002,quarter_tail=0.002,"
+                     "quarter_head_tail=0.002,image_head=0.22,image_tail=0.005,image_head_tail=0.005"),
 )
 PRESETS = {"tiny": TINY, "small": SMALL, "base": BASE, "xl": XL}
 # fmt: on
@@ -88,7 +95,7 @@ PRESETS = {"tiny": TINY, "small": SMALL, "base": BASE, "xl": XL}
 def parse_args() -> argparse.Namespace:
     parser = flags.Parser(__doc__)
     add = parser.add_argument_group("run").add_argument
-    add("--out", type=Path, default=Path("runs") / TASK, help="the run folder")
+    add("--out", "--outputs", type=Path, default=Path("runs") / TASK, help="the run folder")
     add("--preset", choices=PRESETS, help="model size and matching defaults (default: that of --init, or tiny)")
     add("--init", help="starting weights, which bring their preset and encoders")
     add("--seed", type=flags.count, default=0, help="decides every random draw")
@@ -111,7 +118,11 @@ def parse_args() -> argparse.Namespace:
     add("--workers", type=flags.count, help="loader processes for each rank")
 
     add = parser.add_argument_group("model").add_argument
-    add("--vae", help="a file, folder, run or hub name (default: a patch autoencoder, fitted to the data)")
+    add("--vae", help="a file, folder, run or hub name; patch is fitted to the data, and needs no download")
+    add("--text-encoder", help="a T5's hub name or folder; words needs no download")
+    add("--objective", choices=("rflow", "iddpm"), help="rectified flow (the default), or Gaussian diffusion")
+    add("--masks", help="how often frames are given, as in image_head=0.2,random=0.05; docs/sampling.md has the kinds")
+    add("--lora-rank", type=flags.count, default=0, help="train only adapters of this rank on the weights of --init")
 
     add = parser.add_argument_group("optimisation").add_argument
     add("--steps", type=flags.positive, help="optimiser steps in all; a larger number continues a finished run")
@@ -126,7 +137,7 @@ def parse_args() -> argparse.Namespace:
 
     add = parser.add_argument_group("device").add_argument
     add("--device", choices=("cuda", "npu", "cpu"), help="default: the first of these that is present")
-    add("--precision", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
+    add("--precision", "--dtype", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
     add("--grad-checkpoint", action=argparse.BooleanOptionalAction, help="recompute activations to save memory")
     add("--compile", action="store_true", help="torch.compile each block")
     add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for the others within a step")
@@ -139,7 +150,15 @@ def parse_args() -> argparse.Namespace:
     add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
     add("--prompts", type=Path, help="a file of prompts for previews (default: some of the data's captions)")
     add("--wandb", action="store_true", help="also log to Weights & Biases")
-    return parser.parse_args()
+
+    add = parser.add_argument_group("Open-Sora's command line, which selects --preset xl").add_argument
+    add("config", nargs="?", type=Path, help="its config file, which is read but never run")
+    add("--data-path", type=Path, help="--data")
+    add("--ckpt-path", help="--init")
+    args = parse_with_config(parser, TRAINING)
+    args.data, args.init = args.data_path or args.data, args.ckpt_path or args.init
+    args.preset = args.preset or ("xl" if args.config or args.data_path or args.ckpt_path else None)
+    return args
 
 
 def learning_rate(step: int, args: argparse.Namespace) -> float:
@@ -161,17 +180,24 @@ def main(args: argparse.Namespace) -> None:
     if args.wandb:
         require("wandb", "wandb", "--wandb")
 
+    if args.config:
+        say(f"config {args.config}")
+
     # The run folder, the weights to start from, and the preset.
     if rank == 0:
         claim(args.out)
     resume = from_rank_zero(find_resume(args.out) if rank == 0 else None, patient)
-    start = read_checkpoint(resume, "weight") if resume else read_model(Path(args.init)) if args.init else None
+    start = read_checkpoint(resume, "weight") if resume else open_sora.read_dit(args.init) if args.init else None
     if start:
         check_task(start, TASK, resume or args.init)
     args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
     preset = PRESETS[args.preset]
+    recipe = start["config"] if start else preset  # weights bring their sizes and encoders, whatever the preset
     defaults = {"decay_steps": 0 if args.steps else preset["flags"]["steps"] // 3} | preset["flags"]
     vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
+    masks = parse_masks(args.masks or "")
+    if args.lora_rank and not start:
+        raise InputError("--lora-rank needs --init, the model to adapt")
 
     # Data.
     buckets = read_buckets(args.buckets) if args.buckets else one_size(args.size, args.frames, args.batch_size)
@@ -183,29 +209,50 @@ def main(args: argparse.Namespace) -> None:
     global_batch = describe_batch(train_set, world_size * args.grad_accum)
     say(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
     prompts = read_prompts(args.prompts) if args.prompts else preview_captions(train_set, 8 if args.data else 32)
+    text_encoder = text_encoder_of(recipe, args.text_encoder)
+    say(describe_captions(train_set, text_encoder) if rank == 0 else "")
     if args.dry_run:
         return
 
-    # The frozen encoders, and the model.
-    if start or args.vae:
-        vae = autoencoder_of(start, args.vae) if start else load_autoencoder(args.vae)
-    else:
+    # The frozen encoders.
+    vae_name = args.vae or recipe["vae"].get("source")
+    if start:
+        vae = autoencoder_of(start, None if args.vae == "patch" and "vae" in start else args.vae)
+    elif vae_name == "patch":
         vae = from_rank_zero(fitted(PatchConfig(), fitting_clips(train_set)) if rank == 0 else None, patient)
+    else:
+        vae = load_autoencoder(vae_name)
     for size in [size for bucket in buckets for _, size in bucket.sizes]:
         check_size(size, vae.stride, exact=not args.buckets)
-    settings = STDiTConfig(**start["config"]["model"] if start else preset["model"] | {"in_channels": vae.channels})
-    text_encoder = WordEncoder(settings.caption_channels, settings.model_max_length)
-    objective = RectifiedFlow(**preset["rflow"])
+    text_encoder.load(args.precision)
+
+    # The objective and the model. The config is all that sample.py needs to build them again.
+    kind = args.objective or recipe.get("objective", {"kind": "rflow"})["kind"]
+    inherited = start and recipe["objective"]["kind"] == kind
+    objective = make_objective(**recipe["objective"] if inherited else {"kind": kind} | preset[kind])
+    settings = STDiTConfig(**recipe["model"])
+    if not start:
+        variance = settings.pred_sigma or kind == "iddpm"
+        settings = replace(settings, in_channels=vae.channels, caption_channels=text_encoder.width, pred_sigma=variance)
+    else:
+        check_text_encoder(text_encoder, recipe, args.text_encoder)
+    if kind == "iddpm" and not settings.pred_sigma:
+        raise InputError(
+            "--objective iddpm needs a model that predicts a variance, and these weights' objective did not"
+        )
     frames, height, width = preview_shape(train_set)
-    sampling = Sampling((height, width), frames, train_set.fps, **preset["sampling"])
-    vae_config, small_vae = describe_autoencoder(vae, args.vae or (start and start["config"]["vae"].get("source")))
+    sampling = recipe["sampling"] | {"size": (height, width), "frames": frames, "fps": train_set.fps}
+    sampling |= {"steps": 100} if kind == "iddpm" else {}
+    sampling |= {"built_in": not args.data, "masks": bool(masks or sampling.get("masks"))}
+    vae_config, small_vae = describe_autoencoder(vae, vae_name)
     config: dict[str, Any] = {
         "preset": args.preset,
         "model": asdict(settings),
-        "objective": asdict(objective),
+        "objective": {"kind": kind} | asdict(objective),
+        "lora_rank": args.lora_rank,
         "vae": vae_config,
-        "text": {"kind": "words", "fingerprint": f"words-{text_encoder.width}-{text_encoder.max_length}"},
-        "sampling": asdict(sampling) | {"built_in": not args.data},
+        "text": text_encoder.describe(),
+        "sampling": sampling,
     }
     about = {"task": TASK, "config": config} | small_vae
     if start and resume:
@@ -213,7 +260,9 @@ def main(args: argparse.Namespace) -> None:
         if read_state(resume)["step"] >= args.steps:
             return say(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
     torch.manual_seed(args.seed)
-    model = build(lambda: STDiT3(settings), start["model"], resume or args.init) if start else STDiT3(settings)
+    model = build(lambda: STDiT3(settings), base_weights(start["model"]), args.init) if start else STDiT3(settings)
+    if start and args.lora_rank:
+        add_lora(model, model.blocks(), args.lora_rank, start["model"])
     del start
     model.to(device)
     encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval().to(device)
@@ -233,7 +282,10 @@ def main(args: argparse.Namespace) -> None:
     train: Dataset = train_set
     val: Dataset = val_set
     if args.cache:
-        keys = config["vae"]["fingerprint"], config["text"]["fingerprint"]
+        keys = (
+            vae_config["fingerprint"],
+            f"{text_encoder.fingerprint} {text_encoder.max_length} {text_encoder.normalize}",
+        )
         cache = Cache(args.cache, args.cache_windows, *keys, args.precision)
         with autocast(device, args.precision):
             train, val = fill_cache([train_set, val_set], cache, vae, text_encoder, args.workers, patient)
@@ -252,9 +304,10 @@ def main(args: argparse.Namespace) -> None:
             y, y_mask = (send(part, device) for part in pad_features(features))
             fps = send(batch["fps"].float(), device)
             t, noise = objective.draw_times(draws, order.shape), draws.normal(*x.shape[1:])
-            drop = draws.uniform() < settings.class_dropout_prob if network.training else None
-            output = network(objective.add_noise(x, noise, t, None), t, y, y_mask, fps, order.shape[1:], None, drop)
-        return objective.loss(output, x, noise, t, None)
+            drop = draws.uniform() < (settings.class_dropout_prob if network.training else 0)
+            x_mask = draw_masks(masks, x.shape[2], draws)  # (B, T), false on frames that are given
+            output = network(objective.add_noise(x, noise, t, x_mask), t, y, y_mask, fps, order.shape[1:], x_mask, drop)
+        return objective.loss(output, x, noise, t, x_mask)
 
     # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
     optimizer = ZeroRedundancyOptimizer(
@@ -336,10 +389,10 @@ def main(args: argparse.Namespace) -> None:
                 if due(args.sample_every) and rank == 0:
                     with autocast(device, args.precision):
                         encoders.to(device)
-                        clips = pipeline.previews(prompts, args.seed, sampling, args.batch_size)
+                        clips = pipeline.previews(prompts, args.seed, Sampling.of(sampling), args.batch_size)
                         encoders.to("cpu" if args.cache else device)
                     log.previews(
-                        step, clips, prompts, sampling.fps, "" if args.data else shapes.verdict(clips, prompts)
+                        step, clips, prompts, train_set.fps, "" if args.data else shapes.verdict(clips, prompts)
                     )
                 dist.barrier(patient)
                 model.train()

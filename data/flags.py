@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from data.resolutions import FRAME_NAMES
 from models.messages import InputError
 
 MAX_SIDE = 16384
@@ -44,8 +45,12 @@ positive = number(int, 1)
 count = number(int, 0)
 amount = number(float, 0, 1e38)
 fraction = number(float, 0, 1)
-length = number(int, 1, MAX_FRAMES)
 rate = number(float, 0.01, 1000)
+
+
+def length(text: str) -> int:
+    """Frames, or one of Open-Sora's names for a length, such as 2s."""
+    return FRAME_NAMES.get(text.lower()) or number(int, 1, MAX_FRAMES)(text)
 
 
 def size(text: str) -> tuple[int, int]:

@@ -9,6 +9,8 @@ from data.buckets import NEVER, Shape, chances, reachable
 from data.clips import Source
 from data.loader import Dataset
 from data.sampler import Epoch
+from models.messages import InputError
+from models.text import TextEncoder
 
 NAMED = 20  # files that the plan names; data.jsonl has all
 
@@ -78,3 +80,15 @@ def preview_shape(dataset: Dataset) -> Shape:
     """The shape that most clips can have, or most stills if there are no clips."""
     options = reachable(dataset.sizes, dataset.buckets)
     return max(options, key=lambda option: (option[1][0] > 1, len(option[2])))[1]
+
+
+def describe_captions(dataset: Dataset, encoder: TextEncoder) -> str:
+    """How many captions the text encoder will cut. In a large set, an even sample of 10,000 is counted."""
+    rows, limit = range(0, len(dataset.sizes), -(-len(dataset.sizes) // 10_000)), encoder.max_length
+    try:
+        long = sum(
+            n for caption, n in Counter(map(dataset.caption, rows)).items() if encoder.count_tokens(caption) > limit
+        )
+    except InputError as error:  # a dry run can do without the tokenizer; a real one stops when it loads the weights
+        return f"captions were not counted: {error}"
+    return f"{'about ' * (rows.step > 1)}{long * rows.step:,} captions are longer than {limit} tokens, and will be cut"

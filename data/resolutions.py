@@ -4,6 +4,7 @@ import functools
 import math
 
 from data.buckets import Size
+from models.messages import InputError
 
 VIDEO = {"144p": 36864, "240p": 102240, "360p": 230400, "480p": 409920, "720p": 921600, "1080p": 2073600}
 VIDEO |= {"2k": 3686400, "4k": 8294400}
@@ -54,3 +55,12 @@ def aspect_table(name: str) -> tuple[int, tuple[tuple[float, Size], ...]]:
         return RESOLUTIONS[name], tuple(square_sizes(int(name)))
     height, width = map(int, name.split("x"))
     return height * width, ((height / width, (height, width)),)
+
+
+def named_size(resolution: str, aspect_ratio: str) -> Size:
+    """The size of a resolution name at an aspect ratio H:W."""
+    if resolution.lower() not in RESOLUTIONS or aspect_ratio not in ASPECTS:
+        raise InputError(
+            f"--resolution is one of {', '.join(RESOLUTIONS)}; --aspect-ratio (H:W) of {', '.join(ASPECTS)}"
+        )
+    return min(aspect_table(resolution.lower())[1], key=lambda entry: abs(entry[0] - ASPECTS[aspect_ratio]))[1]

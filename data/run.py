@@ -25,7 +25,7 @@ def claim(out: Path, training: bool = True) -> None:
         raise InputError(f"--out {out} is a file; it must be a folder")
     out.mkdir(parents=True, exist_ok=True)
     others = [p.name for p in out.iterdir() if p.suffix not in (".log", ".out", ".err") and p.name[0] != "."]
-    if others and "run.lock" not in others and not any(out.glob("checkpoints/step-*/frozen.pt")):
+    if others and "run.lock" not in others and not any(out.glob("checkpoints/step-*/shard-0.pt")):
         raise InputError(
             f"--out {out} is not a run folder and holds {some(sorted(others), 3)}: give a new or empty one"
         )

@@ -49,6 +49,7 @@ class Autoencoder(nn.Module):
     channels: int
     stride: int
     scale: Any
+    chunk_frames = 1  # chunks of so many frames are coded apart from each other
     has_posterior = True  # moments are a mean and a log-variance; otherwise they are the latent itself
 
     def encode(self, video: Tensor, draws: Draws) -> Tensor:

@@ -5,6 +5,7 @@
         state.json           the step, the place in the data, the flags and the number of shards
         frozen.pt            like model.pt, but with only the tensors that are not trained
         shard-R.pt           {parameter name: its weight, its EMA and its optimiser state} for rank R's parameters
+    base.pt                  with LoRA, the one frozen.pt of all checkpoints
 
 Nothing is keyed by rank, so any number of ranks can resume. All ranks must see the same file system.
 """
@@ -22,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 from models.ema import EMA
+from models.lora import merged
 from models.messages import InputError, say
 from models.weights import Weights, own_storage, read_file, write_file
 
@@ -66,8 +68,10 @@ def read_checkpoint(checkpoint: Path, which: str = "ema") -> Saved:
     """A checkpoint in the form of a model.pt, with its "ema" or its training "weight"."""
     saved = read_file(checkpoint / read_state(checkpoint)["frozen"])
     saved["model"] |= {name: entry[which] for name, entry in read_shards(checkpoint).items()}
-    if which == "ema" and (names := saved.pop("original_keys", None)):
-        saved["model"] = {key: saved["model"][ours].view(shape) for ours, (key, shape) in names.items()}
+    if which == "ema":  # for sharing: with any adapters merged, and under the keys that the run started from
+        saved["model"] = merged(saved["model"])
+        if names := saved.pop("original_keys", None):
+            saved["model"] = {key: saved["model"][ours].view(shape) for ours, (key, shape) in names.items()}
     return saved
 
 
@@ -169,12 +173,14 @@ def save_checkpoint(
         synced = background.submit(sync, partial / f"shard-{rank}.pt")
         dist.barrier(group)
         if rank == 0:
-            frozen = {key: value for key, value in ema.model.state_dict().items() if key not in ema.owners}
-            write_file(partial / "frozen.pt", {"format": FORMAT, **about, "model": own_storage(frozen)})
-            header = {"format": FORMAT, "task": about["task"], "shards": dist.get_world_size(), "frozen": "frozen.pt"}
+            frozen = "../../base.pt" if about["config"].get("lora_rank") else "frozen.pt"
+            if frozen == "frozen.pt" or not checkpoints(out):
+                rest = {key: value for key, value in ema.model.state_dict().items() if key not in ema.owners}
+                write_file(partial / frozen, {"format": FORMAT, **about, "model": own_storage(rest)})
+            header = {"format": FORMAT, "task": about["task"], "shards": dist.get_world_size(), "frozen": frozen}
             write_file(partial / "state.json", json.dumps(header | state, indent=1))
             write_file(partial / "model.pt", read_checkpoint(partial))
-            sync(partial / "frozen.pt", partial / "state.json", partial / "model.pt", partial)
+            sync(partial / frozen, partial / "state.json", partial / "model.pt", partial)
         synced.result()
     dist.barrier(group)
     if rank == 0:

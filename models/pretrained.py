@@ -93,6 +93,12 @@ def tensors(content: Any) -> Weights:
     return {str(key).removeprefix("module."): value for key, value in items if isinstance(value, Tensor)}
 
 
+def indices(keys: Weights, prefix: str, rest: str = "") -> list[int]:
+    """Each n that has a key starting with `prefix`n.`rest`."""
+    pattern = re.compile(rf"{re.escape(prefix)}(\d{{1,3}})\.{re.escape(rest)}")
+    return sorted({int(match[1]) for key in keys if (match := pattern.match(key))})
+
+
 def read_weights(name: str) -> Saved | Foreign:
     path = find(name)
     if (path / "model.pt").exists() or (path / "state.json").exists():

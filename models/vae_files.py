@@ -9,7 +9,7 @@ from models.checkpoint import Saved
 from models.kl_vae import KLAutoencoder, KLConfig
 from models.messages import InputError, say, some
 from models.patch_vae import PatchAutoencoder, PatchConfig
-from models.pretrained import Foreign, lasting_name, read_weights
+from models.pretrained import Foreign, indices, lasting_name, read_weights
 from models.resume import check_task
 from models.video_vae import TemporalConfig, VideoAutoencoder, VideoConfig
 from models.weights import Weights, build, fingerprint, own_storage
@@ -31,12 +31,6 @@ RENAMES = {
 }
 INSIDE = ("vae_model.", "first_stage_model.")  # a UVA checkpoint, and a whole Stable Diffusion one
 TRAINING_ONLY = ("loss.", "model_ema.")  # in LDM's checkpoints
-
-
-def indices(keys: Weights, prefix: str, rest: str = "") -> list[int]:
-    """Each n that has a key starting with `prefix`n.`rest`."""
-    pattern = re.compile(rf"{re.escape(prefix)}(\d{{1,3}})\.{re.escape(rest)}")
-    return sorted({int(match[1]) for key in keys if (match := pattern.match(key))})
 
 
 def our_keys(weights: Weights) -> dict[str, str]:

@@ -141,6 +141,7 @@ class VideoAutoencoder(Autoencoder):
         self.spatial_vae = nn.ModuleDict({"module": KLAutoencoder(config.spatial)})
         self.temporal_vae = TemporalVAE(config.temporal)
         self.config, self.channels, self.stride = config, config.temporal.embed_dim, self.images.stride
+        self.chunk_frames = config.micro_frame_size or 1
         self.register_buffer("scale", torch.ones(1, self.channels, 1, 1, 1))
         self.register_buffer("shift", torch.zeros(1, self.channels, 1, 1, 1))
 

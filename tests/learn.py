@@ -15,6 +15,8 @@ from PIL import Image
 
 from data import shapes
 from data.media import Resize, read_frames
+from data.writer import write_clip
+from models.checkpoint import read_model, read_shards
 from tests.footage import gif_folder
 from tests.launch import REAL, ROOT, Job, logged, run, torchrun
 from tests.test_contract import TRAINERS, Trainer, assert_same_run
@@ -44,9 +46,8 @@ def generate(out, prompts, *flags):
 
 
 def demo():
-    seconds = script("train_dit.py", "--out", RUNS / "demo")
-    score = shapes.score(generate(RUNS / "demo", shapes.CAPTIONS), shapes.CAPTIONS)
-    return score["colour"] >= 31 and score["direction"] >= 30 and seconds <= 345, score | {"seconds": seconds}
+    score = trained_score("demo")
+    return score["colour"] >= 31 and score["direction"] >= 30 and score["seconds"] <= 345, score
 
 
 def real_folder(name, names):
@@ -127,7 +128,63 @@ def vae_real():
     return trained >= pca, {"pca": pca, "trained": trained, "seconds": seconds}
 
 
-CHECKS = {check.__name__: check for check in (demo, real, soak, vae, vae_real)}
+def trained_score(name, *flags):
+    seconds = script("train_dit.py", "--out", RUNS / name, *flags)
+    return shapes.score(generate(RUNS / name, shapes.CAPTIONS), shapes.CAPTIONS) | {"seconds": seconds}
+
+
+def t5():
+    score = trained_score("t5", "--text-encoder", "google/flan-t5-small", "--cache", RUNS / "t5-cache")
+    return score["colour"] >= 31 and score["direction"] >= 30, score
+
+
+def iddpm():
+    score = trained_score("iddpm", "--objective", "iddpm")
+    return score["colour"] >= 28, score
+
+
+def image_to_video():
+    """From unseen first frames: the frame is kept, and its object moves as the prompt says without a jump."""
+    out, rng = RUNS / "masks", np.random.default_rng(4321)
+    script("train_dit.py", "--out", out, "--masks", "image_head=0.5")
+    firsts = [shapes.draw(shapes.COLOURS[colour], *rest, (8, 32, 32), rng)[:1] for colour, *rest in shapes.KINDS]
+    for index, frame in enumerate(firsts):
+        write_clip(out / f"first/{index}.png", frame, 10)
+    clips, right = generate(out, shapes.CAPTIONS, "--image", *(out / f"first/{i}.png" for i in range(32))), 0
+    for clip, first, (colour, _, direction) in zip(clips, firsts, shapes.KINDS, strict=True):
+        seen, places = shapes.describe(clip), [np.argwhere(f.max(-1) > 110).mean(0) for f in (first[0], *clip)]
+        moves = np.linalg.norm(np.diff(places, axis=0), axis=1)
+        right += (seen["colour"], seen["direction"]) == (colour, direction) and moves[0] < 1 and moves.max() < 4.5
+    return right >= 28, {"right": int(right)}
+
+
+def lora():
+    """Adapters teach the demo's model purple, which it has never seen."""
+    out, purple, rng = RUNS / "lora", (190, 70, 220), np.random.default_rng(0)
+    script("train_dit.py", "--out", RUNS / "demo")
+    colours = shapes.COLOURS | {"purple": purple}
+    for index, (colour, shape, direction) in enumerate(shapes.KINDS * 8 * (not out.exists())):
+        colour = "purple" if index // 32 % 2 else colour
+        write_clip(RUNS / f"purple/{index}x.gif", shapes.draw(colours[colour], shape, direction, (8, 32, 32), rng), 10)
+        (RUNS / f"purple/{index}x.txt").write_text(f"a {colour} {shape} moving {direction}")
+    flags = ["--init", RUNS / "demo", "--lora-rank", 4, "--steps", 600, "--decay-steps", 200, "--sample-every", 0]
+    seconds = script("train_dit.py", "--data", RUNS / "purple", "--out", out, *flags)
+    prompts = [f"a purple {shape} moving {direction}" for _, shape, direction in shapes.KINDS]
+    before, after = (
+        sum(shapes.describe(clip, colours)["colour"] == "purple" for clip in generate(folder, prompts))
+        for folder in (RUNS / "demo", out)
+    )
+    adapters = sum(entry["weight"].numel() for entry in read_shards(out / "checkpoints/step-600").values())
+    share = round(adapters / sum(p.numel() for k, p in read_model(out)["model"].items() if "y_embedding" not in k), 3)
+    return after >= 28 and before <= 4 and share < 0.1, {
+        "before": before,
+        "after": after,
+        "share": share,
+        "seconds": seconds,
+    }
+
+
+CHECKS = {check.__name__: check for check in (demo, real, soak, vae, vae_real, t5, image_to_video, iddpm, lora)}
 
 if __name__ == "__main__":
     failed = False

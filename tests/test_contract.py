@@ -89,8 +89,9 @@ def contents(folder):
 
 def on_call(target, numbers, action, ranks=(0,)):
     """Code for `before`: on these calls of a function, on these ranks, first run `action`, which may change `args`."""
+    module = ".".join(part for part in target.split(".")[:-1] if part.islower())
     return (
-        f"import os, signal, time, torch, {target.split('.Tensor')[0].rpartition('.')[0] or 'torch'}\n"
+        f"import os, signal, time, torch, {module}\n"
         f"def wrapped(*args, calls=[], original={target}, **options):\n"
         f"    calls.append(0)\n"
         f"    if RANK in {ranks} and len(calls) in {numbers}: {action}\n"

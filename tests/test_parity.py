@@ -7,10 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from models.autoencoder import mean_and_logvar
+from models.gaussian import Gaussian
+from models.iddpm import IDDPM
 from models.lpips import load_lpips
-from models.rflow import RectifiedFlow, where_frames
+from models.open_sora import read_dit
+from models.rflow import RectifiedFlow, frame_mean, where_frames
 from models.stdit import STDiT3, STDiTConfig
 from models.text_to_video import predictor
 from models.vae_files import load_autoencoder
@@ -22,8 +26,22 @@ CHOSEN = os.environ.get("PARITY_CASES")
 PATHS = sorted(Path(CHOSEN or Path(__file__).with_name("cases")).glob("*.npz"))
 
 
+def load_dit(name):
+    saved = read_dit(str(name))
+    return build(lambda: STDiT3(STDiTConfig(**saved["config"]["model"])), saved["model"], name)
+
+
+def write_dit(case, folder):
+    """As the hub has it."""
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps(case.config.get("model", case.config) | {"model_type": "STDiT3"}))
+    save_file(case.weights(), Path(folder, "model.safetensors"))
+    return folder
+
+
 def dit_of(case):
-    return build(lambda: STDiT3(STDiTConfig(**case.config.get("model", case.config))), case.weights(), "the case")
+    with tempfile.TemporaryDirectory() as folder:
+        return load_dit(write_dit(case, folder))
 
 
 def conditions(inputs):
@@ -137,7 +155,23 @@ def metrics(case):
     return {"psnr": psnr(a, b), "ssim": ssim(a, b), "psnr_mean": psnr(a, b).mean(), "ssim_mean": ssim(a, b).mean()}
 
 
-KINDS = {kind.__name__: kind for kind in (stdit, rflow_loss, rflow_sample, kl_vae, video_vae, lpips, vae_loss, metrics)}
+def gaussian(case):
+    config, inputs = case.config, case.inputs
+    process = Gaussian(config["schedule"], config["steps"], config["respacing"])
+    x, t, noise, output, x_mask = *(inputs[key] for key in ("x0", "t", "noise", "output")), inputs.get("frame_mask")
+    objective = IDDPM()
+    vars(objective)["process"] = process
+    x_t = objective.add_noise(x, noise, t, x_mask)
+    terms = process.losses(output.requires_grad_(), x, x_t, noise, t)
+    mse, vb = (term.flatten(1).mean(1) if x_mask is None else frame_mean(term, x_mask) for term in terms)
+    (mse + vb if x_mask is None else objective.loss(output, x, noise, t, x_mask)).mean().backward()
+    step = (output, x_t, t, inputs["step_noise"], config["clip"])
+    steps = {"ddpm": process.ddpm(*step, config["temperature"]), "ddim": process.ddim(*step, config["eta"])}
+    return {"x_t": x_t, "model_t": process.timesteps(t), "mse": mse, "vb": vb, "grad.output": output.grad} | steps
+
+
+KINDS = {kind.__name__: kind for kind in (stdit, rflow_loss, rflow_sample, gaussian)}
+KINDS |= {kind.__name__: kind for kind in (kl_vae, video_vae, lpips, vae_loss, metrics)}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ CASES = {
     "second-start": files.second_start,
     "workers": files.workers,
     "cache": files.cache,
+    "loops": files.loops,
     "save": files.save,
 }
 

@@ -24,6 +24,7 @@ from models.ema import EMA
 from tests.bench.measure import in_a_new_process, memory_mb, seconds, working_mb
 from tests.footage import gif_folder, noisy_frames, write_video
 from tests.launch import REAL, logged, run
+from tests.test_contract import on_call
 
 BUCKETS = one_size((32, 32), 4, 4)
 
@@ -129,7 +130,9 @@ def saving_rank(rank, folder):
     same_bytes = [p.detach().clone() for p in model.parameters() for _ in range(5)] if rank == 0 else []
 
     def ours():
-        save_checkpoint(folder, {"step": next(step)}, {"task": "dit"}, optimizer.optim, ema, 0, dist.group.WORLD)
+        save_checkpoint(
+            folder, {"step": next(step)}, {"task": "dit", "config": {}}, optimizer.optim, ema, 0, dist.group.WORLD
+        )
 
     def plain():
         torch.save(same_bytes, folder / f"plain-{rank}-{next(step)}.pt")
@@ -149,3 +152,13 @@ def save(folder):
     """A 100M-parameter model on 2 ranks. Ours waits until the bytes are on the disk; torch.save does not."""
     torch.multiprocessing.spawn(saving_rank, (folder,), 2)
     return json.loads((folder / "figures.json").read_text())
+
+
+def loops(folder):
+    """The peak memory of sample.py for an MP4 of 20 loops and one of 200, at 128x128."""
+    run("train_dit.py", "--out", folder / "run", "--steps", 1, "--sample-every", 0, "--val-every", 0)
+    flags = ["--ckpt", folder / "run", "--out", folder, "--prompt", "a", "--size", 128, "--steps", 1, "--format", "mp4"]
+    peak = on_call("torch.distributed.destroy_process_group", [1], "print(open('/proc/self/status').read())")
+    outputs = (run("sample.py", *flags, "--loop", count, before=peak) for count in (20, 200))
+    few, many = (int(output.partition("VmHWM:")[2].split()[0]) / 1024 for output in outputs)
+    return {"peak_mb": many, "memory_ratio": many / few}

@@ -1,0 +1,41 @@
+"""LoRA: a frozen linear layer W becomes W + B A, with A and B thin and B starting at zero."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.weights import Weights
+
+
+class Adapted(nn.Module):
+    def __init__(self, layer: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+        self.lora_a = nn.Parameter(torch.randn(rank, layer.in_features) / layer.in_features**0.5)
+        self.lora_b = nn.Parameter(torch.zeros(layer.out_features, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias) + F.linear(F.linear(x, self.lora_a), self.lora_b)
+
+
+def base_weights(weights: Weights) -> Weights:
+    return {key: value for key, value in weights.items() if ".lora_" not in key}
+
+
+def add_lora(model: nn.Module, blocks: list[nn.Module], rank: int, weights: Weights) -> None:
+    """Freeze the model and adapt each linear layer of these blocks. Adapters among `weights` are restored."""
+    model.requires_grad_(False)
+    for block in blocks:
+        for name, layer in list(block.named_modules()):
+            if isinstance(layer, nn.Linear):
+                block.set_submodule(name, Adapted(layer, rank))
+    model.load_state_dict({key: value for key, value in weights.items() if ".lora_" in key}, strict=False)
+
+
+def merged(weights: Weights) -> Weights:
+    """The weights of an ordinary model that computes the same."""
+    layers = [key.removesuffix("lora_a") for key in weights if key.endswith(".lora_a")]
+    sums = {
+        f"{n}weight": torch.addmm(weights[f"{n}weight"], weights[f"{n}lora_b"], weights[f"{n}lora_a"]) for n in layers
+    }
+    return base_weights(weights) | sums
