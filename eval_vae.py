@@ -38,7 +38,7 @@ from models.draws import Draws
 from models.lpips import load_lpips
 from models.messages import InputError, progress, say, short_errors
 from models.patch_vae import PatchConfig, fitted
-from models.ranks import from_rank_zero, rendezvous
+from models.ranks import by_key, from_rank_zero, rendezvous
 from models.vae_files import build_autoencoder, read_autoencoder
 from models.vae_loss import VAELoss, comparisons, on_unit_range, psnr, ssim
 from models.weights import fingerprint
@@ -91,8 +91,7 @@ def main(args: argparse.Namespace) -> None:
     # Device and process group. Ranks meet only to share the plan and the rows, so gloo serves on any device.
     device = choose_device(args.device)
     dist.init_process_group("gloo", timeout=timedelta(days=1), **rendezvous())
-    rank, world_size, world = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
-    assert world
+    rank, world_size = dist.get_rank(), dist.get_world_size()
     if rank == 0:
         claim(args.out, training=False)
     saved = read_autoencoder(args.vae) if args.vae else None
@@ -106,7 +105,7 @@ def main(args: argparse.Namespace) -> None:
     layout = Layout(args.root, args.frame_folders, args.caption_column)
     source = Source(args.data, buckets, layout, Stride(args.frame_interval, args.fps), Resize(args.antialias))
     [(train_set, dataset)] = from_rank_zero(
-        scan([source], None, args.out, thorough=False, hold_out=False) if rank == 0 else None, world
+        scan([source], None, args.out, thorough=False, hold_out=False) if rank == 0 else None
     )
     windows = FirstWindows(dataset)
 
@@ -115,7 +114,7 @@ def main(args: argparse.Namespace) -> None:
         vae = build_autoencoder(saved["config"]["vae"], saved["model"], args.vae)
     else:
         say("without --vae, this scores the patch autoencoder, fitted by PCA to the data")
-        vae = from_rank_zero(fitted(PatchConfig(), fitting_clips(train_set)) if rank == 0 else None, world)
+        vae = from_rank_zero(fitted(PatchConfig(), fitting_clips(train_set)) if rank == 0 else None)
     check_size(args.size, vae.stride)
     vae.to(device).eval()
     lpips = load_lpips(args.lpips).to(device) if args.lpips else None
@@ -141,8 +140,7 @@ def main(args: argparse.Namespace) -> None:
             rows += [dict(zip(listed, values, strict=True)) for values in zip(*listed.values(), strict=True)]
             bar.update(len(video))
 
-    shares: list[Any] = [None] * world_size
-    dist.all_gather_object(shares, (rows, model_seconds))
+    shares = by_key(rank, (rows, model_seconds)).values()
     if rank:
         return
     rows = sorted((row for share, _ in shares for row in share), key=lambda row: row["row"])

@@ -12,7 +12,6 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 
@@ -28,9 +27,9 @@ from models.devices import DTYPES, autocast, choose_device, default_precision
 from models.iddpm import make_objective
 from models.messages import InputError, progress, require, say, short_errors
 from models.open_sora import read_dit
-from models.ranks import rendezvous
+from models.ranks import by_key, rendezvous
 from models.stdit import STDiT3, STDiTConfig
-from models.text import check_text_encoder, text_encoder_of
+from models.text import load_text_encoder, text_encoder_of
 from models.text_to_video import Sampling, TextToVideo
 from models.vae_files import autoencoder_of
 from models.weights import build
@@ -74,6 +73,7 @@ def parse_args() -> argparse.Namespace:
     add("--steps", "--num-sampling-steps", type=flags.number(int, 1, 10_000), help="denoising steps")
     add("--guidance", "--cfg-scale", type=flags.amount, help="1 is none; more follows the prompt more closely")
     add("--batch-size", type=flags.positive, default=1, help="prompts at a time on each rank")
+    add("--sp-size", type=flags.positive, default=1, help="ranks that split each clip's tokens among them")
     add("--device", choices=("cuda", "npu", "cpu", "mps"), help="default: cuda, else npu, else cpu")
     add("--precision", "--dtype", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
     args = parse_with_config(parser, SAMPLING)
@@ -87,11 +87,18 @@ def parse_args() -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> None:
-    # Device and process group. Ranks share out the prompts, and meet only at the end.
+    # Device and process groups. Groups of --sp-size ranks share out the prompts, and meet only at the end.
     device = choose_device(args.device)
     precision = args.precision or default_precision(device)
     dist.init_process_group("gloo", timeout=timedelta(days=1), **rendezvous())
     rank, world_size = dist.get_rank(), dist.get_world_size()
+    if world_size % args.sp_size:
+        raise InputError(f"--sp-size {args.sp_size} must divide the number of ranks, {world_size}")
+    sp_group = None
+    if args.sp_size > 1:  # every rank takes part in making every group
+        members = [list(range(first, first + args.sp_size)) for first in range(0, world_size, args.sp_size)]
+        backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=30)
+        sp_group = [dist.new_group(ranks, timeout, backend) for ranks in members][rank // args.sp_size]
     if args.format == "mp4":
         require("av", "video", "--format mp4")
 
@@ -114,16 +121,15 @@ def main(args: argparse.Namespace) -> None:
     vae = autoencoder_of(saved, args.vae).to(device)
     check_size(sampling.size, vae.stride, exact=bool(args.size))
     text_encoder = text_encoder_of(config, args.text_encoder)
-    text_encoder.load(precision)
-    check_text_encoder(text_encoder, config, args.text_encoder)
+    load_text_encoder(text_encoder, precision, saved, args.text_encoder)
     lengths = [text_encoder.count_tokens(sampling.caption(request.prompt, 0)) for request in requests]
     if long := sum(length > text_encoder.max_length for length in lengths):
         say(f"{long} prompt(s) are longer than {text_encoder.max_length} tokens, and will be cut")
     model = build(lambda: STDiT3(STDiTConfig(**config["model"])), saved.pop("model"), args.ckpt).to(device).eval()
-    pipeline = TextToVideo(model, vae, text_encoder.to(device), make_objective(**config["objective"]))
+    pipeline = TextToVideo(model, vae, text_encoder.to(device), make_objective(**config["objective"]), sp_group)
 
     # Each loop's frames are written as they are made.
-    share, score = range(len(requests))[rank::world_size], Counter[str]()
+    share, score = range(len(requests))[rank // args.sp_size :: world_size // args.sp_size], Counter[str]()
     scored = built_in and args.loop == 1 and set(prompts) <= set(shapes.CAPTIONS)
     with progress("sampling", len(share) * args.loop, unit="clip", delay=2) as bar, autocast(device, precision):
         for positions in (share[start : start + args.batch_size] for start in range(0, len(share), args.batch_size)):
@@ -137,13 +143,13 @@ def main(args: argparse.Namespace) -> None:
                 for clips in pipeline.generate(
                     texts, positions, args.seed, sampling, [*zip(references, pastes, strict=True)]
                 ):
-                    for writer, clip in zip(writers, clips, strict=True):
-                        writer.write(clip)
-                    score.update(shapes.score(list(clips), texts) if scored else {})
+                    if rank % args.sp_size == 0:
+                        for writer, clip in zip(writers, clips, strict=True):
+                            writer.write(clip)
+                        score.update(shapes.score(list(clips), texts) if scored else {})
                     bar.update(len(clips))
 
-    scores: list[Any] = [None] * world_size
-    dist.all_gather_object(scores, score)
+    scores = by_key(rank, score).values()
     say(f"wrote {len(requests)} to {args.out}")
     if scored:
         say("score: " + ", ".join(f"{part} {sum(s[part] for s in scores)}/{len(requests)}" for part in score))

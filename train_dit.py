@@ -11,7 +11,7 @@ import argparse
 import contextlib
 import math
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -25,71 +25,41 @@ from torch.nn.parallel import DistributedDataParallel
 from data import flags, shapes
 from data.bucket_file import read_buckets
 from data.buckets import one_size
-from data.cache import Cache, fill_cache
+from data.cache import Cache, through_cache
 from data.clips import Source
-from data.loader import Batch, Dataset, fitting_clips, load_batch, load_batches, to_video
+from data.loader import Batch, fitting_clips, load_batch, load_batches, to_video
 from data.manifest import Layout
 from data.media import Resize
+from data.mix import Mix, Part, read_mix
 from data.open_sora_config import TRAINING, parse_with_config
-from data.plan import describe_batch, describe_captions, describe_plan, preview_captions, preview_shape
+from data.plan import describe_captions, preview_captions, preview_shape
 from data.probe import Stride
+from data.reading import open_mix
 from data.run import RunLog, claim
-from data.sampler import fixed_orders, orders
-from data.scan import scan
 from data.text_files import read_prompts
 from models import open_sora
 from models.autoencoder import check_size
 from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
 from models.devices import DTYPES, autocast, choose_device, default_precision, send
+from models.dit_presets import PRESETS, choose_autoencoder, choose_objective, choose_settings
 from models.draws import Draws
 from models.ema import EMA
+from models.encoding import encode_text, encode_video
 from models.frame_masks import draw_masks, parse_masks
-from models.iddpm import make_objective
 from models.layers import recompute
 from models.lora import add_lora, base_weights
 from models.messages import InputError, require, say, short_errors
 from models.patch_vae import PatchConfig, fitted
-from models.ranks import StopSignal, from_rank_zero, rendezvous
+from models.ranks import StopSignal, by_key, from_rank_zero, mean_over_ranks, rendezvous
 from models.resume import check_same_model, check_task, resume_place
-from models.stdit import STDiT3, STDiTConfig
-from models.text import check_text_encoder, pad_features, text_encoder_of
+from models.stdit import STDiT3
+from models.text import load_text_encoder, pad_features, text_encoder_of
 from models.text_to_video import Sampling, TextToVideo
-from models.vae_files import autoencoder_of, describe_autoencoder, load_autoencoder
+from models.vae_files import describe_autoencoder
 from models.weights import build
 
 TASK = "dit"
 MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
-
-# fmt: off
-TINY: dict[str, Any] = dict(
-    model=dict(hidden_size=64, depth=2, num_heads=4, patch_size=(1, 1, 1), caption_channels=64, pred_sigma=False,
-               frame_embedding=True),
-    vae=dict(source="patch"), text=dict(source="words", normalize=True),
-    rflow=dict(use_timestep_transform=False, shift=4.0), iddpm=dict(guided_channels=None, schedule="cosine"),
-    sampling=dict(steps=20, guidance=2.0), adam=dict(betas=(0.9, 0.99), eps=1e-8),
-    frozen=["fps_embedder"],  # with few clips, the frame rate would give a clip away and the caption go unread
-    flags=dict(size=(32, 32), frames=8, steps=4500, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
-)
-SMALL: dict[str, Any] = TINY | dict(
-    model=TINY["model"] | dict(hidden_size=384, depth=6, num_heads=6, patch_size=(1, 2, 2), caption_channels=512),
-    sampling=dict(steps=30, guidance=4.0), frozen=[],
-    flags=dict(size=(128, 128), frames=16, steps=50_000, batch_size=16, lr=3e-4, warmup_steps=1000, workers=4),
-)
-BASE = SMALL | dict(
-    model=SMALL["model"] | dict(hidden_size=768, depth=12, num_heads=12, caption_channels=768),
-    flags=SMALL["flags"] | dict(size=(256, 256), steps=200_000, batch_size=4, lr=2e-4),
-)
-XL: dict[str, Any] = dict(  # Open-Sora 1.2's last stage
-    model={}, vae=dict(source=open_sora.VAE), text=dict(source=open_sora.TEXT_ENCODER, normalize=False),
-    rflow={}, iddpm={}, sampling=dict(steps=30, guidance=7.0), adam=dict(betas=(0.9, 0.999), eps=1e-15),
-    frozen=["y_embedder"],
-    flags=dict(size=(256, 256), frames=51, steps=30_000, batch_size=1, lr=1e-4, warmup_steps=1000, workers=8,
-               decay_steps=0, grad_checkpoint=True,
-               masks="random=0.01,interpolate=0.002,quarter_random=0.002,quarter_head=0.002,quarter_tail=0.002,"
-                     "quarter_head_tail=0.002,image_head=0.22,image_tail=0.005,image_head_tail=0.005"),
-)
-PRESETS = {"tiny": TINY, "small": SMALL, "base": BASE, "xl": XL}
-# fmt: on
 
 
 def parse_args() -> argparse.Namespace:
@@ -100,6 +70,7 @@ def parse_args() -> argparse.Namespace:
     add("--init", help="starting weights, which bring their preset and encoders")
     add("--seed", type=flags.count, default=0, help="decides every random draw")
     add("--dry-run", action="store_true", help="read and check every file, print the plan, and build no model")
+    add("--world-size", type=flags.number(int, 1, 65536), help="with --dry-run: the plan for so many ranks")
 
     add = parser.add_argument_group("data").add_argument
     add("--data", type=Path, help="a folder or a manifest (default: the built-in set)")
@@ -113,6 +84,7 @@ def parse_args() -> argparse.Namespace:
     add("--frame-interval", type=flags.length, default=1, help="use every n-th frame")
     add("--fps", type=flags.rate, help="or pick frames by their times, at this rate")
     add("--no-antialias", dest="antialias", action="store_false", help="shrink clips as the original does")
+    add("--mix", type=Path, help="a JSON or YAML file that gives each rank one of several datasets; it can run code")
     add("--cache", type=Path, help="a folder in which to encode everything once")
     add("--cache-windows", type=flags.positive, default=4, help="windows cached for each clip and bucket")
     add("--workers", type=flags.count, help="loader processes for each rank")
@@ -140,6 +112,7 @@ def parse_args() -> argparse.Namespace:
     add("--precision", "--dtype", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
     add("--grad-checkpoint", action=argparse.BooleanOptionalAction, help="recompute activations to save memory")
     add("--compile", action="store_true", help="torch.compile each block")
+    add("--sp-size", type=flags.positive, default=1, help="ranks that split each batch's tokens among them")
     add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for the others within a step")
 
     add = parser.add_argument_group("output, in steps; 0 turns one off").add_argument
@@ -158,6 +131,10 @@ def parse_args() -> argparse.Namespace:
     args = parse_with_config(parser, TRAINING)
     args.data, args.init = args.data_path or args.data, args.ckpt_path or args.init
     args.preset = args.preset or ("xl" if args.config or args.data_path or args.ckpt_path else None)
+    if args.world_size and not args.dry_run:
+        parser.error("--world-size is for --dry-run; torchrun --nproc_per_node starts several ranks")
+    if args.mix and args.data:
+        parser.error("--mix names its own data, so --data has no place beside it")
     return args
 
 
@@ -172,16 +149,22 @@ def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one, so there is one code path.
     device = choose_device(args.device)
     args.device, args.precision = device.type, args.precision or default_precision(device)
-    backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, timeout=timedelta(minutes=args.timeout), **rendezvous())
+    backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=args.timeout)
+    dist.init_process_group(backend, timeout=timeout, **rendezvous())
     rank, world_size = dist.get_rank(), dist.get_world_size()
     # Ranks wait here, on the CPU, while one of them scans, samples or saves. A rank that dies is noticed at once.
     patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     if args.wandb:
         require("wandb", "wandb", "--wandb")
 
-    if args.config:
-        say(f"config {args.config}")
+    # Consecutive ranks form a sequence-parallel group: one data-parallel rank, with one batch and one noise.
+    dp_rank, (dp_size, left_over) = rank // args.sp_size, divmod(args.world_size or world_size, args.sp_size)
+    if left_over:
+        raise InputError(f"--sp-size {args.sp_size} must divide the number of ranks, {args.world_size or world_size}")
+    sp_group = None
+    if args.sp_size > 1 and not args.dry_run:  # every rank takes part in making every group
+        members = [list(range(first, first + args.sp_size)) for first in range(0, world_size, args.sp_size)]
+        sp_group = [dist.new_group(ranks, timeout) for ranks in members][dp_rank]
 
     # The run folder, the weights to start from, and the preset.
     if rank == 0:
@@ -192,7 +175,7 @@ def main(args: argparse.Namespace) -> None:
         check_task(start, TASK, resume or args.init)
     args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
     preset = PRESETS[args.preset]
-    recipe = start["config"] if start else preset  # weights bring their sizes and encoders, whatever the preset
+    recipe = start["config"] if start else preset
     defaults = {"decay_steps": 0 if args.steps else preset["flags"]["steps"] // 3} | preset["flags"]
     vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
     masks = parse_masks(args.masks or "")
@@ -203,52 +186,43 @@ def main(args: argparse.Namespace) -> None:
     buckets = read_buckets(args.buckets) if args.buckets else one_size(args.size, args.frames, args.batch_size)
     layout = Layout(args.root, args.frame_folders, args.caption_column)
     source = Source(args.data, buckets, layout, Stride(args.frame_interval, args.fps), Resize(args.antialias))
-    [(train_set, val_set)] = from_rank_zero(
-        scan([source], args.val_data, args.out, args.dry_run) if rank == 0 else None, patient
+    mix = read_mix(args.mix, source) if args.mix else Mix([Part(source)])
+    share = mix.shares(dp_size)[dp_rank]
+    part = mix.parts[share.dataset]
+    if args.mix:
+        say(mix.table(dp_size, args.sp_size))
+    reading = open_mix(
+        mix, dp_rank, dp_size, args.grad_accum, args.seed, args.val_data, args.out, args.dry_run, patient
     )
-    global_batch = describe_batch(train_set, world_size * args.grad_accum)
-    say(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
-    prompts = read_prompts(args.prompts) if args.prompts else preview_captions(train_set, 8 if args.data else 32)
+    built_in = isinstance(reading.train, shapes.Shapes)
+    prompts = read_prompts(args.prompts) if args.prompts else preview_captions(reading.train, 32 if built_in else 8)
     text_encoder = text_encoder_of(recipe, args.text_encoder)
-    say(describe_captions(train_set, text_encoder) if rank == 0 else "")
+    if rank == 0 and not part.target:
+        say(describe_captions(reading.others, text_encoder))
     if args.dry_run:
         return
 
-    # The frozen encoders.
-    vae_name = args.vae or recipe["vae"].get("source")
-    if start:
-        vae = autoencoder_of(start, None if args.vae == "patch" and "vae" in start else args.vae)
-    elif vae_name == "patch":
-        vae = from_rank_zero(fitted(PatchConfig(), fitting_clips(train_set)) if rank == 0 else None, patient)
-    else:
-        vae = load_autoencoder(vae_name)
-    for size in [size for bucket in buckets for _, size in bucket.sizes]:
-        check_size(size, vae.stride, exact=not args.buckets)
-    text_encoder.load(args.precision)
+    # The frozen encoders and the objective.
+    vae = choose_autoencoder(args.vae, start, preset)
+    if not vae:
+        videos = (video for dataset in reading.others for video in fitting_clips(dataset))
+        vae = from_rank_zero(fitted(PatchConfig(), videos) if rank == 0 else None, patient)
+    for bucket in reading.train.buckets:
+        check_size(min((size for _, size in bucket.sizes), key=min), vae.stride, exact=not bucket.min_area)
+    load_text_encoder(text_encoder, args.precision, start, args.text_encoder)
+    objective = choose_objective(args.objective, start, preset)
 
-    # The objective and the model. The config is all that sample.py needs to build them again.
-    kind = args.objective or recipe.get("objective", {"kind": "rflow"})["kind"]
-    inherited = start and recipe["objective"]["kind"] == kind
-    objective = make_objective(**recipe["objective"] if inherited else {"kind": kind} | preset[kind])
-    settings = STDiTConfig(**recipe["model"])
-    if not start:
-        variance = settings.pred_sigma or kind == "iddpm"
-        settings = replace(settings, in_channels=vae.channels, caption_channels=text_encoder.width, pred_sigma=variance)
-    else:
-        check_text_encoder(text_encoder, recipe, args.text_encoder)
-    if kind == "iddpm" and not settings.pred_sigma:
-        raise InputError(
-            "--objective iddpm needs a model that predicts a variance, and these weights' objective did not"
-        )
-    frames, height, width = preview_shape(train_set)
-    sampling = recipe["sampling"] | {"size": (height, width), "frames": frames, "fps": train_set.fps}
-    sampling |= {"steps": 100} if kind == "iddpm" else {}
-    sampling |= {"built_in": not args.data, "masks": bool(masks or sampling.get("masks"))}
-    vae_config, small_vae = describe_autoencoder(vae, vae_name)
+    # The model. The config is all that sample.py needs to build it again.
+    settings = choose_settings(start, preset, vae, text_encoder, objective)
+    frames, height, width = preview_shape(reading.train)
+    sampling = recipe["sampling"] | {"size": (height, width), "frames": frames, "fps": reading.train.fps}
+    sampling |= {"built_in": built_in, "masks": bool(masks or sampling.get("masks"))}
+    sampling |= {"steps": 100} if objective.kind == "iddpm" else {}
+    vae_config, small_vae = describe_autoencoder(vae)
     config: dict[str, Any] = {
         "preset": args.preset,
         "model": asdict(settings),
-        "objective": {"kind": kind} | asdict(objective),
+        "objective": {"kind": objective.kind} | asdict(objective),
         "lora_rank": args.lora_rank,
         "vae": vae_config,
         "text": text_encoder.describe(),
@@ -279,16 +253,12 @@ def main(args: argparse.Namespace) -> None:
     say(f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}")
 
     # With a cache, the encoders leave the device once it is full, and come back only for previews.
-    train: Dataset = train_set
-    val: Dataset = val_set
     if args.cache:
-        keys = (
-            vae_config["fingerprint"],
-            f"{text_encoder.fingerprint} {text_encoder.max_length} {text_encoder.normalize}",
+        cache = Cache(
+            args.cache, args.cache_windows, vae_config["fingerprint"], text_encoder.cache_key(), args.precision
         )
-        cache = Cache(args.cache, args.cache_windows, *keys, args.precision)
         with autocast(device, args.precision):
-            train, val = fill_cache([train_set, val_set], cache, vae, text_encoder, args.workers, patient)
+            reading = through_cache(reading, cache, vae, text_encoder, args.workers, args.sp_size, patient)
         encoders.cpu()
 
     def loss_of(network: nn.Module, batch: Batch) -> Tensor:
@@ -299,14 +269,16 @@ def main(args: argparse.Namespace) -> None:
             if args.cache:
                 moments, features = send(batch["moments"], device), batch["features"]
             else:
-                moments, features = vae.encode(to_video(batch["video"], device), draws), text_encoder(batch["text"])
+                moments = encode_video(vae, to_video(batch["video"], device), draws, sp_group)
+                features = encode_text(text_encoder, batch["text"], device, sp_group)
             x = vae.sample(moments, draws)  # (B, C, T, H, W)
-            y, y_mask = (send(part, device) for part in pad_features(features))
+            y, y_mask = (send(tensor, device) for tensor in pad_features(features))
             fps = send(batch["fps"].float(), device)
             t, noise = objective.draw_times(draws, order.shape), draws.normal(*x.shape[1:])
             drop = draws.uniform() < (settings.class_dropout_prob if network.training else 0)
             x_mask = draw_masks(masks, x.shape[2], draws)  # (B, T), false on frames that are given
-            output = network(objective.add_noise(x, noise, t, x_mask), t, y, y_mask, fps, order.shape[1:], x_mask, drop)
+            x_t = objective.add_noise(x, noise, t, x_mask)
+            output = network(x_t, t, y, y_mask, fps, order.shape[1:], x_mask, drop, sp_group)
         return objective.loss(output, x, noise, t, x_mask)
 
     # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
@@ -318,25 +290,24 @@ def main(args: argparse.Namespace) -> None:
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    val_orders = fixed_orders(val_set.sizes, buckets, 64)
+    val_orders = reading.val_orders()
     # DDP regroups its buckets after its first backward, and with them the order of its sums. Spending that one here
     # makes the first step of a resumed run equal the same step of an uninterrupted one, bit for bit.
-    loss_of(ddp, load_batch(val, val_orders[0])).mean().backward()
+    loss_of(ddp, load_batch(reading.val, val_orders[0])).mean().backward()
     optimizer.zero_grad()
 
     # Resume.
-    state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size, "global_batch": global_batch}
-    state["data"] = train_set.fingerprint
+    state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
+    state["data"] = by_key(reading.stream, reading.describe(), patient)
     step, place = 0, (0, 0)
     if resume:
         saved = read_state(resume)
-        step, place = saved["step"], resume_place(saved, state)
+        step, place = saved["step"], resume_place(saved, state, reading.stream)
         load_optimizer(resume, optimizer.optim, ema)
         if saved["scaler"]:
             scaler.load_state_dict(saved["scaler"])
 
-    stream = orders(train_set.sizes, buckets, args.seed, rank, world_size, args.grad_accum, step, place)
-    loader = load_batches(train, stream, args.workers, device)
+    loader = load_batches(reading.train, reading.orders(args.seed, step, place), args.workers, device, **part.loader)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb)
     signal, stop, skipped = StopSignal(), False, 0
 
@@ -353,15 +324,16 @@ def main(args: argparse.Namespace) -> None:
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
                 loss = loss_of(ddp, batch).mean() / args.grad_accum
-                scaler.scale(loss).backward()
+                scaler.scale(loss * share.weight).backward()
             mean_loss += loss.detach()
         scaler.unscale_(optimizer)
         norm = nn.utils.clip_grad_norm_(trained, args.grad_clip or math.inf)
 
-        # The step's one read from the device. All ranks get the same three numbers, so they take the same branches.
-        numbers = torch.stack([mean_loss, norm, torch.full_like(norm, signal.received)]) / world_size
+        # The step's one read from the device. All ranks get the same numbers, so they take the same branches.
+        by_dataset = [mean_loss * (i == share.dataset) * dp_size / share.partitions for i in range(len(mix.parts))]
+        numbers = torch.stack([mean_loss * share.weight, norm, torch.full_like(norm, signal.received), *by_dataset])
         dist.all_reduce(numbers)
-        loss_value, grad_norm, stop = numbers.tolist()
+        loss_value, grad_norm, stop, *dataset_losses = (numbers / world_size).tolist()
 
         lr = learning_rate(step, args)
         skipped = 0 if math.isfinite(grad_norm) else skipped + 1
@@ -376,24 +348,22 @@ def main(args: argparse.Namespace) -> None:
         optimizer.zero_grad()
         record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
         record |= {"step_seconds": time.perf_counter() - began, "data_seconds": data_seconds}
+        record |= {f"loss/{index}": value for index, value in enumerate(dataset_losses) if args.mix}
         log.advance(loss_value)
 
         if due(args.val_every) or due(args.sample_every):
             with ema.applied(), torch.no_grad():
                 model.eval()  # the bare model: a forward through DDP would wait for the other ranks
                 if due(args.val_every):
-                    losses = [loss_of(model, load_batch(val, order)).sum() for order in val_orders[rank::world_size]]
-                    total = sum(losses, torch.zeros((), device=device)).cpu()
-                    dist.all_reduce(total, group=patient)
-                    record["val_loss"] = total.item() / val_orders[-1].positions.stop
+                    own = val_orders[reading.rank :: reading.ranks]
+                    losses = [loss_of(model, load_batch(reading.val, order)).cpu() for order in own]
+                    record["val_loss"] = mean_over_ranks(losses, patient)
                 if due(args.sample_every) and rank == 0:
                     with autocast(device, args.precision):
                         encoders.to(device)
                         clips = pipeline.previews(prompts, args.seed, Sampling.of(sampling), args.batch_size)
                         encoders.to("cpu" if args.cache else device)
-                    log.previews(
-                        step, clips, prompts, train_set.fps, "" if args.data else shapes.verdict(clips, prompts)
-                    )
+                    log.previews(step, clips, prompts, sampling["fps"], shapes.verdict(clips, prompts))
                 dist.barrier(patient)
                 model.train()
 
@@ -408,7 +378,8 @@ def main(args: argparse.Namespace) -> None:
         if saving or due(args.sample_every):
             log.report()
         if saving:
-            state |= {"step": step, "place": batches[-1]["order"].place, "scaler": scaler.state_dict()}
+            places = by_key(reading.stream, batches[-1]["order"].place, patient)
+            state |= {"step": step, "places": places, "scaler": scaler.state_dict()}
             save_checkpoint(args.out, state, about, optimizer.optim, ema, args.keep_every, patient)
 
     log.close()

@@ -27,14 +27,13 @@ from data import flags
 from data.augment import Augmented
 from data.buckets import one_size
 from data.clips import Source
-from data.loader import Batch, Dataset, fitting_clips, load_batch, load_batches, to_video
+from data.loader import Batch, fitting_clips, load_batch, load_batches, to_video
 from data.manifest import Layout
 from data.media import Resize
-from data.plan import describe_batch, describe_plan
+from data.mix import Mix, Part
 from data.probe import Stride
+from data.reading import open_mix
 from data.run import RunLog, claim
-from data.sampler import fixed_orders, orders
-from data.scan import scan
 from models.autoencoder import check_size
 from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
 from models.devices import DTYPES, autocast, choose_device, default_precision
@@ -44,7 +43,7 @@ from models.layers import recompute
 from models.lpips import load_lpips
 from models.messages import InputError, require, say, short_errors
 from models.patch_vae import PatchAutoencoder, PatchConfig, fitted
-from models.ranks import StopSignal, from_rank_zero, rendezvous
+from models.ranks import StopSignal, by_key, from_rank_zero, mean_over_ranks, rendezvous
 from models.resume import check_same_model, check_task, resume_place
 from models.vae_files import (
     build_autoencoder,
@@ -143,8 +142,8 @@ def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one, so there is one code path.
     device = choose_device(args.device)
     args.device, args.precision = device.type, args.precision or default_precision(device)
-    backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, timeout=timedelta(minutes=args.timeout), **rendezvous())
+    backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=args.timeout)
+    dist.init_process_group(backend, timeout=timeout, **rendezvous())
     rank, world_size = dist.get_rank(), dist.get_world_size()
     # Ranks wait here, on the CPU, while one of them scans, samples or saves. A rank that dies is noticed at once.
     patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
@@ -167,13 +166,12 @@ def main(args: argparse.Namespace) -> None:
     buckets = one_size(args.size, args.frames, args.batch_size)
     layout = Layout(args.root, args.frame_folders, args.caption_column)
     source = Source(args.data, buckets, layout, Stride(args.frame_interval, args.fps), Resize(args.antialias))
-    [(train_set, val_set)] = from_rank_zero(
-        scan([source], args.val_data, args.out, args.dry_run) if rank == 0 else None, patient
+    mix = Mix([Part(source)])
+    reading = open_mix(
+        mix, rank, world_size, args.grad_accum, args.seed, args.val_data, args.out, args.dry_run, patient
     )
-    global_batch = describe_batch(train_set, world_size * args.grad_accum)
-    say(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
-    args.augment = bool(args.data) if args.augment is None else args.augment
-    train: Dataset = Augmented(train_set) if args.augment else train_set
+    if args.augment or (args.augment is None and args.data):
+        reading.train = Augmented(reading.train)
     if args.dry_run:
         return
 
@@ -182,7 +180,7 @@ def main(args: argparse.Namespace) -> None:
         model = build_autoencoder(start["config"]["vae"], start["model"], resume or args.init)
     elif preset["model"]:
         settings = PatchConfig(**preset["model"])
-        model = from_rank_zero(fitted(settings, fitting_clips(train)) if rank == 0 else None, patient)
+        model = from_rank_zero(fitted(settings, fitting_clips(reading.train)) if rank == 0 else None, patient)
     else:
         raise InputError(f"--preset {args.preset} needs --init, the autoencoder to start from")
     check_size(args.size, model.stride)
@@ -228,25 +226,24 @@ def main(args: argparse.Namespace) -> None:
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    val_orders = fixed_orders(val_set.sizes, buckets, 64)
+    val_orders = reading.val_orders()
     # DDP regroups its buckets after its first backward, and with them the order of its sums. Spending that one here
     # makes the first step of a resumed run equal the same step of an uninterrupted one, bit for bit.
-    loss_of(ddp, load_batch(val_set, val_orders[0])).mean().backward()
+    loss_of(ddp, load_batch(reading.val, val_orders[0])).mean().backward()
     optimizer.zero_grad()
 
     # Resume.
-    state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size, "global_batch": global_batch}
-    state["data"] = train_set.fingerprint
+    state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
+    state["data"] = by_key(reading.stream, reading.describe(), patient)
     step, place = 0, (0, 0)
     if resume:
         saved = read_state(resume)
-        step, place = saved["step"], resume_place(saved, state)
+        step, place = saved["step"], resume_place(saved, state, reading.stream)
         load_optimizer(resume, optimizer.optim, ema)
         if saved["scaler"]:
             scaler.load_state_dict(saved["scaler"])
 
-    stream = orders(train_set.sizes, buckets, args.seed, rank, world_size, args.grad_accum, step, place)
-    loader = load_batches(train, stream, args.workers, device)
+    loader = load_batches(reading.train, reading.orders(args.seed, step, place), args.workers, device)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb)
     signal, stop, skipped = StopSignal(), False, 0
 
@@ -268,10 +265,10 @@ def main(args: argparse.Namespace) -> None:
         scaler.unscale_(optimizer)
         norm = nn.utils.clip_grad_norm_(trained, args.grad_clip or math.inf)
 
-        # The step's one read from the device. All ranks get the same three numbers, so they take the same branches.
-        numbers = torch.stack([mean_loss, norm, torch.full_like(norm, signal.received)]) / world_size
+        # The step's one read from the device. All ranks get the same numbers, so they take the same branches.
+        numbers = torch.stack([mean_loss, norm, torch.full_like(norm, signal.received)])
         dist.all_reduce(numbers)
-        loss_value, grad_norm, stop = numbers.tolist()
+        loss_value, grad_norm, stop = (numbers / world_size).tolist()
 
         lr = learning_rate(step, args)
         skipped = 0 if math.isfinite(grad_norm) else skipped + 1
@@ -292,17 +289,14 @@ def main(args: argparse.Namespace) -> None:
             with ema.applied(), torch.no_grad():
                 model.eval()  # the bare model: a forward through DDP would wait for the other ranks
                 if due(args.val_every):
-                    losses = [
-                        loss_of(model, load_batch(val_set, order)).sum() for order in val_orders[rank::world_size]
-                    ]
-                    total = sum(losses, torch.zeros((), device=device)).cpu()
-                    dist.all_reduce(total, group=patient)
-                    record["val_loss"] = total.item() / val_orders[-1].positions.stop
+                    own = val_orders[reading.rank :: reading.ranks]
+                    losses = [loss_of(model, load_batch(reading.val, order)).cpu() for order in own]
+                    record["val_loss"] = mean_over_ranks(losses, patient)
                 if due(args.sample_every) and rank == 0:
                     with autocast(device, args.precision):
-                        videos = [to_video(load_batch(val_set, order)["video"], device) for order in val_orders[:8]]
+                        videos = [to_video(load_batch(reading.val, order)["video"], device) for order in val_orders[:8]]
                         clips, captions = comparisons(model, [clip for video in videos for clip in video][:8])
-                    log.previews(step, clips, captions, train_set.fps, "each clip beside its reconstruction")
+                    log.previews(step, clips, captions, reading.train.fps, "each clip beside its reconstruction")
                 dist.barrier(patient)
                 model.train()
 
@@ -320,9 +314,10 @@ def main(args: argparse.Namespace) -> None:
             # The patch autoencoder's latents drift as it trains. Others keep the scale that released models rely on.
             if isinstance(model, PatchAutoencoder):
                 with ema.applied():
-                    model.rescale(to_video(load_batch(val_set, order)["video"], device) for order in val_orders)
+                    model.rescale(to_video(load_batch(reading.val, order)["video"], device) for order in val_orders)
             config["latent_scale"] = torch.as_tensor(model.scale).squeeze().tolist()
-            state |= {"step": step, "place": batches[-1]["order"].place, "scaler": scaler.state_dict()}
+            places = by_key(reading.stream, batches[-1]["order"].place, patient)
+            state |= {"step": step, "places": places, "scaler": scaler.state_dict()}
             save_checkpoint(args.out, state, about, optimizer.optim, ema, args.keep_every, patient)
 
     log.close()

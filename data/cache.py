@@ -7,7 +7,7 @@ import os
 import uuid
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from data.buckets import Shape, reachable
 from data.clips import Clips
 from data.loader import to_video
 from data.probe import UnreadableError
+from data.reading import Reading
 from data.shapes import Shapes
 from models.autoencoder import Autoencoder
 from models.checkpoint import FORMAT
@@ -66,9 +67,9 @@ class Cached:
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         starts = self.starts(row, shape)
         start = starts[rng.integers(len(starts))]
-        path, text = self.latent_path(row, shape, start), self.dataset.caption(row)
-        if not path.exists():
+        if not (path := self.latent_path(row, shape, start)).exists():
             self.dataset.window(row, shape, start)  # a file that could not be cached fails again, and is replaced
+        text = self.dataset.text(row, shape, start)
         entries = [read_entry(path), *([read_entry(self.text_path(text))] if self.cache.text else [])]
         return {"text": text} | {key: value for entry in entries for key, value in entry.items() if key != "format"}
 
@@ -94,9 +95,10 @@ class Cached:
             if index % ranks == rank and not zipfile.is_zipfile(self.latent_path(*window)):
                 missing.append(window)
             if index % ranks == rank and text_encoder:
-                text = self.dataset.caption(window[0])
-                if not zipfile.is_zipfile(path := self.text_path(text)):
-                    texts[path] = text
+                with contextlib.suppress(UnreadableError):
+                    text = self.dataset.text(*window)
+                    if not zipfile.is_zipfile(path := self.text_path(text)):
+                        texts[path] = text
         loader = DataLoader(self, sampler=missing, batch_size=None, num_workers=workers * bool(missing))  # type: ignore
         written = 0
         with progress("filling the cache", len(missing) + len(texts), unit="entry", delay=1) as bar:
@@ -130,19 +132,22 @@ def read_entry(path: Path) -> dict[str, Any]:
         raise InputError(f"--cache: {error}. The same command again makes the entry anew and resumes") from None
 
 
-def fill_cache(
-    datasets: list[Clips | Shapes],
+def through_cache(
+    reading: Reading,
     cache: Cache,
     vae: Autoencoder,
     text_encoder: nn.Module | None,
     workers: int,
+    sp_size: int,
     group: dist.ProcessGroup,
-) -> list[Cached]:
-    """Every rank calls this. They share out the missing entries, and return when all are there."""
-    cached = [Cached(dataset, cache) for dataset in datasets]
-    written = torch.zeros((), dtype=torch.int64)
-    for dataset in {id(c.dataset): c for c in cached}.values():
-        written += dataset.fill(vae, text_encoder, workers, dist.get_rank(), dist.get_world_size())
+) -> Reading:
+    """Every rank calls this. Those of one dataset share out its missing entries, and all wait until they are there."""
+    if not isinstance(reading.train, (Clips, Shapes)) or not isinstance(reading.val, (Clips, Shapes)):
+        raise InputError("--cache cannot tell when the items of a dataset class change: leave it out")
+    train, val = Cached(reading.train, cache), Cached(reading.val, cache)
+    share = (reading.rank * sp_size + dist.get_rank() % sp_size, reading.ranks * sp_size)
+    datasets = [train] if reading.val is reading.train else [train, val]
+    written = torch.tensor(sum(dataset.fill(vae, text_encoder, workers, *share) for dataset in datasets))
     dist.all_reduce(written, group=group)
     say(f"cache {cache.folder}: {written.item():,} entries added. Training sees up to {cache.windows} windows a clip")
-    return cached
+    return replace(reading, train=train, val=val)

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ class Source:
     layout: Layout = Layout()
     stride: Stride = Stride()
     resize: Resize = Resize()
+    prompt: Callable[[dict[str, Any]], str] | None = None  # from a record, in place of its caption
+    spans: Callable[[dict[str, Any]], list[tuple[int, int, str]]] | None = None  # first frame, end frame, text
 
 
 def stamp(path: Path) -> list[int]:
@@ -75,8 +78,24 @@ class Clips:
             file.seek(self.offsets[row])
             return json.loads(file.readline())
 
+    def text_of(self, record: dict[str, Any], numbers: Sequence[int] = ()) -> str:
+        """That of the spans that these frames overlap, or else the prompt function's, or else the caption."""
+        columns = record.get("columns", {}) | {"path": record["path"], "caption": record["caption"]}
+        spans = self.source.spans(columns) or [] if self.source.spans and numbers else []
+        if texts := [str(text) for first, end, text in spans if first <= numbers[-1] and numbers[0] < end]:
+            return " ".join(texts)
+        return str(self.source.prompt(columns)) if self.source.prompt else record["caption"]
+
     def caption(self, row: int) -> str:
-        return self.record(row)["caption"]
+        return self.text_of(self.record(row))
+
+    def text(self, row: int, shape: Shape, start: float) -> str:
+        """That of a window, without reading its pixels."""
+        record = self.record(row)
+        if not self.source.spans:
+            return self.text_of(record)
+        known = probe_of(record) if "probe" in record else late_probe(locate(Path(record["path"])))
+        return self.text_of(record, self.source.stride.window(known, shape[0], start))
 
     def identity(self, row: int) -> str:
         """All that the pixels of a window depend on, besides its shape and start."""
@@ -117,7 +136,11 @@ class Clips:
             self.report(record["path"], f"{error.reason}; going on without it")
             raise
         fps = STILL_FPS if frames == 1 else stride.rate(known.fps)
-        return {"video": torch.from_numpy(pixels).permute(3, 0, 1, 2), "text": record["caption"], "fps": fps}
+        return {
+            "video": torch.from_numpy(pixels).permute(3, 0, 1, 2),
+            "text": self.text_of(record, numbers),
+            "fps": fps,
+        }
 
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         return self.window(row, shape, rng.random())

@@ -17,7 +17,7 @@ from data.probe import UnreadableError
 from data.sampler import Order, fixed_orders, orders
 from models.devices import send
 from models.draws import generator
-from models.messages import InputError
+from models.messages import InputError, some
 
 Batch = dict[str, Any]  # the samples' entries, stacked, and the "order"
 
@@ -46,13 +46,21 @@ def load_batch(dataset: Dataset, order: Order) -> Batch:
                     dataset.sample(row, attempt.shape, generator(order.seed, "augment", order.step, position))
                 )
         if samples:
-            order = replace(order, rows=attempt.rows, shape=attempt.shape, positions=positions)
-            return collate(list(itertools.islice(itertools.cycle(samples), len(positions)))) | {"order": order}
+            batch = (getattr(dataset, "collate_fn", None) or collate)(
+                [*itertools.islice(itertools.cycle(samples), len(positions))]
+            )
+            shape = tuple(batch["video"].shape[2:]) if "video" in batch else attempt.shape  # a user's items set theirs
+            order = replace(order, rows=attempt.rows, shape=shape, positions=positions)
+            return {"fps": torch.tensor([sample["fps"] for sample in samples])} | batch | {"order": order}
     raise InputError("no file could be read in 1,000 batches: check that the data is still where it was")
 
 
 def collate(samples: list[dict[str, Any]]) -> Batch:
     """Text features differ in length, and stay a list."""
+    if len(shapes := {tuple(sample["video"].shape) for sample in samples if "video" in sample}) > 1:
+        raise InputError(
+            f"one batch has videos of the shapes {some(sorted(shapes))}: give the dataset a batch size of 1"
+        )
     columns = {key: [sample[key] for sample in samples] for key in samples[0]}
     return {key: values if key == "features" else default_collate(values) for key, values in columns.items()}
 
@@ -72,12 +80,17 @@ def leave_process_group(worker: int) -> None:
     os.setpgrp()  # torchrun signals a rank's whole process group, and a rank cannot save once its workers have died
 
 
-def load_batches(dataset: Dataset, stream: Iterable[Order], workers: int, device: torch.device) -> Iterator[Batch]:
+def load_batches(
+    dataset: Dataset, stream: Iterable[Order], workers: int, device: torch.device, **options: Any
+) -> Iterator[Batch]:
+    """`options` are DataLoader's, from a mix file."""
+    workers = options.pop("num_workers", workers)
     loader = DataLoader(
         Batches(dataset),
         sampler=stream,
         batch_size=None,
         num_workers=workers,
+        **options if workers else {},
         worker_init_fn=leave_process_group,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting the loader would draw from the global one
@@ -89,8 +102,8 @@ def load_batches(dataset: Dataset, stream: Iterable[Order], workers: int, device
 
 
 def to_video(pixels: Tensor, device: torch.device) -> Tensor:
-    """uint8 -> float32 in [-1, 1], converted on the device."""
-    return send(pixels, device) / 127.5 - 1
+    """uint8 -> float32 in [-1, 1], converted on the device. Floats are taken to be in that range."""
+    return send(pixels.float(), device) if pixels.is_floating_point() else send(pixels, device) / 127.5 - 1
 
 
 def fitting_clips(dataset: Dataset) -> Iterator[Tensor]:

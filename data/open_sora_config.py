@@ -1,11 +1,12 @@
 """An Open-Sora config in a command line. It is read, never run, and its settings become flags."""
 
 import argparse
+import os
 import shlex
 import sys
 
 from data.bucket_file import read_settings
-from models.messages import InputError
+from models.messages import InputError, say
 
 
 def same_names(names: str) -> dict[str, str]:
@@ -57,5 +58,6 @@ def parse_with_config(parser: argparse.ArgumentParser, known: dict[str, str]) ->
     if not flags:
         raise InputError(f"{args.config} has none of the settings of an Open-Sora config")
     args = parser.parse_args([*flags, *sys.argv[1:]])
-    args.config = f"{args.config}, read as {shlex.join(flags)}"
+    if os.environ.get("RANK", "0") == "0":
+        say(f"{args.config} is read as {shlex.join(flags)}")
     return args

@@ -82,13 +82,14 @@ def preview_shape(dataset: Dataset) -> Shape:
     return max(options, key=lambda option: (option[1][0] > 1, len(option[2])))[1]
 
 
-def describe_captions(dataset: Dataset, encoder: TextEncoder) -> str:
-    """How many captions the text encoder will cut. In a large set, an even sample of 10,000 is counted."""
-    rows, limit = range(0, len(dataset.sizes), -(-len(dataset.sizes) // 10_000)), encoder.max_length
+def describe_captions(datasets: list[Dataset], encoder: TextEncoder) -> str:
+    """How many captions the text encoder will cut. Of many rows, an even sample of 20,000 is counted."""
+    step, limit = -(-sum(len(dataset.sizes) for dataset in datasets) // 20_000), encoder.max_length
+    captions = Counter(dataset.caption(row) for dataset in datasets for row in range(0, len(dataset.sizes), step))
     try:
-        long = sum(
-            n for caption, n in Counter(map(dataset.caption, rows)).items() if encoder.count_tokens(caption) > limit
-        )
+        long = step * sum(count for caption, count in captions.items() if encoder.count_tokens(caption) > limit)
     except InputError as error:  # a dry run can do without the tokenizer; a real one stops when it loads the weights
         return f"captions were not counted: {error}"
-    return f"{'about ' * (rows.step > 1)}{long * rows.step:,} captions are longer than {limit} tokens, and will be cut"
+    if not long:
+        return f"captions fit in {limit} tokens"
+    return f"{'about ' * (step > 1)}{long:,} captions are longer than {limit} tokens, and will be cut"

@@ -28,8 +28,8 @@ class Order:
 class Epoch:
     """One shuffled pass, cut into batches of one shape each. It does not depend on the number of ranks."""
 
-    def __init__(self, sizes: np.ndarray, buckets: list[Bucket], seed: int, epoch: int) -> None:
-        rng = generator(seed, "epoch", epoch)
+    def __init__(self, sizes: np.ndarray, buckets: list[Bucket], seed: int, epoch: int, stream: int = 0) -> None:
+        rng = generator(seed, "epoch", epoch, stream)
         shuffled, luck = rng.permutation(len(sizes)), rng.random(len(sizes))
         self.groups: list[tuple[Shape, int, np.ndarray]] = []
         for bucket, chance in chances(sizes, buckets):
@@ -63,16 +63,17 @@ def orders(
     accumulate: int = 1,
     step: int = 0,
     place: Place = (0, 0),
+    stream: int = 0,
 ) -> Iterator[Order]:
     """This rank's batches without end, `accumulate` for each step after `step`."""
     (first, done), per_step, empty = place, ranks * accumulate, 0
     for number in itertools.count(first):
-        epoch = Epoch(sizes, buckets, seed, number)
+        epoch = Epoch(sizes, buckets, seed, number, stream)
         empty = 0 if len(epoch) else empty + 1
         if empty > 1000:
             raise InputError("the buckets kept no clip in 1,000 epochs: raise their probabilities")
         while len(epoch) and done + per_step <= max(len(epoch), per_step):
-            step, position = step + 1, 0
+            step, position = step + 1, stream << 20  # the datasets of a mix never share a position
             for index in range(per_step):
                 shape, rows = epoch.batch(done + index)
                 if index % ranks == rank:

@@ -131,6 +131,8 @@ def list_source(
             digest.update(table[-32:] + record["caption"].encode("utf-8", "surrogatepass"))
             rates[record["fps"]] += record["frames"] > 1
             frames, pixels = frames + record["frames"], pixels + record["frames"] * size[1] * size[2]
+        if row.columns and (source.prompt or source.spans):
+            record["columns"] = json.loads(json.dumps(row.columns, default=str))
         offset += file.write(json.dumps(record).encode() + b"\n")
     say(str(tally))
     columns = np.frombuffer(table, "<i8").reshape(-1, 5)
@@ -180,7 +182,7 @@ def scan(
                 tallies.append(tally)
             else:
                 pairs.append((Shapes("train", 16384, source.buckets), Shapes("val", 64, source.buckets)))
-        if val_path:
+        if val_path and sources:
             source = replace(sources[0], path=val_path)
             val, _, tally = list_source(source, out, file, earlier, thorough)
             mark_as_validation(val.offsets, file)

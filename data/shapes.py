@@ -55,6 +55,9 @@ class Shapes:
     def caption(self, row: int) -> str:
         return CAPTIONS[row % len(CAPTIONS)]
 
+    def text(self, row: int, shape: Shape, start: float) -> str:
+        return self.caption(row)
+
     def identity(self, row: int) -> str:
         return f"shapes/{self.name} {row}"
 

@@ -85,7 +85,7 @@ def delimited_rows(path: Path, required: Collection[str], known: Collection[str]
 
 def parse_json(text: str, where: str) -> Any:
     try:
-        return json.loads(text, parse_int=str, parse_float=str, strict=False)  # a caption 1.50 stays 1.50
+        return json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{where} is not valid JSON: {error}") from None
 

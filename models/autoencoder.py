@@ -50,6 +50,7 @@ class Autoencoder(nn.Module):
     stride: int
     scale: Any
     chunk_frames = 1  # chunks of so many frames are coded apart from each other
+    source: str | None = None  # where it was loaded from
     has_posterior = True  # moments are a mean and a log-variance; otherwise they are the latent itself
 
     def encode(self, video: Tensor, draws: Draws) -> Tensor:
@@ -66,6 +67,10 @@ class Autoencoder(nn.Module):
     def latent_frames(self, frames: int) -> int:
         return frames
 
+    def pieces(self, frames: int, wanted: int) -> list[int]:
+        """Lengths of parts of a clip that can be encoded apart: about `wanted` of them, if there is a choice."""
+        return [len(part) for part in np.array_split(range(frames), min(wanted, frames))]
+
     def scaled(self, z: Tensor) -> Tensor:
         return z * self.scale
 
@@ -74,6 +79,9 @@ class Autoencoder(nn.Module):
 
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         return self.channels, self.latent_frames(frames), height // self.stride, width // self.stride
+
+    def moments_shape(self, frames: int, height: int, width: int) -> tuple[int, ...]:
+        return self.channels * (1 + self.has_posterior), *self.latent_shape(frames, height, width)[1:]
 
     def posterior_sample(self, moments: Tensor, draws: Draws) -> Tensor:
         if not self.has_posterior:

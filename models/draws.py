@@ -5,6 +5,7 @@ So no generator state is ever saved, and a sample gets the same noise on any ran
 
 import zlib
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -22,8 +23,15 @@ class Draws:
     """One stream for each sample of a batch. Results have the shape (B, *shape) and lie on the device."""
 
     def __init__(self, seed: int, purpose: str, step: int, positions: Iterable[int], device: torch.device) -> None:
-        self.generators = [generator(seed, purpose, step, position) for position in positions]
-        self.device = device
+        self.seed, self.purpose, self.step, self.positions, self.device = seed, purpose, step, [*positions], device
+
+    @cached_property
+    def generators(self) -> list[np.random.Generator]:
+        return [generator(self.seed, self.purpose, self.step, position) for position in self.positions]
+
+    def part(self, name: str, rows: slice) -> "Draws":
+        """Other streams, for some of the samples."""
+        return Draws(self.seed, f"{self.purpose} {name}", self.step, self.positions[rows], self.device)
 
     def normal(self, *shape: int) -> Tensor:
         return self.stack([g.standard_normal(shape, dtype=np.float32) for g in self.generators])

@@ -14,6 +14,7 @@ from models.rflow import Predict, RectifiedFlow, Shape, frame_mean, where_frames
 
 @dataclass(frozen=True)
 class IDDPM:
+    kind = "iddpm"
     guided_channels: int | None = 3  # the original guides three of its four; None guides all
     schedule: str = "linear"
 

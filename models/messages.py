@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-import torch
 import torch.distributed as dist
 from tqdm import tqdm
+
+from models.memory import is_out_of_memory
 
 
 class InputError(ValueError):
@@ -69,7 +70,7 @@ def short_errors(out_of_memory_advice: str) -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             message = f"out of memory. {out_of_memory_advice}"
         else:
             message = str(error) if isinstance(error, InputError) or getattr(error, "strerror", None) else ""

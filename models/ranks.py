@@ -4,6 +4,7 @@ import os
 import signal
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
@@ -14,11 +15,26 @@ def rendezvous() -> dict[str, Any]:
     return {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
 
 
-def from_rank_zero(value: T | None, group: dist.ProcessGroup) -> T:
+def from_rank_zero(value: T | None, group: dist.ProcessGroup | None = None) -> T:
     """Rank 0's value, on every rank."""
     box: list[Any] = [value]
     dist.broadcast_object_list(box, src=0, group=group)
     return box[0]
+
+
+def by_key(key: object, value: T, group: dist.ProcessGroup | None = None) -> dict[str, T]:
+    """Every rank's value under its key, on every rank. Ranks with one key have one value."""
+    pairs: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(pairs, (str(key), value), group=group)
+    return dict(pairs)
+
+
+def mean_over_ranks(values: list[torch.Tensor], group: dist.ProcessGroup) -> float:
+    """The mean of all values that all ranks have, on the CPU in float64. A rank may have none."""
+    own = torch.cat([torch.zeros(0), *values]).double()
+    totals = torch.stack([own.sum(), torch.tensor(len(own))])
+    dist.all_reduce(totals, group=group)
+    return (totals[0] / totals[1]).item()
 
 
 class StopSignal:

@@ -26,21 +26,24 @@ def check_same_model(saved: dict[str, Any], config: dict[str, Any], out: object)
         raise InputError(f"{out} cannot resume with another model: {some(changed, 4)}. Use a new --out")
 
 
-def resume_place(old: dict[str, Any], new: dict[str, Any]) -> tuple[int, int]:
-    """Say how this launch differs from the saved one. Returns the epoch, and the batches of it already consumed."""
+def resume_place(old: dict[str, Any], new: dict[str, Any], stream: int) -> tuple[int, int]:
+    """Say how this launch differs from the saved one. Returns this stream's epoch, and the batches consumed of it."""
     say(f"resuming from step {old['step']}")
     for flag, value in new["flags"].items():
         if flag != "out" and old["flags"].get(flag, value) != value:
             say(f"--{flag.replace('_', '-')} changed from {old['flags'][flag]} to {value}")
-    if (old["ranks"], old["global_batch"]) != (new["ranks"], new["global_batch"]):
-        say(
-            f"the global batch was {old['global_batch']} on {old['ranks']} rank(s), "
-            f"and is now {new['global_batch']} on {new['ranks']}"
-        )
-    epoch, batches = old["place"]
-    if old["data"] != new["data"]:
-        say("the data or the buckets changed: starting a new epoch")
+    was, now = (" + ".join(data["global_batch"] for data in state["data"].values()) for state in (old, new))
+    if (was, old["ranks"]) != (now, new["ranks"]):
+        say(f"the global batch was {was} on {old['ranks']} rank(s), and is now {now} on {new['ranks']}")
+    changed = [
+        key for key, data in new["data"].items() if data["fingerprint"] != old["data"].get(key, {}).get("fingerprint")
+    ]
+    if changed:
+        say("the data or the buckets changed: starting a new epoch" + " of what changed" * (len(new["data"]) > 1))
+    if not all(data["exact"] for data in new["data"].values()):
+        say("a dataset is a stream, which starts again from its beginning: this resume is not exact")
+    key = str(stream)
+    epoch, batches = old["places"].get(key, (-1, 0))
+    if key in changed:
         return epoch + 1, 0
-    if old["flags"].get("buckets"):
-        return epoch, batches
-    return epoch, batches * old["flags"]["batch_size"] // new["flags"]["batch_size"]
+    return epoch, batches * old["data"][key]["batch_size"] // new["data"][key]["batch_size"]

@@ -29,6 +29,7 @@ def where_frames(mask: Tensor, x: Tensor, other: Tensor) -> Tensor:
 class RectifiedFlow:
     """The defaults are the released recipe."""
 
+    kind = "rflow"
     sample_method: str = "logit-normal"  # or "uniform"
     use_timestep_transform: bool = True  # more time near noise for larger and longer clips
     transform_scale: float = 1.0  # a further factor, in training only

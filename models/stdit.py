@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from models.exchange import Group, gather, split, switch
 from models.layers import attention, modulate, sinusoid
 
 Size = tuple[int, int]  # height and width in pixels
@@ -194,7 +195,12 @@ class STDiT3(nn.Module):
         down = sinusoid(torch.arange(rows, device=device) * (extent / rows), width // 2, sine_first=True)
         table = torch.cat([across.expand(1, rows, -1, -1), down[:, None].expand(1, -1, columns, -1)], dim=-1)
         if self.config.frame_embedding:
-            table = table + sinusoid(torch.arange(frames, device=device), width)[:, None, None]
+            # Where a moving thing is depends on frame times position. From a sum alone, that takes several times
+            # as long to learn, so a few slow waves of the frame index also scale the positions.
+            index = torch.arange(frames, device=device)[:, None, None]
+            waves = index[..., None] * 0.56 ** (torch.arange(width, device=device) // 2 % 3)
+            table = table * (1 + 2 * (waves + torch.arange(width, device=device) % 2 * math.pi / 2).cos())
+            table = table + sinusoid(index, width)
         return table
 
     def forward(
@@ -207,6 +213,7 @@ class STDiT3(nn.Module):
         size: Size,
         x_mask: Tensor | None = None,  # (B, T), true on frames to generate and false on given ones
         drop: Tensor | None = None,  # (B), true where the null caption replaces y
+        group: Group | None = None,  # ranks that hold the same inputs and split the tokens among them
     ) -> Tensor:
         """Returns float32 of x's shape: the prediction, then with `pred_sigma` as many channels of variance."""
         frames, rows, columns = x.shape[2:]
@@ -221,13 +228,14 @@ class STDiT3(nn.Module):
         m = self.t_block(c).unflatten(-1, (6, -1))  # (B, T or 1, 1, 6, D)
         rotation = self.rope(T)
 
+        # With n ranks in the group, the second axis below is an n-th as long.
+        x = split(x, group)
+        own_c, own_m = (c, m) if x_mask is None else (split(c, group), split(m, group))
         for spatial, temporal in zip(self.spatial_blocks, self.temporal_blocks, strict=True):
-            x = spatial(x, m, y, y_mask, None)
-            x = x.transpose(1, 2).contiguous()  # (B, S, T, D)
-            x = temporal(x, m.transpose(1, 2), y, y_mask, rotation)
-            x = x.transpose(1, 2).contiguous()  # (B, T, S, D)
+            x = switch(spatial(x, own_m, y, y_mask, None), T, group)  # (B, S, T, D)
+            x = switch(temporal(x, m.transpose(1, 2), y, y_mask, rotation), H * W, group)  # (B, T, S, D)
 
-        x = self.final_layer(x, c)
+        x = gather(self.final_layer(x, own_c), T, group)
         pt, ph, pw = self.config.patch_size
         x = rearrange(x, "b t (h w) (pt ph pw c) -> b c (t pt) (h ph) (w pw)", h=H, pt=pt, ph=ph, pw=pw)
         return x[:, :, :frames, :rows, :columns].float()

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from models.checkpoint import Saved
 from models.devices import send
 from models.layers import sinusoid
 from models.messages import InputError, require, say, some
@@ -54,6 +55,9 @@ class TextEncoder(nn.Module):
 
     def describe(self) -> dict[str, Any]:
         return {"source": self.source, "normalize": self.normalize, "fingerprint": self.fingerprint}
+
+    def cache_key(self) -> str:
+        return f"{self.fingerprint} {self.max_length} {self.normalize}"
 
 
 class WordEncoder(TextEncoder):
@@ -139,11 +143,14 @@ def text_encoder_of(config: dict[str, Any], instead: str | None) -> TextEncoder:
     return T5Encoder(name, model.model_max_length, config["text"]["normalize"])
 
 
-def check_text_encoder(encoder: TextEncoder, config: dict[str, Any], instead: str | None) -> None:
-    """Against the config of a model that has been trained."""
-    if encoder.width != (width := config["model"]["caption_channels"]):
+def load_text_encoder(encoder: TextEncoder, precision: str, start: Saved | None, instead: str | None) -> None:
+    """Load it, and check it against the trained model that it is for."""
+    encoder.load(precision)
+    if not start:
+        return
+    if encoder.width != (width := start["config"]["model"]["caption_channels"]):
         raise InputError(f"--text-encoder {encoder.source} has {encoder.width} channels, but the model takes {width}")
-    if config["text"].get("fingerprint") not in (None, encoder.fingerprint):
+    if start["config"]["text"].get("fingerprint") not in (None, encoder.fingerprint):
         if not instead:
             raise InputError(f"the text encoder {encoder.source} has changed since training: give --text-encoder")
         say(f"--text-encoder {instead} is not the one that this model was trained with")

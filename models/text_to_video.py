@@ -12,6 +12,7 @@ from models.autoencoder import Autoencoder, to_frames
 from models.conditioning import Paste, paste_into
 from models.devices import send
 from models.draws import Draws
+from models.exchange import Group
 from models.iddpm import Objective
 from models.messages import InputError
 from models.prompts import clean, prompt_at, with_scores
@@ -48,7 +49,7 @@ class Sampling:
         return clean(clean(text)) if self.clean else text
 
 
-def predictor(model: STDiT3, y: Tensor, y_mask: Tensor, fps: Tensor, size: Size) -> Predict:
+def predictor(model: STDiT3, y: Tensor, y_mask: Tensor, fps: Tensor, size: Size, group: Group | None = None) -> Predict:
     """Runs both sides of guidance as one batch. y holds B captions, and then B negative ones if there are any."""
     drop = None
     if len(y) == len(fps):
@@ -57,7 +58,7 @@ def predictor(model: STDiT3, y: Tensor, y_mask: Tensor, fps: Tensor, size: Size)
 
     def predict(z: Tensor, t: Tensor, x_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         x_mask = None if x_mask is None else torch.cat([x_mask, x_mask])
-        text, null = model(torch.cat([z, z]), t.repeat(2), y, y_mask, fps.repeat(2), size, x_mask, drop).chunk(2)
+        text, null = model(torch.cat([z, z]), t.repeat(2), y, y_mask, fps.repeat(2), size, x_mask, drop, group).chunk(2)
         return text, null
 
     return predict
@@ -82,6 +83,7 @@ class TextToVideo:
     vae: Autoencoder
     text_encoder: TextEncoder
     objective: Objective
+    group: Group | None = None  # ranks that make the same clips together
 
     def encode(self, video: Tensor, draws: Draws) -> Tensor:
         return self.vae.sample(self.vae.encode(video, draws), draws)
@@ -116,7 +118,7 @@ class TextToVideo:
             captions = [sampling.caption(prompt, loop) for prompt in prompts]
             captions += [sampling.negative_prompt] * len(prompts) if sampling.negative_prompt is not None else []
             y, y_mask = (send(part, device) for part in pad_features(self.text_encoder(captions)))
-            predict = predictor(self.model, y, y_mask, fps, sampling.size)
+            predict = predictor(self.model, y, y_mask, fps, sampling.size, self.group)
             z = self.objective.sample(
                 predict, z, shape, sampling.steps, sampling.guidance, edit if conditioned else None, draws
             )

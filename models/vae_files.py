@@ -140,7 +140,9 @@ def build_autoencoder(described: dict[str, Any], weights: Weights, source: objec
 
 def load_autoencoder(name: str) -> Autoencoder:
     saved = read_autoencoder(name)
-    return build_autoencoder(saved["config"]["vae"], saved["model"], name)
+    vae = build_autoencoder(saved["config"]["vae"], saved["model"], name)
+    vae.source = lasting_name(name)
+    return vae
 
 
 def original_keys(start: Saved) -> dict[str, tuple[str, list[int]]]:
@@ -149,12 +151,12 @@ def original_keys(start: Saved) -> dict[str, tuple[str, list[int]]]:
     return start.get("original_keys") or {ours: (key, [*weights[key].shape]) for ours, key in our_keys(weights).items()}
 
 
-def describe_autoencoder(vae: Autoencoder, source: str | None) -> tuple[dict[str, Any], Saved]:
+def describe_autoencoder(vae: Autoencoder) -> tuple[dict[str, Any], Saved]:
     """Its entry in a generative model's config, and its weights if they are small enough to go into model.pt."""
     described = {"kind": vae.kind, "settings": asdict(vae.config), "fingerprint": fingerprint(vae.state_dict())}
     if vae.kind == "patch":
         return described, {"vae": own_storage(vae.state_dict())}
-    return described | {"source": source and lasting_name(source)}, {}
+    return described | {"source": vae.source}, {}
 
 
 def autoencoder_of(saved: Saved, instead: str | None) -> Autoencoder:

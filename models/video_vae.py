@@ -156,6 +156,9 @@ class VideoAutoencoder(Autoencoder):
         size = self.config.micro_frame_size or frames
         return [min(size, frames - start) for start in range(0, frames, size)]
 
+    def pieces(self, frames: int, wanted: int) -> list[int]:
+        return self.chunks(frames)
+
     def latent_frames(self, frames: int) -> int:
         return sum(math.ceil(chunk / self.temporal_vae.factor) for chunk in self.chunks(frames))
 

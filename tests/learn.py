@@ -65,13 +65,17 @@ def thumbnails(frames):
 
 
 def real():
-    """Each caption's sample must be nearer to its own clip than to the other four."""
+    """Each caption's sample must be nearer to its own clip than to the other four, each at its nearest window.
+
+    A mean over all windows would not do: by it, most true windows of the cockatoo are nearer to other clips.
+    """
     out, began = RUNS / "real", time.perf_counter()
     assert torchrun(2, "train_dit.py", "--data", real_folder("real-clips", REAL_CAPTIONS), "--out", out).wait() == 0
     seconds, losses = round(time.perf_counter() - began), logged(out, "val_loss")
     clips = [thumbnails(read_frames(REAL / name)) for name in REAL_CAPTIONS]
     made = [thumbnails(clip) for clip in generate(out, REAL_CAPTIONS.values())]
-    errors = np.array([[np.square(sample[:, None] - clip).mean() for clip in clips] for sample in made])
+    windows = [np.stack([clip[start : start + 8] for start in range(len(clip) - 7)]) for clip in clips]
+    errors = np.array([[np.square(sample - each).mean((1, 2, 3, 4)).min() for each in windows] for sample in made])
     right = int((errors.argmin(1) == range(5)).sum())
     figures = {
         "nearest": right,

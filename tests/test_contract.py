@@ -126,7 +126,7 @@ def test_exact_resume_after_a_kill(trainer, tmp_path, ranks):
     assert Job(*command, ranks=ranks, before=kill).wait() != 0
     assert "resuming from step 4" in run(*command, ranks=ranks)
     assert_same_run(tmp_path / "whole", tmp_path / "killed")
-    assert read_state(tmp_path / "whole/checkpoints/step-9")["place"][0] > 0, "the run must cross an epoch"
+    assert read_state(tmp_path / "whole/checkpoints/step-9")["places"]["0"][0] > 0, "the run must cross an epoch"
 
 
 @pytest.mark.parametrize("write", [1, 4, 6, *(pytest.param(n, marks=slow) for n in (2, 3, 5, 7, 10, 12))])
@@ -212,14 +212,14 @@ def test_another_model_or_task_is_refused(trainer, copy):
 def test_a_changed_rate_or_data_continues(trainer, copy, tmp_path):
     assert "--lr changed" in run(*trainer.command(copy, "--steps", 11, "--lr", 0.125))
     assert logged(copy, "lr")[-1] == 0.125
-    epoch = read_state(checkpoints(copy)[11])["place"][0]
+    epoch = read_state(checkpoints(copy)[11])["places"]["0"][0]
     moved = shutil.copytree(trainer.clips, tmp_path / "moved")
     assert "new epoch" not in run(
         *trainer.command(shutil.copytree(copy, tmp_path / "b"), "--steps", 12, "--data", moved)
     )
     (moved / "clip0x.gif").unlink()
     assert "new epoch" in run(*trainer.command(copy, "--steps", 12, "--data", moved))
-    assert read_state(checkpoints(copy)[12])["place"] == [epoch + 1, 1]
+    assert read_state(checkpoints(copy)[12])["places"]["0"] == [epoch + 1, 1]
 
 
 def test_a_second_launch_is_refused(trainer, tmp_path):

@@ -1,0 +1,70 @@
+"""The sizes of the text-to-video model, each with a recipe that suits it, and how flags and weights override them."""
+
+from dataclasses import replace
+from typing import Any
+
+from models import open_sora
+from models.autoencoder import Autoencoder
+from models.checkpoint import Saved
+from models.iddpm import Objective, make_objective
+from models.messages import InputError
+from models.stdit import STDiTConfig
+from models.text import TextEncoder
+from models.vae_files import autoencoder_of, load_autoencoder
+
+# fmt: off
+TINY: dict[str, Any] = dict(
+    model=dict(hidden_size=64, depth=2, num_heads=4, patch_size=(1, 1, 1), caption_channels=64, pred_sigma=False,
+               frame_embedding=True),
+    vae=dict(source="patch"), text=dict(source="words", normalize=True),
+    rflow=dict(use_timestep_transform=False, shift=4.0), iddpm=dict(guided_channels=None, schedule="cosine"),
+    sampling=dict(steps=20, guidance=2.0), adam=dict(betas=(0.9, 0.99), eps=1e-8),
+    frozen=["fps_embedder"],  # with few clips, the frame rate would give a clip away and the caption go unread
+    flags=dict(size=(32, 32), frames=8, steps=3600, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
+)
+SMALL: dict[str, Any] = TINY | dict(
+    model=TINY["model"] | dict(hidden_size=384, depth=6, num_heads=6, patch_size=(1, 2, 2), caption_channels=512),
+    sampling=dict(steps=30, guidance=4.0), frozen=[],
+    flags=dict(size=(128, 128), frames=16, steps=50_000, batch_size=16, lr=3e-4, warmup_steps=1000, workers=4),
+)
+BASE = SMALL | dict(
+    model=SMALL["model"] | dict(hidden_size=768, depth=12, num_heads=12, caption_channels=768),
+    flags=SMALL["flags"] | dict(size=(256, 256), steps=200_000, batch_size=4, lr=2e-4),
+)
+XL: dict[str, Any] = dict(  # Open-Sora 1.2's last stage
+    model={}, vae=dict(source=open_sora.VAE), text=dict(source=open_sora.TEXT_ENCODER, normalize=False),
+    rflow={}, iddpm={}, sampling=dict(steps=30, guidance=7.0), adam=dict(betas=(0.9, 0.999), eps=1e-15),
+    frozen=["y_embedder"],
+    flags=dict(size=(256, 256), frames=51, steps=30_000, batch_size=1, lr=1e-4, warmup_steps=1000, workers=8,
+               decay_steps=0, grad_checkpoint=True,
+               masks="random=0.01,interpolate=0.002,quarter_random=0.002,quarter_head=0.002,quarter_tail=0.002,"
+                     "quarter_head_tail=0.002,image_head=0.22,image_tail=0.005,image_head_tail=0.005"),
+)
+PRESETS = {"tiny": TINY, "small": SMALL, "base": BASE, "xl": XL}
+# fmt: on
+
+
+# `start` is the model that a run starts or resumes from. What it brings outranks the preset, and a flag outranks both.
+def choose_autoencoder(flag: str | None, start: Saved | None, preset: dict[str, Any]) -> Autoencoder | None:
+    """None asks for a new patch autoencoder, fitted to the data."""
+    if start:
+        return autoencoder_of(start, None if flag == "patch" and "vae" in start else flag)
+    name = flag or preset["vae"]["source"]
+    return None if name == "patch" else load_autoencoder(name)
+
+
+def choose_objective(flag: str | None, start: Saved | None, preset: dict[str, Any]) -> Objective:
+    if start and flag in (None, start["config"]["objective"]["kind"]):
+        return make_objective(**start["config"]["objective"])
+    return make_objective(flag or "rflow", **preset[flag or "rflow"])
+
+
+def choose_settings(
+    start: Saved | None, preset: dict[str, Any], vae: Autoencoder, text_encoder: TextEncoder, objective: Objective
+) -> STDiTConfig:
+    """A new model takes its widths from the encoders."""
+    settings, variance = STDiTConfig(**(start["config"] if start else preset)["model"]), objective.kind == "iddpm"
+    if start and variance and not settings.pred_sigma:
+        raise InputError("--objective iddpm needs a model that predicts a variance, and these weights do not")
+    widths = replace(settings, in_channels=vae.channels, caption_channels=text_encoder.width)
+    return settings if start else replace(widths, pred_sigma=settings.pred_sigma or variance)
