@@ -185,10 +185,10 @@ def main(args: argparse.Namespace) -> None:
     charts = (chart(name, list(enumerate(values, 1)), "frame") for name, values in by_position.items())
     body = table((name, f"{value:,.6g}") for name, value in summary.items())
     body += f'<h2>By frame position</h2><div class="charts">{"".join(charts)}</div>'
-    ranked = sorted(rows, key=lambda row: row["psnr"])
+    ranked, (height, width) = sorted(rows, key=lambda row: row["psnr"]), args.size
     for title, chosen in {"Worst": ranked[:SHOWN], "Best": ranked[::-1][:SHOWN]}.items():
-        shown = []
-        for batch in filter(None, (windows[(len(row["mse_by_frame"]), *args.size), [row["row"]]] for row in chosen)):
+        shown: list[dict[str, str]] = []
+        for batch in filter(None, (windows[(len(row["mse_by_frame"]), height, width), [row["row"]]] for row in chosen)):
             with autocast(device, args.precision):
                 [clip], [caption] = comparisons(
                     vae, [*to_video(batch["video"], device)], args.seed, batch["key"].tolist()

@@ -215,7 +215,8 @@ def main(args: argparse.Namespace) -> None:
         draws = Draws(order.seed, "loss", order.step, order.positions, device)
         with autocast(device, args.precision):
             video = to_video(batch["video"], device)  # (B, 3, T, H, W)
-            return objective(video, *network(video, draws), lpips)["loss"] / objective.elements(video)
+            reconstruction, moments = network(video, draws)
+            return objective(video, reconstruction, moments, lpips)["loss"] / objective.elements(video)
 
     # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
     optimizer = ZeroRedundancyOptimizer(

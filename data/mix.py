@@ -17,7 +17,7 @@ from data.text_files import read_text
 from models.messages import InputError, require, some
 
 WRAPPER = "video_training_data_config"
-PROMPT_KEYS = {"get_prompt_func": "prompt", "get_prompt_frame_spans_func": "spans"}
+PROMPT_KEYS = ("get_prompt_func", "get_prompt_frame_spans_func")
 SETTING_KEYS = {
     "dataset_target",
     "loss_weight",
@@ -150,7 +150,8 @@ def to_part(setting: dict[str, Any], folder: Path, default: Source) -> Part:
         buckets=buckets,
         layout=replace(layout, root=located(kwargs.get("root")) or layout.root),
         stride=replace(default.stride, interval=interval),
-        **{PROMPT_KEYS[key]: function for key, function in functions.items()},
+        prompt=functions["get_prompt_func"],
+        spans=functions["get_prompt_frame_spans_func"],
     )
     return Part(source, weight, loader)
 

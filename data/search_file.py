@@ -31,6 +31,7 @@ class Entry:
 
 def to_entry(name: str, frames: int, value: Any, low: int, end: int, guesses: bool) -> Entry:
     """Open-Sora 1.1's [p, b], [p, [end]], [p, [low, end]] and [p, [low, end, step]], or 1.2's [guess, spread]."""
+    batch_size: int | None
     match value:
         case [int(guess), int(spread)] if guesses:
             chance, batch_size, sizes = 1.0, guess, (max(guess - spread, 1), guess + spread) if spread else None

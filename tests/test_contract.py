@@ -139,8 +139,8 @@ def test_exact_resume_after_a_kill_in_a_save(trainer, reference, tmp_path, write
 
 
 def processes_of(out):
-    found = subprocess.run(["ps", "-eo", "stat=,args=", "-ww"], capture_output=True, text=True, check=True).stdout
-    return [line for line in found.splitlines() if str(out) in line and not line.startswith("Z")]
+    found = subprocess.run(["ps", "-eo", "pid=,stat=,args=", "-ww"], capture_output=True, text=True, check=True).stdout
+    return [int(line.split()[0]) for line in found.splitlines() if str(out) in line and line.split()[1][0] != "Z"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

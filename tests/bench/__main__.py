@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import files, steps
+from tests.bench import files, scale, steps
 
 CASES = {
     "dit-train": steps.dit_train,
@@ -19,6 +19,8 @@ CASES = {
     "cache": files.cache,
     "loops": files.loops,
     "save": files.save,
+    "sequence-parallel": scale.sequence_parallel,
+    "buckets": scale.buckets,
 }
 
 if __name__ == "__main__":
