@@ -28,7 +28,6 @@ from data import flags
 from data.buckets import Shape
 from data.loader import Batch, to_video
 from data.search_file import add_trial, choose_base, made_up_batch, read_entries, read_trials, write_entries
-from models import open_sora
 from models.autoencoder import check_size
 from models.batch_search import Trial, explore, fastest, idle_share, nearest
 from models.devices import DTYPES, autocast, choose_device, default_precision, send
@@ -42,7 +41,9 @@ from models.layers import recompute
 from models.lora import add_lora
 from models.memory import is_out_of_memory, memory_margin, peak_bytes
 from models.messages import InputError, say, short_errors
+from models.open_sora import read_dit
 from models.patch_vae import PatchAutoencoder, PatchConfig
+from models.pretrained import read_weights
 from models.ranks import by_key, from_rank_zero, rendezvous
 from models.stdit import STDiT3
 from models.text import load_text_encoder, pad_features, text_encoder_of
@@ -114,7 +115,7 @@ def main(args: argparse.Namespace) -> None:
     # The buckets, the weights to start from, and the preset.
     entries = read_entries(args.config, args.batch_size_start, args.batch_size_end, args.guesses)
     base = choose_base(entries, args.base_resolution, args.base_frames)
-    start = open_sora.read_dit(args.init) if args.init else None
+    start = read_dit(read_weights(args.init), args.init) if args.init else None
     args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
     preset = PRESETS[args.preset]
     vars(args).update({flag: value for flag, value in preset["flags"].items() if getattr(args, flag, 0) is None})

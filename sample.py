@@ -2,6 +2,7 @@
 
     python sample.py --ckpt runs/shapes --prompt "a red circle moving up"
     python sample.py --ckpt runs/mine --prompt "she waves" --image photo.jpg --loop 4 --format mp4
+    python sample.py --ckpt runs/mar --image photo.jpg
     torchrun --nproc_per_node 8 sample.py --ckpt hpcai-tech/OpenSora-STDiT-v3 --prompts prompts.txt --resolution 480p
 
 Flags without a default here take it from the model.
@@ -9,24 +10,34 @@ Flags without a default here take it from the model.
 
 import argparse
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from data import flags, shapes
 from data.loader import to_video
+from data.media import Resize
 from data.open_sora_config import SAMPLING, parse_with_config
-from data.requests import make_requests, read_reference
+from data.requests import make_requests, read_given, read_reference
 from data.resolutions import named_size
 from data.text_files import read_prompts
-from data.writer import FORMATS, ClipWriter, clip_name, clip_path
+from data.writer import FORMATS, ClipWriter, clip_name, clip_path, write_clip
+from models import uva
 from models.autoencoder import check_size
+from models.checkpoint import Saved
 from models.devices import DTYPES, autocast, choose_device, default_precision
+from models.frames_to_video import FramesToVideo
 from models.iddpm import make_objective
+from models.mar import MARConfig
+from models.mar_presets import choose_autoencoder, frame_by_frame
 from models.messages import InputError, progress, require, say, short_errors
 from models.open_sora import read_dit
+from models.pretrained import read_weights, task_of
 from models.ranks import by_key, rendezvous
 from models.stdit import STDiT3, STDiTConfig
 from models.text import load_text_encoder, text_encoder_of
@@ -34,11 +45,18 @@ from models.text_to_video import Sampling, TextToVideo
 from models.vae_files import autoencoder_of
 from models.weights import build
 
+# The flags that only some models have a use for.
+TASK_FLAGS = {
+    "dit": "vae text_encoder prompt prompts negative_prompt aes flow camera_motion resolution frames fps "
+    "reference_path mask_strategy loop condition_frame_length align guidance sp_size",
+    "mar": "vae frames fps iterations temperature num_heads",
+}
+
 
 def parse_args() -> argparse.Namespace:
     parser = flags.Parser(__doc__)
     add = parser.add_argument_group("model").add_argument
-    add("--ckpt", "--ckpt-path", help="a run folder, one of its checkpoints, a model.pt, or Open-Sora's weights")
+    add("--ckpt", "--ckpt-path", help="a run folder, one of its checkpoints, a model.pt, or an original's weights")
     add("--vae", help="another autoencoder, or where the model's own has moved to")
     add("--text-encoder", help="likewise: a T5's hub name or folder, or words")
     add("config", nargs="?", type=Path, help="an Open-Sora inference config, which is read but never run")
@@ -64,7 +82,7 @@ def parse_args() -> argparse.Namespace:
     add("--image", nargs="+", help="a picture to animate, for all prompts or for each")
     add("--reference-path", nargs="+", help="pictures or clips, separated by ';', for all prompts or for each")
     add("--mask-strategy", nargs="+", help="what to do with them: loop,reference,source,target,length,edit;...")
-    add("--loop", type=flags.positive, default=1, help="clips to join, each of which continues the last")
+    add("--loop", type=flags.positive, help="clips to join, each of which continues the last")
     add("--condition-frame-length", type=flags.positive, help="the latent frames that two loops share")
     add("--align", type=flags.positive, help="starts are rounded to multiples of this (default: a chunk)")
 
@@ -72,13 +90,16 @@ def parse_args() -> argparse.Namespace:
     add("--seed", type=flags.count, default=0, help="with a prompt's position, decides its noise")
     add("--steps", "--num-sampling-steps", type=flags.number(int, 1, 10_000), help="denoising steps")
     add("--guidance", "--cfg-scale", type=flags.amount, help="1 is none; more follows the prompt more closely")
+    add("--iterations", "--num-iter", type=flags.positive, help="MAR: rounds in which its tokens are revealed")
+    add("--temperature", type=flags.amount, help="MAR: scales the noise of each denoising step")
+    add("--num-heads", type=flags.positive, help="MAR: of an original's weights that are not of a released size")
     add("--batch-size", type=flags.positive, default=1, help="prompts at a time on each rank")
-    add("--sp-size", type=flags.positive, default=1, help="ranks that split each clip's tokens among them")
+    add("--sp-size", type=flags.positive, help="ranks that split each clip's tokens among them")
     add("--device", choices=("cuda", "npu", "cpu", "mps"), help="default: cuda, else npu, else cpu")
     add("--precision", "--dtype", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
     args = parse_with_config(parser, SAMPLING)
     if not args.ckpt:
-        parser.error("--ckpt is required: a run folder, a model.pt, or Open-Sora's weights")
+        parser.error("--ckpt is required: a run folder, a model.pt, or an original's weights")
     if args.image and (args.reference_path or args.mask_strategy):
         parser.error("--image is short for --reference-path FILE --mask-strategy 0: give one or the other")
     if (args.size and args.resolution and not args.config) or (args.aspect_ratio and not args.resolution):
@@ -86,42 +107,49 @@ def parse_args() -> argparse.Namespace:
     return args
 
 
-def main(args: argparse.Namespace) -> None:
-    # Device and process groups. Groups of --sp-size ranks share out the prompts, and meet only at the end.
-    device = choose_device(args.device)
-    precision = args.precision or default_precision(device)
-    dist.init_process_group("gloo", timeout=timedelta(days=1), **rendezvous())
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    if world_size % args.sp_size:
-        raise InputError(f"--sp-size {args.sp_size} must divide the number of ranks, {world_size}")
+def given_flags(args: argparse.Namespace) -> dict[str, Any]:
+    return {flag: value for flag, value in vars(args).items() if value is not None}
+
+
+def batches(count: int, batch_size: int, rank: int, ranks: int) -> Iterator[range]:
+    """The positions that this rank makes, with a progress bar."""
+    share = range(count)[rank::ranks]
+    with progress("sampling", len(share), unit="sample", delay=2) as bar:
+        for start in range(0, len(share), batch_size):
+            yield share[start : start + batch_size]
+            bar.update(len(share[start : start + batch_size]))
+
+
+def text_to_video(args: argparse.Namespace, saved: Saved, device: torch.device) -> None:
+    # Groups of --sp-size ranks share out the prompts.
+    rank, world_size, sp_size = dist.get_rank(), dist.get_world_size(), args.sp_size or 1
+    if world_size % sp_size:
+        raise InputError(f"--sp-size {sp_size} must divide the number of ranks, {world_size}")
     sp_group = None
-    if args.sp_size > 1:  # every rank takes part in making every group
-        members = [list(range(first, first + args.sp_size)) for first in range(0, world_size, args.sp_size)]
+    if sp_size > 1:  # every rank takes part in making every group
+        members = [list(range(first, first + sp_size)) for first in range(0, world_size, sp_size)]
         backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=30)
-        sp_group = [dist.new_group(ranks, timeout, backend) for ranks in members][rank // args.sp_size]
-    if args.format == "mp4":
-        require("av", "video", "--format mp4")
+        sp_group = [dist.new_group(ranks, timeout, backend) for ranks in members][rank // sp_size]
 
     # What to make.
-    saved = read_dit(args.ckpt)
     config, built_in = saved["config"], saved["config"]["sampling"]["built_in"]
     prompts = (args.prompt or []) + (read_prompts(args.prompts) if args.prompts else [])
     if not prompts and not built_in and not args.image:
         raise InputError("say what to show, with --prompt TEXT or --prompts FILE")
     prompts = prompts or ([""] * len(args.image) if args.image else shapes.CAPTIONS)
-    requests = make_requests(prompts, args.image or args.reference_path, args.mask_strategy, args.loop)
-    given = {flag: value for flag, value in vars(args).items() if value is not None}
+    requests = make_requests(prompts, args.image or args.reference_path, args.mask_strategy, args.loop or 1)
+    given = given_flags(args)
     if args.resolution and not args.size:
         given["size"] = named_size(args.resolution, args.aspect_ratio or "9:16")
     sampling = Sampling.of(config["sampling"] | given)
-    if not config["sampling"]["masks"] and (args.loop > 1 or any(request.pastes for request in requests)):
+    if not config["sampling"]["masks"] and (sampling.loop > 1 or any(request.pastes for request in requests)):
         say("this model was trained without --masks, so it will not follow given frames well")
 
     # The encoders and the model.
     vae = autoencoder_of(saved, args.vae).to(device)
     check_size(sampling.size, vae.stride, exact=bool(args.size))
     text_encoder = text_encoder_of(config, args.text_encoder)
-    load_text_encoder(text_encoder, precision, saved, args.text_encoder)
+    load_text_encoder(text_encoder, args.precision, saved, args.text_encoder)
     lengths = [text_encoder.count_tokens(sampling.caption(request.prompt, 0)) for request in requests]
     if long := sum(length > text_encoder.max_length for length in lengths):
         say(f"{long} prompt(s) are longer than {text_encoder.max_length} tokens, and will be cut")
@@ -129,10 +157,10 @@ def main(args: argparse.Namespace) -> None:
     pipeline = TextToVideo(model, vae, text_encoder.to(device), make_objective(**config["objective"]), sp_group)
 
     # Each loop's frames are written as they are made.
-    share, score = range(len(requests))[rank // args.sp_size :: world_size // args.sp_size], Counter[str]()
-    scored = built_in and args.loop == 1 and set(prompts) <= set(shapes.CAPTIONS)
-    with progress("sampling", len(share) * args.loop, unit="clip", delay=2) as bar, autocast(device, precision):
-        for positions in (share[start : start + args.batch_size] for start in range(0, len(share), args.batch_size)):
+    score = Counter[str]()
+    scored = built_in and sampling.loop == 1 and set(prompts) <= set(shapes.CAPTIONS)
+    with autocast(device, args.precision):
+        for positions in batches(len(requests), args.batch_size, rank // sp_size, world_size // sp_size):
             texts, files, pastes = map(list, zip(*(requests[position] for position in positions), strict=True))
             references = [[to_video(read_reference(file, sampling.size), device) for file in own] for own in files]
             paths = [
@@ -143,16 +171,65 @@ def main(args: argparse.Namespace) -> None:
                 for clips in pipeline.generate(
                     texts, positions, args.seed, sampling, [*zip(references, pastes, strict=True)]
                 ):
-                    if rank % args.sp_size == 0:
+                    if rank % sp_size == 0:
                         for writer, clip in zip(writers, clips, strict=True):
                             writer.write(clip)
                         score.update(shapes.score(list(clips), texts) if scored else {})
-                    bar.update(len(clips))
 
     scores = by_key(rank, score).values()
-    say(f"wrote {len(requests)} to {args.out}")
     if scored:
         say("score: " + ", ".join(f"{part} {sum(s[part] for s in scores)}/{len(requests)}" for part in score))
+
+
+def frames_to_video(args: argparse.Namespace, saved: Saved, device: torch.device) -> None:
+    if not args.image:
+        raise InputError("this model animates a picture: give one or more with --image")
+    if saved.get("partial"):
+        raise InputError(f"{args.ckpt} is an image MAR: train it for video first, with train_mar.py --init")
+    config, settings = saved["config"], MARConfig(**saved["config"]["model"])
+    if not (loaded := choose_autoencoder(args.vae, saved, None)):
+        raise InputError("--vae patch is for training; give the autoencoder that the model was trained with")
+    vae, sampling = frame_by_frame(loaded).to(device), config["sampling"] | given_flags(args)
+    size = sampling.get("size") or uva.square_size(settings, vae)
+    if sampling["frames"] != settings.num_frames:
+        raise InputError(f"--frames {sampling['frames']}: these weights predict {settings.num_frames} frames")
+    frames = settings.num_frames if config["condition"] == "preceding" else 1
+    given = [read_given(Path(name), size, frames, Resize(stretch=sampling["stretch"])) for name in args.image]
+    respacing = sampling["respacing"].rstrip("0123456789") + str(args.steps) if args.steps else sampling["respacing"]
+    model = uva.build_mar(settings, saved, args.ckpt).to(device).eval()
+    pipeline = FramesToVideo(model, vae, respacing, sampling["iterations"], sampling["temperature"])
+
+    for positions in batches(len(given), args.batch_size, dist.get_rank(), dist.get_world_size()):
+        with autocast(device, args.precision):
+            clips = pipeline.generate(to_video(torch.cat([given[p] for p in positions]), device), positions, args.seed)
+        for position, clip in zip(positions, clips, strict=True):
+            name = clip_name(position, Path(args.image[position]).stem)
+            write_clip(clip_path(args.out, name, len(clip), args.format), clip, sampling["fps"])
+
+
+def main(args: argparse.Namespace) -> None:
+    # Ranks share out the work and meet only at the end, so gloo serves on any device.
+    device = choose_device(args.device)
+    args.precision = args.precision or default_precision(device)
+    dist.init_process_group("gloo", timeout=timedelta(days=1), **rendezvous())
+    if args.format == "mp4":
+        require("av", "video", "--format mp4")
+
+    found = read_weights(args.ckpt)
+    task = task_of(found)
+    if task not in TASK_FLAGS:
+        raise InputError(
+            f"{args.ckpt} holds no model to sample from" + "; eval_vae.py takes autoencoders" * (task == "vae")
+        )
+    others = {flag for names in TASK_FLAGS.values() for flag in names.split()} - set(TASK_FLAGS[task].split())
+    if unused := sorted(others & given_flags(args).keys()):
+        raise InputError(f"--{unused[0].replace('_', '-')} has no meaning for a model of train_{task}.py")
+    if task == "dit":
+        text_to_video(args, read_dit(found, args.ckpt), device)
+    else:
+        frames_to_video(args, uva.read_mar(found, args.ckpt, args.num_heads), device)
+    dist.barrier()
+    say(f"the samples are in {args.out}")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,6 @@ from data.probe import Stride
 from data.reading import open_mix
 from data.run import RunLog, claim
 from data.text_files import read_prompts
-from models import open_sora
 from models.autoencoder import check_size
 from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
 from models.devices import DTYPES, autocast, choose_device, default_precision, send
@@ -49,7 +48,9 @@ from models.frame_masks import draw_masks, parse_masks
 from models.layers import recompute
 from models.lora import add_lora, base_weights
 from models.messages import InputError, require, say, short_errors
+from models.open_sora import read_dit
 from models.patch_vae import PatchConfig, fitted
+from models.pretrained import read_weights
 from models.ranks import StopSignal, by_key, from_rank_zero, mean_over_ranks, rendezvous
 from models.resume import check_same_model, check_task, resume_place
 from models.stdit import STDiT3
@@ -170,7 +171,13 @@ def main(args: argparse.Namespace) -> None:
     if rank == 0:
         claim(args.out)
     resume = from_rank_zero(find_resume(args.out) if rank == 0 else None, patient)
-    start = read_checkpoint(resume, "weight") if resume else open_sora.read_dit(args.init) if args.init else None
+    start = (
+        read_checkpoint(resume, "weight")
+        if resume
+        else read_dit(read_weights(args.init), args.init)
+        if args.init
+        else None
+    )
     if start:
         check_task(start, TASK, resume or args.init)
     args.preset = args.preset or (start["config"]["preset"] if start else "tiny")

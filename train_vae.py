@@ -27,7 +27,7 @@ from data import flags
 from data.augment import Augmented
 from data.buckets import one_size
 from data.clips import Source
-from data.loader import Batch, fitting_clips, load_batch, load_batches, to_video
+from data.loader import Batch, first_videos, fitting_clips, load_batch, load_batches, to_video
 from data.manifest import Layout
 from data.media import Resize
 from data.mix import Mix, Part
@@ -295,8 +295,7 @@ def main(args: argparse.Namespace) -> None:
                     record["val_loss"] = mean_over_ranks(losses, patient)
                 if due(args.sample_every) and rank == 0:
                     with autocast(device, args.precision):
-                        videos = [to_video(load_batch(reading.val, order)["video"], device) for order in val_orders[:8]]
-                        clips, captions = comparisons(model, [clip for video in videos for clip in video][:8])
+                        clips, captions = comparisons(model, first_videos(reading.val, 8, device))
                     log.previews(step, clips, captions, reading.train.fps, "each clip beside its reconstruction")
                 dist.barrier(patient)
                 model.train()

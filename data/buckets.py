@@ -25,11 +25,14 @@ class Bucket:
     take: float = 1  # a clip that is not taken goes to the next shorter length
 
 
-def one_size(size: Size, frames: int, batch_size: int) -> list[Bucket]:
-    """The buckets of a run without a bucket file: every clip that is long enough, and stills, at one size."""
+def one_size(size: Size, frames: int, batch_size: int, pad: bool = False) -> list[Bucket]:
+    """The buckets of a run without a bucket file: every clip that is long enough, and stills, at one size.
+
+    With `pad`, every file is taken, and a short one repeats its last frame.
+    """
     name, sizes = f"{size[0]}x{size[1]}", ((size[0] / size[1], size),)
-    if frames == 1:
-        return [Bucket(name, 1, batch_size, sizes, (0, math.inf))]
+    if frames == 1 or pad:
+        return [Bucket(name, frames, batch_size, sizes, (0, math.inf))]
     return [Bucket(name, frames, batch_size, sizes, (frames, math.inf)), Bucket(name, 1, batch_size, sizes, (1, 1))]
 
 

@@ -55,6 +55,8 @@ class Cached:
 
     def starts(self, row: int, shape: Shape) -> list[float]:
         """Evenly spread, and no more than the clip has room for."""
+        if isinstance(self.dataset, Clips) and self.dataset.source.first_frames:
+            return [0.0]
         count = min(self.cache.windows, max(1, self.sizes[row, 0] - shape[0] + 1))
         return [float((index + 0.5) / count) for index in range(count)]
 

@@ -29,6 +29,8 @@ class Source:
     layout: Layout = Layout()
     stride: Stride = Stride()
     resize: Resize = Resize()
+    first_frames: bool = False  # and not a random window
+    max_files: int | None = None
     prompt: Callable[[dict[str, Any]], str] | None = None  # from a record, in place of its caption
     spans: Callable[[dict[str, Any]], list[tuple[int, int, str]]] | None = None  # first frame, end frame, text
 
@@ -101,7 +103,7 @@ class Clips:
         """All that the pixels of a window depend on, besides its shape and start."""
         record = self.record(row)
         state = record["probe"]["stamp"] if "probe" in record else stamp(locate(Path(record["path"])))
-        return f"{record['path']!a} {state} {self.source.stride} {self.source.resize}"
+        return f"{record['path']!a} {state} {self.source.stride} {self.source.resize} {self.source.first_frames}"
 
     def report(self, path: str, reason: str) -> None:
         """Name a file once, whichever rank or worker meets it first. The report lists these too."""
@@ -124,7 +126,7 @@ class Clips:
                 if 1 < frames > stride.usable(known.frames, known.fps):
                     raise UnreadableError(path, wrong)
                 self.report(record["path"], wrong)
-            numbers = stride.window(known, frames, start)
+            numbers = stride.window(known, frames, 0 if self.source.first_frames else start)
             if (row, height, width) not in self.kept and 3 * known.frames * height * width <= self.memory:
                 whole = read_window(path, known, range(known.frames), (height, width), self.source.resize)
                 self.kept[row, height, width], self.memory = whole, self.memory - whole.nbytes

@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -19,6 +20,10 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (--help lists the flags)")
+
+    def typed(self, *names: str) -> bool:
+        """Whether the command line has any of these spellings."""
+        return any(word.partition("=")[0] in names for word in sys.argv[1:])
 
 
 class Help(argparse.RawDescriptionHelpFormatter):

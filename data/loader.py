@@ -106,11 +106,21 @@ def to_video(pixels: Tensor, device: torch.device) -> Tensor:
     return send(pixels.float(), device) if pixels.is_floating_point() else send(pixels, device) / 127.5 - 1
 
 
+def single_batches(dataset: Dataset, count: int) -> Iterator[Batch]:
+    """Batches of one, the same in every run and at any batch size."""
+    buckets = [replace(bucket, batch_size=1) for bucket in dataset.buckets]
+    return (load_batch(dataset, order) for order in fixed_orders(dataset.sizes, buckets, count))
+
+
+def first_videos(dataset: Dataset, count: int, device: torch.device) -> list[Tensor]:
+    """Clips (3, T, H, W) for previews."""
+    return [to_video(batch["video"], device)[0] for batch in single_batches(dataset, min(count, len(dataset.sizes)))]
+
+
 def fitting_clips(dataset: Dataset) -> Iterator[Tensor]:
-    """Up to 128 clips on the CPU, fewer if they are large, and the same ones at any batch size."""
-    pixels = 0
-    for order in fixed_orders(dataset.sizes, [replace(bucket, batch_size=1) for bucket in dataset.buckets], 128):
-        video = to_video(load_batch(dataset, order)["video"], torch.device("cpu"))
-        yield video
-        if (pixels := pixels + video.numel()) > 3e8:
+    """Up to 128 clips on the CPU, and fewer if they are large."""
+    values = 0
+    for batch in single_batches(dataset, 128):
+        yield to_video(batch["video"], torch.device("cpu"))
+        if (values := values + batch["video"].numel()) > 3e8:
             return

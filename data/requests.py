@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from data.buckets import Size
-from data.media import probe, read_window
+from data.media import Resize, probe, read_window
 from data.text_files import MAX_CAPTION
 from models.conditioning import Paste, parse_strategy
 from models.messages import InputError
@@ -68,3 +68,10 @@ def read_reference(path: Path, size: Size) -> Tensor:
         limit = MAX_REFERENCE_PIXELS // (size[0] * size[1])
         raise InputError(f"the reference {path} has {known.frames:,} frames; the limit at this size is {limit:,}")
     return torch.from_numpy(read_window(path, known, range(known.frames), size)).permute(3, 0, 1, 2)[None]
+
+
+def read_given(path: Path, size: Size, frames: int, resize: Resize) -> Tensor:
+    """uint8 (1, 3, frames, H, W): a file's first frame, or its last few, of which the first repeats if it is short."""
+    known = probe(path)
+    numbers = [max(number, 0) for number in range(known.frames - frames, known.frames)] if frames > 1 else [0]
+    return torch.from_numpy(read_window(path, known, numbers, size, resize)).permute(3, 0, 1, 2)[None]

@@ -92,10 +92,11 @@ def why_no_bucket(record: Record, usable: int, source: Source) -> str:
 def records(source: Source, earlier: dict[str, Record], thorough: bool) -> Iterator[tuple[Row, Record, list[int]]]:
     """Each row, its line and its usable size, a thousand at a time."""
     assert source.path
-    rows = read_manifest(source.path, source.layout)
+    rows: Iterator[Row] = itertools.islice(read_manifest(source.path, source.layout), source.max_files)
     head = list(itertools.islice(rows, TRUST_ABOVE + 1))
     trusting = len(head) > TRUST_ABOVE and not thorough
     total, rows = len(head) if len(head) <= TRUST_ABOVE else None, itertools.chain(head, rows)
+    shortest = min(bucket.frames for bucket in source.buckets)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
     with progress("checking files", total, unit="file", delay=1) as bar:
         while chunk := [(row, plain_record(row)) for row in itertools.islice(rows, 1024)]:
@@ -112,6 +113,8 @@ def records(source: Source, earlier: dict[str, Record], thorough: bool) -> Itera
                 if record["status"] == "used" and not fits:
                     reasons = (why_no_bucket(record, size[0], source), record["reason"])
                     record.update(status="skipped", reason="; ".join(filter(None, reasons)))
+                elif record["status"] == "used" and max(size[0], 1) < shortest:
+                    record["reason"] = "; ".join(filter(None, ("short: its last frame repeats", record["reason"])))
                 yield row, record, size
     pool.shutdown()
 
@@ -183,7 +186,7 @@ def scan(
             else:
                 pairs.append((Shapes("train", 16384, source.buckets), Shapes("val", 64, source.buckets)))
         if val_path and sources:
-            source = replace(sources[0], path=val_path)
+            source = replace(sources[0], path=val_path, max_files=None)
             val, _, tally = list_source(source, out, file, earlier, thorough)
             mark_as_validation(val.offsets, file)
             pairs = [(train, val) for train, _ in pairs]

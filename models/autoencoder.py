@@ -1,5 +1,6 @@
 """The interface that all autoencoders share. Clips are (B, 3, T, H, W) in [-1, 1]."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 
 from models.draws import Draws
 from models.messages import InputError
+
+# With channels-last inputs, DDP sees other strides in a 1x1 kernel's gradient, although its layout is the same.
+warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
 
 
 def to_frames(video: Tensor) -> np.ndarray:

@@ -40,5 +40,14 @@ class Draws:
         """In [0, 1)."""
         return self.stack([g.random(shape, dtype=np.float32) for g in self.generators])
 
+    def permutations(self, count: int) -> np.ndarray:
+        """(B, count), on the CPU."""
+        return np.stack([g.permutation(count) for g in self.generators])
+
     def stack(self, samples: list[np.ndarray]) -> Tensor:
         return send(torch.from_numpy(np.stack(samples)), self.device)
+
+
+def seed_dropout(seed: int, step: int, rank: int) -> None:
+    """Dropout alone draws from torch's own generator, and so depends on the rank."""
+    torch.manual_seed(generator(seed, "dropout", step, rank).integers(2**32))

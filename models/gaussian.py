@@ -75,17 +75,17 @@ class Gaussian:
         c = self.at(t, x.dim())
         return c.signal * x + c.noise * noise
 
-    def read(self, output: Tensor, x_t: Tensor, c: Coefficients, clip: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The clean estimate, and the mean and log-variance of the step before."""
+    def read(self, output: Tensor, x_t: Tensor, c: Coefficients, clip: float) -> tuple[Tensor, Tensor, Tensor]:
+        """The clean estimate, held within ±clip unless that is 0, and the mean and log-variance of the step before."""
         noise, v = output.float().chunk(2, dim=1)
         clean = (x_t - c.noise * noise.detach()) / c.signal  # detached, so the variational term trains only v
-        clean = clean.clamp(-1, 1) if clip else clean
+        clean = clean.clamp(-clip, clip) if clip else clean
         return clean, c.of_clean * clean + c.of_noisy * x_t, c.log_low + (v + 1) / 2 * (c.log_high - c.log_low)
 
     def losses(self, output: Tensor, x: Tensor, x_t: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """For each value: the squared error of the noise, and the variational term in bits."""
         c = self.at(t, x.dim())
-        _, mean, logvar = self.read(output, x_t, c, clip=False)
+        _, mean, logvar = self.read(output, x_t, c, clip=0)
         distance = (c.of_clean * x + c.of_noisy * x_t - mean).square()
         kl = 0.5 * (logvar - c.log_low - 1 + (c.log_low - logvar).exp() + distance * (-logvar).exp())
 
@@ -99,14 +99,14 @@ class Gaussian:
         return (noise - output[:, : x.shape[1]].float()).square(), term / math.log(2)
 
     def ddpm(
-        self, output: Tensor, x_t: Tensor, t: Tensor, z: Tensor, clip: bool = False, temperature: float = 1
+        self, output: Tensor, x_t: Tensor, t: Tensor, z: Tensor, clip: float = 0, temperature: float = 1
     ) -> Tensor:
         """One ancestral step, with fresh noise z."""
         c = self.at(t, x_t.dim())
         _, mean, logvar = self.read(output, x_t, c, clip)
         return mean + (c.variance > 0) * (logvar / 2).exp() * z * temperature
 
-    def ddim(self, output: Tensor, x_t: Tensor, t: Tensor, z: Tensor, clip: bool = False, eta: float = 0) -> Tensor:
+    def ddim(self, output: Tensor, x_t: Tensor, t: Tensor, z: Tensor, clip: float = 0, eta: float = 0) -> Tensor:
         """One implicit step, which ignores v and, at eta = 0, z."""
         c = self.at(t, x_t.dim())
         clean, variance = self.read(output, x_t, c, clip)[0], eta**2 * c.variance

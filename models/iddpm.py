@@ -17,6 +17,7 @@ class IDDPM:
     kind = "iddpm"
     guided_channels: int | None = 3  # the original guides three of its four; None guides all
     schedule: str = "linear"
+    clip: float = 0  # not in the original: a bound on the clean estimate, without which a small model blows up
 
     @cached_property
     def process(self) -> Gaussian:
@@ -50,7 +51,7 @@ class IDDPM:
                 z = where_frames(first == step, process.add_noise(z, joining_noise, t), z)
             text, null = predict(z, process.timesteps(t), None if first is None else first > step)
             output = torch.cat([torch.lerp(null[:, :guided], text[:, :guided], guidance), text[:, guided:]], dim=1)
-            stepped = process.ddpm(output, z, t, step_noise)
+            stepped = process.ddpm(output, z, t, step_noise, self.clip)
             z = stepped if first is None else where_frames(first >= max(step, 1), stepped, z)
         return z
 

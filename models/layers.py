@@ -8,15 +8,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0) -> Tensor:
     """Fused attention over (batch, tokens, heads, d). `mask` (batch, keys) is true on the keys to attend to."""
     # Temporal attention has a batch of B * S. Ascend's kernel takes 2,048, and a CUDA grid axis 65,535.
     limit = 2048 if q.device.type == "npu" else 65535
     if len(q) > limit:
         parts = [slice(start, start + limit) for start in range(0, len(q), limit)]
-        return torch.cat([attention(q[p], k[p], v[p], None if mask is None else mask[p]) for p in parts])
+        return torch.cat([attention(q[p], k[p], v[p], None if mask is None else mask[p], dropout) for p in parts])
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None, None]).transpose(1, 2)
+    mask = None if mask is None else mask[:, None, None]
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=dropout).transpose(1, 2)
 
 
 def sinusoid(values: Tensor, width: int, sine_first: bool = False) -> Tensor:
@@ -26,6 +27,15 @@ def sinusoid(values: Tensor, width: int, sine_first: bool = False) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()] if sine_first else [angles.cos(), angles.sin()], dim=-1)
 
 
+class ScalarEmbedder(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.mlp(sinusoid(values, 256))
+
+
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """LayerNorm without weights, then a scale and shift that come from the condition."""
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
@@ -33,5 +43,6 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 
 def recompute(block: nn.Module) -> None:
     """Activation checkpointing: from now on the block keeps only its inputs, and runs again in the backward pass."""
-    options = {"use_reentrant": False, "preserve_rng_state": False}  # no block draws random numbers
+    dropout = any(getattr(module, "p", 0) or getattr(module, "dropout", 0) for module in block.modules())
+    options = {"use_reentrant": False, "preserve_rng_state": dropout}
     block.forward = functools.partial(checkpoint, block.forward, **options)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ import torch
 
 from models.checkpoint import Saved
 from models.messages import InputError, some
-from models.pretrained import Foreign, indices, read_weights
+from models.pretrained import Foreign, indices
 from models.resume import check_task
 from models.rflow import RectifiedFlow
 from models.stdit import STDiTConfig
@@ -56,8 +56,7 @@ def settings_of(found: Foreign) -> STDiTConfig:
     return STDiTConfig(**shapes | free)
 
 
-def read_dit(name: str) -> Saved:
-    found = read_weights(name)
+def read_dit(found: Saved | Foreign, name: str) -> Saved:
     if not isinstance(found, Foreign):
         check_task(found, "dit", name)
         return found

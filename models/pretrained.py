@@ -118,3 +118,11 @@ def read_weights(name: str) -> Saved | Foreign:
         file for file in (path.with_name("config.json"), path.with_name("model") / "config.json") if file.is_file()
     ]
     return Foreign(weights, read_json(configs[0]) if configs else {})
+
+
+def task_of(found: Saved | Foreign) -> str:
+    """Which trainer's model this is. Another program's keys tell."""
+    if not isinstance(found, Foreign):
+        return found["task"]
+    marks = {"x_embedder.": "dit", "z_proj.": "mar", "quant_conv.": "vae"}
+    return next((task for mark, task in marks.items() if any(mark in key for key in found.weights)), "unknown")

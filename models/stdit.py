@@ -13,7 +13,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from models.exchange import Group, gather, split, switch
-from models.layers import attention, modulate, sinusoid
+from models.layers import ScalarEmbedder, attention, modulate, sinusoid
 
 Size = tuple[int, int]  # height and width in pixels
 
@@ -54,15 +54,6 @@ class PatchEmbedder(nn.Module):
         x = F.pad(x, (0, -x.shape[4] % pw, 0, -x.shape[3] % ph, 0, -x.shape[2] % pt))
         x = rearrange(x, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", pt=pt, ph=ph, pw=pw)
         return F.linear(x, self.proj.weight.flatten(1), self.proj.bias)  # the convolution, as one matrix product
-
-
-class ScalarEmbedder(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.mlp = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
-
-    def forward(self, values: Tensor) -> Tensor:
-        return self.mlp(sinusoid(values, 256))
 
 
 class CaptionEmbedder(nn.Module):

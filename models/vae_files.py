@@ -168,7 +168,7 @@ def autoencoder_of(saved: Saved, instead: str | None) -> Autoencoder:
         vae = load_autoencoder(instead or described["source"])
     except InputError as error:
         raise error if instead else InputError(f"the model's autoencoder: {error}. --vae says where it is") from None
-    if vae.channels != saved["config"]["model"]["in_channels"]:
+    if vae.channels != saved["config"]["model"].get("in_channels", vae.channels):
         raise InputError(
             f"--vae has {vae.channels} latent channels, but the model takes {saved['config']['model']['in_channels']}"
         )

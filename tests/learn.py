@@ -64,18 +64,22 @@ def thumbnails(frames):
     return np.stack([Resize()(Image.fromarray(frame), (8, 8), False) for frame in frames]) / 255
 
 
-def real():
-    """Each caption's sample must be nearer to its own clip than to the other four, each at its nearest window.
+def nearest_errors(made, clips):
+    """The mean squared error between each sample's thumbnails and each clip's, at the clip's nearest window.
 
     A mean over all windows would not do: by it, most true windows of the cockatoo are nearer to other clips.
     """
+    length, clips = len(made[0]), [thumbnails(clip) for clip in clips]
+    windows = [np.stack([clip[start : start + length] for start in range(len(clip) - length + 1)]) for clip in clips]
+    return np.array([[np.square(thumbnails(m) - each).mean((1, 2, 3, 4)).min() for each in windows] for m in made])
+
+
+def real():
+    """Each caption's sample must be nearer to its own clip than to the other four."""
     out, began = RUNS / "real", time.perf_counter()
     assert torchrun(2, "train_dit.py", "--data", real_folder("real-clips", REAL_CAPTIONS), "--out", out).wait() == 0
     seconds, losses = round(time.perf_counter() - began), logged(out, "val_loss")
-    clips = [thumbnails(read_frames(REAL / name)) for name in REAL_CAPTIONS]
-    made = [thumbnails(clip) for clip in generate(out, REAL_CAPTIONS.values())]
-    windows = [np.stack([clip[start : start + 8] for start in range(len(clip) - 7)]) for clip in clips]
-    errors = np.array([[np.square(sample - each).mean((1, 2, 3, 4)).min() for each in windows] for sample in made])
+    errors = nearest_errors(generate(out, REAL_CAPTIONS.values()), [read_frames(REAL / name) for name in REAL_CAPTIONS])
     right = int((errors.argmin(1) == range(5)).sum())
     figures = {
         "nearest": right,
@@ -188,7 +192,46 @@ def lora():
     }
 
 
+def animated(out, firsts):
+    for index, frame in enumerate(firsts):
+        write_clip(out / f"first/{index}.png", frame[None], 10)
+    return generate(out, [], "--image", *(out / f"first/{index}.png" for index in range(len(firsts))))
+
+
+def one_object_travels(clip, colour):
+    """It keeps its colour, stays in one piece, and goes one way at half the data's speed or more."""
+    seen, places = shapes.describe(clip), [np.argwhere(frame.max(-1) > 110) for frame in clip]
+    if (
+        seen["colour"] != colour
+        or not seen["direction"]
+        or not all(len(p) and np.ptp(p, axis=0).max() < 16 for p in places)
+    ):
+        return False
+    return bool((np.diff([p.mean(0) for p in places], axis=0) @ shapes.DIRECTIONS[seen["direction"]] > 0).all())
+
+
+def mar():
+    rng, seconds = np.random.default_rng(4321), script("train_mar.py", "--out", RUNS / "mar")
+    truth = [shapes.draw(shapes.COLOURS[colour], *rest, (4, 32, 32), rng) for colour, *rest in shapes.KINDS]
+    sets = {"right": animated(RUNS / "mar", [clip[0] for clip in truth]), "true": truth}
+    sets["repeated"] = [clip[[0] * 4] for clip in truth]
+    colours = [colour for colour, *_ in shapes.KINDS]
+    score = {name: sum(map(one_object_travels, clips, colours)) for name, clips in sets.items()}
+    return score["right"] >= 28 and score["repeated"] == 0 and seconds <= 600, score | {"seconds": seconds}
+
+
+def mar_real():
+    out, clips = RUNS / "mar-real", [read_frames(REAL / name) for name in REAL_CAPTIONS]
+    script("train_mar.py", "--data", real_folder("real-clips", REAL_CAPTIONS), "--out", out, "--steps", 1500)
+    errors = nearest_errors([clip[1:] for clip in animated(out, [clip[0] for clip in clips])], clips)
+    return (right := int((errors.argmin(1) == range(5)).sum())) == 5, {
+        "nearest": right,
+        "mse": errors.round(3).tolist(),
+    }
+
+
 CHECKS = {check.__name__: check for check in (demo, real, soak, vae, vae_real, t5, image_to_video, iddpm, lora)}
+CHECKS |= {check.__name__: check for check in (mar, mar_real)}
 
 if __name__ == "__main__":
     failed = False

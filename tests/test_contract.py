@@ -26,6 +26,12 @@ TRAINERS = {
         other_model=["--preset", "small"],
         use=lambda out: ["sample.py", "--ckpt", out, "--prompt", "a card", "--steps", 2],
     ),
+    "train_mar.py": dict(
+        small=["--size", 16, "--frames", 2, "--iterations", 2],
+        buckets=None,
+        other_model=["--condition", "preceding"],
+        use=lambda out: ["sample.py", "--ckpt", out, "--image", ROOT / "tests/inputs/media/cmyk.jpg", "--steps", 4],
+    ),
     "train_vae.py": dict(
         small=["--size", 16, "--frames", 2],
         buckets=None,
@@ -372,7 +378,7 @@ def test_wandb_offline(trainer, tmp_path):
         (["--data", ROOT / ".ci"], "empty"),
         (["--size", "0"], "--size"),
         (["--size", "30x32"], "32x32"),
-        (["--frames", "500"], "--frames"),
+        (["--frames", "0"], "--frames"),
         (["--init", "absent.pt"], "absent.pt"),
         (["--init", ROOT / "LICENSE"], "LICENSE"),
         (["--device", "npu"], "torch_npu"),

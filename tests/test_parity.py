@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,13 @@ from models.autoencoder import mean_and_logvar
 from models.gaussian import Gaussian
 from models.iddpm import IDDPM
 from models.lpips import load_lpips
+from models.mar import MAR, MARConfig, from_tokens, to_tokens
 from models.open_sora import read_dit
+from models.pretrained import read_weights
 from models.rflow import RectifiedFlow, frame_mean, where_frames
 from models.stdit import STDiT3, STDiTConfig
 from models.text_to_video import predictor
+from models.uva import read_mar
 from models.vae_files import load_autoencoder
 from models.vae_loss import VAELoss, psnr, ssim
 from models.weights import build
@@ -27,7 +31,7 @@ PATHS = sorted(Path(CHOSEN or Path(__file__).with_name("cases")).glob("*.npz"))
 
 
 def load_dit(name):
-    saved = read_dit(str(name))
+    saved = read_dit(read_weights(str(name)), name)
     return build(lambda: STDiT3(STDiTConfig(**saved["config"]["model"])), saved["model"], name)
 
 
@@ -165,12 +169,47 @@ def gaussian(case):
     terms = process.losses(output.requires_grad_(), x, x_t, noise, t)
     mse, vb = (term.flatten(1).mean(1) if x_mask is None else frame_mean(term, x_mask) for term in terms)
     (mse + vb if x_mask is None else objective.loss(output, x, noise, t, x_mask)).mean().backward()
-    step = (output, x_t, t, inputs["step_noise"], config["clip"])
+    step = (output, x_t, t, inputs["step_noise"], float(config["clip"]))
     steps = {"ddpm": process.ddpm(*step, config["temperature"]), "ddim": process.ddim(*step, config["eta"])}
     return {"x_t": x_t, "model_t": process.timesteps(t), "mse": mse, "vb": vb, "grad.output": output.grad} | steps
 
 
-KINDS = {kind.__name__: kind for kind in (stdit, rflow_loss, rflow_sample, gaussian)}
+def mar_of(case, path=None):
+    """Through the loader, from a file as the GIF script writes it. Shapes cannot tell the heads."""
+    with tempfile.TemporaryDirectory() as folder:
+        if not path:
+            torch.save({"step": 1, "model": case.weights()}, path := Path(folder, "latest.pt"))
+        saved = read_mar(read_weights(str(path)), str(path), heads=1)
+    heads = {key: case.config[key] for key in ("encoder_num_heads", "decoder_num_heads")}
+    return build(lambda: MAR(replace(MARConfig(**saved["config"]["model"]), **heads)), saved["model"], path).eval()
+
+
+def mar_inputs(case):
+    return case.inputs["tokens"], case.inputs["cond"], case.inputs["mask"].flatten().nonzero()[:, 0]
+
+
+@torch.no_grad()
+def mar(case, path=None):
+    return {"z": mar_of(case, path).context(*mar_inputs(case))[:, case.inputs["rows"]]}
+
+
+def mar_loss(case):
+    model, (tokens, cond, hidden) = mar_of(case), mar_inputs(case)
+    t, noise = (case.inputs[key].flatten(0, 1)[hidden][None] for key in ("timesteps", "noise"))
+    loss = model(tokens, cond, hidden, t, noise).mean()
+    loss.backward()
+    return {"loss": loss} | gradients(model)
+
+
+def mar_sample(case):
+    inputs, patch, cond = case.inputs, case.config["patch_size"], case.inputs["cond"].transpose(1, 2)
+    process = Gaussian("cosine", respacing=case.config["num_sampling_steps"])
+    settings = (inputs["noise"].flatten(1, 2), process, int(inputs["num_iter"]), float(inputs["temperature"]))
+    tokens = mar_of(case).sample_tokens(to_tokens(cond, patch), inputs["orders"].numpy(), *settings)
+    return {"latents": from_tokens(tokens, patch, cond.shape[3]).transpose(1, 2).flatten(0, 1)}
+
+
+KINDS = {kind.__name__: kind for kind in (stdit, rflow_loss, rflow_sample, gaussian, mar, mar_loss, mar_sample)}
 KINDS |= {kind.__name__: kind for kind in (kl_vae, video_vae, lpips, vae_loss, metrics)}
 
 

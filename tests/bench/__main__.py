@@ -11,6 +11,8 @@ from tests.bench import files, scale, steps
 
 CASES = {
     "dit-train": steps.dit_train,
+    "mar-train": steps.mar_train,
+    "mar-sample": steps.mar_sample,
     "vae": steps.vae,
     "window": files.window,
     "manifest": files.manifest,

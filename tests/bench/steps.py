@@ -9,7 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from models.draws import Draws
 from models.ema import EMA
+from models.gaussian import Gaussian
 from models.kl_vae import KLAutoencoder, KLConfig
+from models.mar import MAR, MARConfig, token_indices
+from models.mar_presets import sized
 from models.ranks import rendezvous
 from models.rflow import RectifiedFlow
 from models.stdit import STDiT3, STDiTConfig
@@ -19,38 +22,75 @@ from tests.bench.measure import in_a_new_process, matmul_gflops, saved_bytes, se
 CPU = torch.device("cpu")
 
 
-def dit_step():
-    """The loss, and a whole training step, put together as in train_dit.py."""
+def training(model, loss):
+    """A whole step around `loss(ddp)`, put together as in the trainers."""
     dist.init_process_group("gloo", **rendezvous())
-    torch.manual_seed(0)
-    model = STDiT3(STDiTConfig(hidden_size=384, depth=4, num_heads=6, caption_channels=512, model_max_length=120))
     optimizer = ZeroRedundancyOptimizer(
         list(model.parameters()), torch.optim.AdamW, parameters_as_bucket_view=True, lr=1e-4, fused=True
     )
     ddp, ema = DistributedDataParallel(model, gradient_as_bucket_view=True), EMA(model, optimizer.optim, 0.99)
-    x, features, flow = torch.randn(2, 4, 8, 32, 32), [torch.randn(20, 512), torch.randn(60, 512)], RectifiedFlow()
-    x_mask = torch.arange(8) >= torch.tensor([[2], [0]])
-
-    def loss():
-        draws = Draws(0, "loss", 0, range(2), CPU)
-        t, noise, drop = flow.draw_times(draws, (27, 256, 256)), draws.normal(*x.shape[1:]), draws.uniform() < 0.1
-        conditions = (*pad_features(features), torch.full((2,), 24.0), (256, 256), x_mask, drop)
-        return flow.loss(ddp(flow.add_noise(x, noise, t, x_mask), t, *conditions), x, noise, t, x_mask).mean()
 
     def step():
-        loss().backward()
+        loss(ddp).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         ema.update(1000)
         optimizer.zero_grad()
 
-    return loss, step
+    return step
+
+
+def cost(work):
+    """Seconds differ between machines. Times the machine's matrix rate, they can be roughly compared."""
+    [time], rate = seconds(work), matmul_gflops()
+    return {"seconds": time, "matmul_gflops": rate, "cost": time * rate}
+
+
+def training_cost(model, loss):
+    return cost(training(model, loss)) | {"saved_bytes": saved_bytes(lambda: loss(model))}
+
+
+def dit_workload():
+    model = STDiT3(STDiTConfig(hidden_size=384, depth=4, num_heads=6, caption_channels=512, model_max_length=120))
+    x, features, flow = torch.randn(2, 4, 8, 32, 32), [torch.randn(20, 512), torch.randn(60, 512)], RectifiedFlow()
+    x_mask = torch.arange(8) >= torch.tensor([[2], [0]])
+
+    def loss(ddp):
+        draws = Draws(0, "loss", 0, range(2), CPU)
+        t, noise, drop = flow.draw_times(draws, (27, 256, 256)), draws.normal(*x.shape[1:]), draws.uniform() < 0.1
+        conditions = (*pad_features(features), torch.full((2,), 24.0), (256, 256), x_mask, drop)
+        return flow.loss(ddp(flow.add_noise(x, noise, t, x_mask), t, *conditions), x, noise, t, x_mask).mean()
+
+    return model, loss
 
 
 def dit_train(folder):
-    loss, step = dit_step()
-    [time], rate = seconds(step), matmul_gflops()
-    return {"seconds": time, "matmul_gflops": rate, "cost": time * rate, "saved_bytes": saved_bytes(loss)}
+    return training_cost(*dit_workload())
+
+
+def mar_model():
+    return MAR(MARConfig(**sized(192, 4, 3, 3, 256), attn_dropout=0, proj_dropout=0))
+
+
+def mar_train(folder):
+    tokens = torch.randn(2, 4, 256, 16)
+
+    def loss(ddp):
+        draws, count = Draws(0, "loss", 0, range(2), CPU), 222  # the mean number of hidden positions
+        hidden, t = token_indices(draws.permutations(256)[:, :count], 4, 256), (draws.uniform(4 * count) * 1000).long()
+        return ddp(
+            tokens, tokens[:, :1].expand_as(tokens), hidden, t.view(1, -1), draws.normal(4 * count, 16).view(1, -1, 16)
+        ).mean()
+
+    return training_cost(mar_model(), loss)
+
+
+def mar_sample(folder):
+    model, cond, draws = mar_model().eval(), torch.randn(1, 4, 256, 16), Draws(0, "sample", 0, [0], CPU)
+    process = Gaussian("cosine", respacing="25")
+    return cost(
+        lambda: model.sample_tokens(cond, draws.permutations(256), draws.normal(25, 1024, 16)[0], process, 8, 0.95)
+    )
 
 
 @torch.no_grad()
