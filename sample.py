@@ -3,6 +3,7 @@
     python sample.py --ckpt runs/shapes --prompt "a red circle moving up"
     python sample.py --ckpt runs/mine --prompt "she waves" --image photo.jpg --loop 4 --format mp4
     python sample.py --ckpt runs/mar --image photo.jpg
+    python sample.py --ckpt runs/pose --image photo.jpg --pose waving.json sitting.json
     torchrun --nproc_per_node 8 sample.py --ckpt hpcai-tech/OpenSora-STDiT-v3 --prompts prompts.txt --resolution 480p
 
 Flags without a default here take it from the model.
@@ -12,6 +13,7 @@ import argparse
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import fields
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -23,20 +25,26 @@ from data import flags, shapes
 from data.loader import to_video
 from data.media import Resize
 from data.open_sora_config import SAMPLING, parse_with_config
-from data.requests import make_requests, read_given, read_reference
+from data.people_scan import keypoints_beside
+from data.pose_map import PoseMap
+from data.requests import for_each, make_requests, read_given, read_pose_map, read_reference
 from data.resolutions import named_size
 from data.text_files import read_prompts
 from data.writer import FORMATS, ClipWriter, clip_name, clip_path, write_clip
 from models import uva
-from models.autoencoder import check_size
+from models.autoencoder import check_size, to_frames
 from models.checkpoint import Saved
 from models.devices import DTYPES, autocast, choose_device, default_precision
+from models.draws import Draws
 from models.frames_to_video import FramesToVideo
 from models.iddpm import make_objective
 from models.mar import MARConfig
 from models.mar_presets import choose_autoencoder, frame_by_frame
 from models.messages import InputError, progress, require, say, short_errors
 from models.open_sora import read_dit
+from models.pidm import read_pose
+from models.pose_diffusion import PoseDiffusion, PoseSampling
+from models.pose_unet import PoseConfig, PoseUNet
 from models.pretrained import read_weights, task_of
 from models.ranks import by_key, rendezvous
 from models.stdit import STDiT3, STDiTConfig
@@ -50,6 +58,7 @@ TASK_FLAGS = {
     "dit": "vae text_encoder prompt prompts negative_prompt aes flow camera_motion resolution frames fps "
     "reference_path mask_strategy loop condition_frame_length align guidance sp_size",
     "mar": "vae frames fps iterations temperature num_heads",
+    "pose": "pose pose_frame reference mask guidance sampler",
 }
 
 
@@ -79,12 +88,24 @@ def parse_args() -> argparse.Namespace:
     add("--fps", type=flags.rate, help="the frame rate")
 
     add = parser.add_argument_group("given frames and long clips; docs/sampling.md has examples").add_argument
-    add("--image", nargs="+", help="a picture to animate, for all prompts or for each")
+    add(
+        "--image",
+        nargs="+",
+        action="extend",
+        help="a picture to animate, or a person to draw: one for all, or one for each",
+    )
     add("--reference-path", nargs="+", help="pictures or clips, separated by ';', for all prompts or for each")
     add("--mask-strategy", nargs="+", help="what to do with them: loop,reference,source,target,length,edit;...")
     add("--loop", type=flags.positive, help="clips to join, each of which continues the last")
     add("--condition-frame-length", type=flags.positive, help="the latent frames that two loops share")
     add("--align", type=flags.positive, help="starts are rounded to multiples of this (default: a chunk)")
+
+    add = parser.add_argument_group("poses").add_argument
+    add("--pose", type=Path, nargs="+", action="extend", help="keypoint files; a picture is drawn for each")
+    add("--pose-frame", help="HxW that the keypoints refer to, or deepfashion (default: their own photo, or --image)")
+    add("--reference", type=Path, help="a photo to edit: within --mask, it gets the looks of --image")
+    add("--mask", type=Path, help="a picture that is white where the reference is to be redrawn")
+    add("--sampler", choices=("ddim", "ddpm"), help="ddpm takes 1,000 steps unless --steps says otherwise")
 
     add = parser.add_argument_group("sampler and device").add_argument
     add("--seed", type=flags.count, default=0, help="with a prompt's position, decides its noise")
@@ -207,6 +228,42 @@ def frames_to_video(args: argparse.Namespace, saved: Saved, device: torch.device
             write_clip(clip_path(args.out, name, len(clip), args.format), clip, sampling["fps"])
 
 
+def new_poses(args: argparse.Namespace, saved: Saved, device: torch.device) -> None:
+    if bool(args.reference) != bool(args.mask):
+        raise InputError("editing needs both --reference and --mask")
+    poses = args.pose or [path for path in [args.reference and keypoints_beside(args.reference)] if path]
+    if not args.image or not poses:
+        raise InputError("this model draws a person in a pose: give --image PHOTO and --pose KEYPOINTS")
+    config, photos = saved["config"], [Path(name) for name in for_each(args.image, len(poses), "--image")]
+    settings = config["sampling"] | ({"steps": 1000} if args.sampler == "ddpm" else {}) | given_flags(args)
+    sampling, size = (
+        PoseSampling(**{field.name: settings[field.name] for field in fields(PoseSampling)}),
+        settings["size"],
+    )
+    pose_map = PoseMap(**config["pose_map"])
+    maps = [
+        read_pose_map(pose, args.pose_frame, args.reference or photo, size, pose_map)
+        for pose, photo in zip(poses, photos, strict=True)
+    ]
+
+    def pictures(paths: list[Path]) -> torch.Tensor:
+        return to_video(torch.cat([read_given(path, size, 1, Resize(stretch=True))[:, :, 0] for path in paths]), device)
+
+    edit = (
+        (pictures([args.reference]), (pictures([args.mask]).mean(1, keepdim=True) > 0).float()) if args.mask else None
+    )
+    model = build(lambda: PoseUNet(PoseConfig(**config["model"])), saved["model"], args.ckpt).to(device).eval()
+    objective = PoseDiffusion(config["prediction"])
+    for positions in batches(len(poses), args.batch_size, dist.get_rank(), dist.get_world_size()):
+        source, pose = pictures([photos[p] for p in positions]), torch.stack([maps[p] for p in positions]).to(device)
+        with autocast(device, args.precision):
+            drawn = objective.sample(
+                model, source, pose, sampling, Draws(args.seed, "sample", 0, positions, device), edit
+            )
+        for position, frames in zip(positions, to_frames(drawn[:, :, None]), strict=True):
+            write_clip(clip_path(args.out, clip_name(position, poses[position].stem), 1, args.format), frames, 1)
+
+
 def main(args: argparse.Namespace) -> None:
     # Ranks share out the work and meet only at the end, so gloo serves on any device.
     device = choose_device(args.device)
@@ -226,8 +283,10 @@ def main(args: argparse.Namespace) -> None:
         raise InputError(f"--{unused[0].replace('_', '-')} has no meaning for a model of train_{task}.py")
     if task == "dit":
         text_to_video(args, read_dit(found, args.ckpt), device)
-    else:
+    elif task == "mar":
         frames_to_video(args, uva.read_mar(found, args.ckpt, args.num_heads), device)
+    else:
+        new_poses(args, read_pose(found, args.ckpt), device)
     dist.barrier()
     say(f"the samples are in {args.out}")
 

@@ -58,7 +58,7 @@ MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may 
 # fmt: off
 TINY: dict[str, Any] = dict(
     model=dict(stride=8, channels=12, width=64), adam=dict(betas=(0.9, 0.99)),
-    flags=dict(size=(32, 32), frames=8, steps=5000, batch_size=8, lr=2e-3, warmup_steps=100, workers=0,
+    flags=dict(size=(32, 32), frames=8, steps=4000, batch_size=8, lr=2e-3, warmup_steps=100, workers=0,
                pixel_loss="l2"),
 )
 SMALL: dict[str, Any] = TINY | dict(

@@ -56,6 +56,18 @@ def mismatch(stated: tuple[Any, ...], found: Probe) -> str:
     return "mismatch: the manifest says " + ", ".join(wrong) if wrong else ""
 
 
+def report_problem(out: Path, path: str, reason: str) -> None:
+    """Name a file once, whichever rank or worker meets it first. The report lists these too."""
+    note = out / "problems" / hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    note.parent.mkdir(exist_ok=True)
+    try:
+        with note.open("x") as file:
+            file.write(json.dumps({"path": path, "reason": reason}) + "\n")
+    except FileExistsError:
+        return
+    print(printable(f"\n{path}: {reason}"), flush=True)
+
+
 @functools.lru_cache(maxsize=256)
 def late_probe(path: Path) -> Probe:
     return probe(path)
@@ -105,17 +117,6 @@ class Clips:
         state = record["probe"]["stamp"] if "probe" in record else stamp(locate(Path(record["path"])))
         return f"{record['path']!a} {state} {self.source.stride} {self.source.resize} {self.source.first_frames}"
 
-    def report(self, path: str, reason: str) -> None:
-        """Name a file once, whichever rank or worker meets it first. The report lists these too."""
-        note = self.out / "problems" / hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
-        note.parent.mkdir(exist_ok=True)
-        try:
-            with note.open("x") as file:
-                file.write(json.dumps({"path": path, "reason": reason}) + "\n")
-        except FileExistsError:
-            return
-        print(printable(f"\n{path}: {reason}"), flush=True)
-
     def window(self, row: int, shape: Shape, start: float) -> dict[str, Any]:
         """The sample that begins at `start` in [0, 1). A file that fails is reported, and UnreadableError raised."""
         record, stride, (frames, height, width) = self.record(row), self.source.stride, shape
@@ -125,7 +126,7 @@ class Clips:
             if wrong := mismatch((record["frames"], record["height"], record["width"]), known):
                 if 1 < frames > stride.usable(known.frames, known.fps):
                     raise UnreadableError(path, wrong)
-                self.report(record["path"], wrong)
+                report_problem(self.out, record["path"], wrong)
             numbers = stride.window(known, frames, 0 if self.source.first_frames else start)
             if (row, height, width) not in self.kept and 3 * known.frames * height * width <= self.memory:
                 whole = read_window(path, known, range(known.frames), (height, width), self.source.resize)
@@ -135,7 +136,7 @@ class Clips:
             else:
                 pixels = read_window(path, known, numbers, (height, width), self.source.resize)
         except UnreadableError as error:
-            self.report(record["path"], f"{error.reason}; going on without it")
+            report_problem(self.out, record["path"], f"{error.reason}; going on without it")
             raise
         fps = STILL_FPS if frames == 1 else stride.rate(known.fps)
         return {

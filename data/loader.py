@@ -51,7 +51,10 @@ def load_batch(dataset: Dataset, order: Order) -> Batch:
             )
             shape = tuple(batch["video"].shape[2:]) if "video" in batch else attempt.shape  # a user's items set theirs
             order = replace(order, rows=attempt.rows, shape=shape, positions=positions)
-            return {"fps": torch.tensor([sample["fps"] for sample in samples])} | batch | {"order": order}
+            rates = {
+                "fps": torch.tensor([samples[0].get("fps", 0)] * len(positions))
+            }  # a user's collate_fn may drop it
+            return rates | batch | {"order": order}
     raise InputError("no file could be read in 1,000 batches: check that the data is still where it was")
 
 

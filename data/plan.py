@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from data.buckets import NEVER, Shape, chances, reachable
-from data.clips import Source
 from data.loader import Dataset
 from data.sampler import Epoch
 from models.messages import InputError
@@ -18,8 +17,8 @@ NAMED = 20  # files that the plan names; data.jsonl has all
 class Tally:
     """Counts a source's lines of data.jsonl as they are written."""
 
-    def __init__(self, source: Source) -> None:
-        self.source, self.used, self.skipped, self.uncaptioned = source, 0, 0, 0
+    def __init__(self, path: Path | None, captioned: bool = True) -> None:
+        self.path, self.captioned, self.used, self.skipped, self.uncaptioned = path, captioned, 0, 0, 0
         self.kinds = Counter[str]()
         self.named: list[str] = []
         self.example: dict[str, str] = {}
@@ -27,7 +26,7 @@ class Tally:
     def add(self, record: dict[str, Any]) -> None:
         used = record["status"] == "used"
         self.used, self.skipped = self.used + used, self.skipped + (not used)
-        self.uncaptioned += used and not record["caption"]
+        self.uncaptioned += used and self.captioned and not record["caption"]
         if record["reason"]:
             kind = f"{record['status']}, {re.split('[:;]', record['reason'])[0]}"
             self.kinds[kind] += 1
@@ -37,17 +36,17 @@ class Tally:
 
     def __str__(self) -> str:
         bare = f" ({self.uncaptioned:,} without a caption)" * bool(self.uncaptioned)
-        lines = [f"{self.source.path}: {self.used:,} files used{bare}, {self.skipped:,} skipped", *self.named]
+        lines = [f"{self.path}: {self.used:,} files used{bare}, {self.skipped:,} skipped", *self.named]
         if self.kinds.total() > len(self.named):
             lines += [f"  {count:,} in all {kind}" for kind, count in self.kinds.most_common(NAMED)]
         return "\n".join(lines)
 
     def nothing_left(self, out: Path) -> str:
         if not self.skipped:
-            return f"{self.source.path} is empty of clips and stills: it needs files such as .mp4, .gif, .png or .jpg"
+            return f"{self.path} is empty of clips and stills: it needs files such as .mp4, .gif, .png or .jpg"
         reason = self.example[self.kinds.most_common(1)[0][0]]
         hint = "; paths are relative to the manifest, or to --root" * (reason == "no such file")
-        return f"nothing in {self.source.path} can be used. Mostly: {reason}{hint}. {out / 'data.jsonl'} has each file"
+        return f"nothing in {self.path} can be used. Mostly: {reason}{hint}. {out / 'data.jsonl'} has each file"
 
 
 def describe_batch(dataset: Dataset, batches: int) -> str:
@@ -61,12 +60,12 @@ def describe_plan(train: Dataset, val: Dataset, seed: int, ranks: int, accumulat
     lines = []
     for bucket, chance in chances(train.sizes, train.buckets):
         if (clips := chance.sum()) > NEVER:
-            kind = "stills" if bucket.frames == 1 else f"clips of {bucket.frames} frames"
+            kind = getattr(train, "noun", "stills") if bucket.frames == 1 else f"clips of {bucket.frames} frames"
             amount = f"{clips:,.0f}" if abs(clips - round(clips)) < 1e-6 else f"about {clips:,.1f}"
             lines.append(f"  bucket {bucket.resolution}: {amount} {kind}, batch size {bucket.batch_size}")
     steps = max(1, len(Epoch(train.sizes, train.buckets, seed, 0)) // (ranks * accumulate))
     batch = describe_batch(train, ranks * accumulate)
-    held = "on training files" if val is train else f"on {len(val.sizes):,} held-out clips"
+    held = "on training files" if val.sizes is train.sizes else f"on {len(val.sizes):,} held-out samples"
     lines.append(f"global batch {batch} ({ranks} rank(s), {accumulate} batch(es) each), {steps:,} steps per epoch")
     return "\n".join([*lines, f"validation {held}"])
 

@@ -123,7 +123,7 @@ def list_source(
     source: Source, out: Path, file: BinaryIO, earlier: dict[str, Record], thorough: bool
 ) -> tuple[Clips, np.ndarray, Tally]:
     """Append a source's lines to the file. Returns its usable rows, and a hash of each one's name."""
-    tally, digest = Tally(source), hashlib.sha256(f"{buckets_key(source.buckets)} {source.stride}".encode())
+    tally, digest = Tally(source.path), hashlib.sha256(f"{buckets_key(source.buckets)} {source.stride}".encode())
     table, rates, frames, pixels = bytearray(), Counter[float](), 0, 0
     offset = file.tell()
     for row, record, size in records(source, earlier, thorough):

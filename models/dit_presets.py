@@ -18,7 +18,7 @@ TINY: dict[str, Any] = dict(
                frame_embedding=True),
     vae=dict(source="patch"), text=dict(source="words", normalize=True),
     rflow=dict(use_timestep_transform=False, shift=4.0), iddpm=dict(guided_channels=None, schedule="cosine", clip=4.0),
-    sampling=dict(steps=20, guidance=4.0), adam=dict(betas=(0.9, 0.99), eps=1e-8),
+    sampling=dict(steps=20, guidance=3.0), adam=dict(betas=(0.9, 0.99), eps=1e-8),
     frozen=["fps_embedder"],  # with few clips, the frame rate would give a clip away and the caption go unread
     flags=dict(size=(32, 32), frames=8, steps=3600, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
 )

@@ -38,10 +38,17 @@ def schedule_betas(schedule: str, steps: int) -> np.ndarray:
 
 
 def kept_timesteps(respacing: str, steps: int) -> list[int]:
-    """All for "", N from first to last for "N", and every s-th from 0 for "ddimN"."""
-    count = int(respacing.removeprefix("ddim") or steps)
-    if not 2 <= count <= steps:
-        raise InputError(f"Gaussian diffusion samples in 2 to {steps} --steps, not {count}")
+    """All for "", N from first to last for "N", and every s-th from 0 for "ddimN".
+
+    "evenN" equals "ddimN" where N divides the steps, and unlike it takes any N.
+    """
+    count = int(respacing.removeprefix("ddim").removeprefix("even") or steps)
+    if count == 1:
+        return [steps - 1]
+    if not 0 < count <= steps:
+        raise InputError(f"Gaussian diffusion samples in 1 to {steps} --steps, not {count}")
+    if respacing.startswith("even"):
+        return [index * steps // count for index in range(count)]
     if not respacing.startswith("ddim"):  # by repeated addition: a product would round some halves the other way
         return [round(k) for k in itertools.accumulate([0.0] + [(steps - 1) / (count - 1)] * (count - 1))]
     stride = math.ceil(steps / count)
@@ -58,7 +65,7 @@ class Gaussian:
         beta = 1 - a / p
         variance = beta * (1 - p) / (1 - a)
         means = beta * p**0.5 / (1 - a), (1 - p) * (1 - beta) ** 0.5 / (1 - a)
-        logs = np.log(np.append(variance[1], variance[1:])), np.log(beta)
+        logs = np.log(np.append(variance[1] if len(kept) > 1 else beta, variance[1:])), np.log(beta)
         self.table = torch.from_numpy(
             np.stack([a**0.5, (1 - a) ** 0.5, p**0.5, 1 - p, *means, variance, *logs, kept])
         ).float()

@@ -124,5 +124,5 @@ def task_of(found: Saved | Foreign) -> str:
     """Which trainer's model this is. Another program's keys tell."""
     if not isinstance(found, Foreign):
         return found["task"]
-    marks = {"x_embedder.": "dit", "z_proj.": "mar", "quant_conv.": "vae"}
+    marks = {"x_embedder.": "dit", "z_proj.": "mar", "middle_block.": "pose", "quant_conv.": "vae"}
     return next((task for mark, task in marks.items() if any(mark in key for key in found.weights)), "unknown")

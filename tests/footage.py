@@ -1,10 +1,13 @@
 """Makes test files. Frame k of a clip is "the card": red, green and blue quadrants, and a grey of 16 + 8k."""
 
+import json
 from fractions import Fraction
 
 import av
 import numpy as np
+from PIL import Image
 
+from data import figures
 from data.writer import write_clip
 
 RED, GREEN, BLUE = (200, 40, 40), (40, 180, 60), (40, 60, 200)
@@ -48,4 +51,22 @@ def gif_folder(folder, clips=7, stills=0, frames=6):
         pixels = np.stack([np.roll(card(k), 5 * index + 2 * k, 1) for k in range(frames if index < clips else 1)])
         write_clip(folder / f"clip{index}x.{'gif' if index < clips else 'png'}", pixels, 10)
         (folder / f"clip{index}x.txt").write_text("card " * (index % 3) + f"number {index}")
+    return folder
+
+
+def write_person(path, colours, pose, size):
+    """A photo, and OpenPose's JSON beside it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(figures.draw(colours, pose, size)).save(path, quality=95)
+    points = [value for x, y in pose * size[::-1] for value in (x, y, 1)]
+    path.with_suffix(".json").write_text(json.dumps({"people": [{"pose_keypoints_2d": points}]}))
+
+
+def people_folder(folder, people=4):
+    """Three photos of 64x48 for each person."""
+    rng = np.random.default_rng(0)
+    for person in range(people):
+        colours = rng.uniform(90, 255, (2, 3))
+        for index in range(3):
+            write_person(folder / f"{person}/{index}.jpg", colours, figures.random_pose(rng), (64, 48))
     return folder

@@ -13,11 +13,11 @@ import time
 import numpy as np
 from PIL import Image
 
-from data import shapes
+from data import figures, shapes
 from data.media import Resize, read_frames
 from data.writer import write_clip
 from models.checkpoint import read_model, read_shards
-from tests.footage import gif_folder
+from tests.footage import write_person
 from tests.launch import REAL, ROOT, Job, logged, run, torchrun
 from tests.test_contract import TRAINERS, Trainer, assert_same_run
 
@@ -94,9 +94,9 @@ def soak():
     """30 SIGKILLs at random moments, to one rank or to both, in a run that saves at every other step."""
     rng, folder = random.Random(0), RUNS / "soak"
     shutil.rmtree(folder, ignore_errors=True)
-    clips, cut_saves = gif_folder(folder / "clips", clips=9, stills=4), 0
+    cut_saves = 0
     for name in TRAINERS:
-        trainer, out = Trainer(name, clips), folder / name / "killed"
+        trainer, out = Trainer(name, folder / name / "data"), folder / name / "killed"
         flags = [*trainer.hard_flags(folder), "--steps", 150, "--save-every", 2]
         for _ in range(30):
             job = Job(*trainer.command(out, *flags), ranks=2)
@@ -230,8 +230,33 @@ def mar_real():
     }
 
 
+def pose():
+    """Unseen figures in unseen poses; and, as a control, each drawn from another figure's photo."""
+    out, seconds = RUNS / "pose", script("train_pose.py", "--out", RUNS / "pose")
+    people = [figures.random_figure(np.random.default_rng([4321, index])) for index in range(32)]
+    for index, (colours, poses) in enumerate(people):
+        for name, joints in zip(("source", "target"), poses, strict=True):
+            write_person(out / f"{name}/{index}.png", colours, joints, (32, 32))
+    photos, targets = ([out / pattern.format(i) for i in range(32)] for pattern in ("source/{}.png", "target/{}.json"))
+    sets = {
+        "copied": [read_frames(photo) for photo in photos],
+        "another's": generate(out, [], "--image", *photos[1:], photos[0], "--pose", *targets),
+        "right": generate(out, [], "--image", *photos, "--pose", *targets),
+    }
+    score = {
+        name: sum(
+            figures.is_right(frames[0], colours, poses[1])
+            for frames, (colours, poses) in zip(made, people, strict=True)
+        )
+        for name, made in sets.items()
+    }
+    return score["right"] >= 26 and max(score["copied"], score["another's"]) < 8 and seconds <= 600, score | {
+        "seconds": seconds
+    }
+
+
 CHECKS = {check.__name__: check for check in (demo, real, soak, vae, vae_real, t5, image_to_video, iddpm, lora)}
-CHECKS |= {check.__name__: check for check in (mar, mar_real)}
+CHECKS |= {check.__name__: check for check in (mar, mar_real, pose)}
 
 if __name__ == "__main__":
     failed = False

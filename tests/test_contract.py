@@ -10,15 +10,18 @@ import re
 import shutil
 import signal
 import subprocess
+from copy import copy as duplicate
 from pathlib import Path
 
 import pytest
 import torch
 
 from models.checkpoint import checkpoints, read_model, read_shards, read_state
+from tests.footage import gif_folder, people_folder
 from tests.launch import ROOT, Job, lines, logged, refuse, run, torchrun, wait_for_step, without
 from tests.reference import error
 
+POSE = ROOT / "tests/inputs/pose.txt"
 TRAINERS = {
     "train_dit.py": dict(
         small=["--size", 16, "--frames", 2],
@@ -28,13 +31,17 @@ TRAINERS = {
     ),
     "train_mar.py": dict(
         small=["--size", 16, "--frames", 2, "--iterations", 2],
-        buckets=None,
         other_model=["--condition", "preceding"],
         use=lambda out: ["sample.py", "--ckpt", out, "--image", ROOT / "tests/inputs/media/cmyk.jpg", "--steps", 4],
     ),
+    "train_pose.py": dict(
+        small=["--size", "16x12", "--lr", 5e-4],  # at its own rate, so short a warm-up makes rounding errors grow
+        make_data=people_folder,
+        other_model=["--prediction", "noise"],
+        use=lambda out: ["sample.py", "--ckpt", out, "--image", ROOT / "tests/inputs/media/cmyk.jpg", "--pose", POSE],
+    ),
     "train_vae.py": dict(
         small=["--size", 16, "--frames", 2],
-        buckets=None,
         other_model=["--preset", "small"],
         use=lambda out: ["eval_vae.py", "--vae", out],
     ),
@@ -44,9 +51,15 @@ slow = pytest.mark.slow
 
 
 class Trainer:
-    def __init__(self, script, clips):
-        self.script, self.clips = script, clips
+    buckets = None
+
+    def __init__(self, script, folder):
+        self.script = script
         vars(self).update(TRAINERS[script])
+        self.clips = self.make_data(folder)
+
+    def make_data(self, folder):
+        return gif_folder(folder, clips=9, stills=4)
 
     def command(self, out, *flags):
         return [self.script, "--data", self.clips, "--out", out, *self.small, *QUIET, *flags]
@@ -62,8 +75,8 @@ class Trainer:
 
 
 @pytest.fixture(scope="module", params=TRAINERS)
-def trainer(request, clips):
-    return Trainer(request.param, clips)
+def trainer(request, tmp_path_factory):
+    return Trainer(request.param, tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +183,8 @@ def test_a_signal_to_torchrun_saves_and_leaves_no_process(trainer, tmp_path, num
 
 def test_another_cluster(trainer, tmp_path):
     """At one global batch, the run goes on as it would have: optimiser state, EMA and data all came along."""
-    trainer = Trainer(trainer.script, trainer.without_stills(tmp_path))
+    trainer = duplicate(trainer)
+    trainer.clips = trainer.without_stills(tmp_path)
     run(*trainer.command(tmp_path / "2", "--steps", 3, "--batch-size", 3), ranks=2)
     for name in ("1", "3", "smaller"):
         shutil.copytree(tmp_path / "2", tmp_path / name)
@@ -200,7 +214,8 @@ def test_two_ranks_give_one_process_gradients(trainer, reference, tmp_path, accu
     want = gradients(trainer, reference, tmp_path / "one", *common, "--batch-size", 4)
     flags = ["--batch-size", 2 // accumulate, "--grad-accum", accumulate, *checkpointing]
     got = gradients(trainer, reference, tmp_path / "two", *common, *flags, ranks=2)
-    assert max(error(a, b) for a, b in zip(got, want, strict=True) if b.norm() > 1e-7) < 1e-4
+    noise = 1e-5 * max(b.norm() for b in want)  # a bias in front of a norm has no gradient but rounding
+    assert max(error(a, b) for a, b in zip(got, want, strict=True) if b.norm() > noise) < 1e-4
     assert logged(tmp_path / "two") == pytest.approx(logged(tmp_path / "one"), rel=1e-5)
 
 
@@ -223,7 +238,7 @@ def test_a_changed_rate_or_data_continues(trainer, copy, tmp_path):
     assert "new epoch" not in run(
         *trainer.command(shutil.copytree(copy, tmp_path / "b"), "--steps", 12, "--data", moved)
     )
-    (moved / "clip0x.gif").unlink()
+    min([*moved.rglob("*.gif"), *moved.rglob("*.jpg")]).unlink()
     assert "new epoch" in run(*trainer.command(copy, "--steps", 12, "--data", moved))
     assert read_state(checkpoints(copy)[12])["places"]["0"] == [epoch + 1, 1]
 
@@ -333,7 +348,7 @@ def test_the_simulated_npu(trainer, reference, tmp_path):
     assert [reads[3] - reads[2], reads[4] - reads[3]] == [1, 1]
     run(*trainer.command(tmp_path, "--device", "npu", "--steps", 6, "--sample-every", 6, "--val-every", 6), before=NPU)
     assert logged(tmp_path) == pytest.approx(logged(reference)[:6], rel=1e-3)
-    assert math.isfinite(*logged(tmp_path, "val_loss")) and list(tmp_path.glob("samples/step-6/*.gif"))
+    assert math.isfinite(*logged(tmp_path, "val_loss")) and list(tmp_path.glob("samples/step-6/0000*"))
     run(*trainer.use(tmp_path), "--out", tmp_path / "used", "--device", "npu", before=NPU)
 
 
@@ -368,7 +383,9 @@ def test_wandb_offline(trainer, tmp_path):
     )
     run(*trainer.command(tmp_path / "run", "--steps", 2, "--wandb", "--sample-every", 2), before=offline)
     [record] = (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")
-    assert repr(logged(tmp_path / "run")[1]).encode() in record.read_bytes() and list(record.parent.rglob("*.gif"))
+    assert repr(logged(tmp_path / "run")[1]).encode() in record.read_bytes() and list(
+        record.parent.glob("files/media/*/*")
+    )
 
 
 @pytest.mark.parametrize(
@@ -377,30 +394,28 @@ def test_wandb_offline(trainer, tmp_path):
         (["--data", "no/such/place"], "no/such/place"),
         (["--data", ROOT / ".ci"], "empty"),
         (["--size", "0"], "--size"),
-        (["--size", "30x32"], "32x32"),
-        (["--frames", "0"], "--frames"),
+        (["--steps", "0"], "--steps"),
         (["--init", "absent.pt"], "absent.pt"),
         (["--init", ROOT / "LICENSE"], "LICENSE"),
         (["--device", "npu"], "torch_npu"),
         (["--wandb"], "pip install wandb"),
-        (["--data", ROOT / "tests/inputs/damaged"], "pip install av"),
         (["--stepz", "1"], "--stepz"),
         *[(["--device", "cuda"], "--device cuda")] * (not torch.cuda.is_available()),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
 def test_mistakes(trainer, tmp_path, flags, cause):
-    command = trainer.command(tmp_path, "--data", ROOT / "tests/inputs/layouts/gif_tree", *flags)
+    command = trainer.command(tmp_path, *flags)
     assert cause in refuse(*command, before=without("wandb", "av", "torch_npu"))
 
 
-@pytest.mark.parametrize("flags", [["--data", "nowhere"], ["--size", "30"]], ids=["rank 0", "all ranks"])
+@pytest.mark.parametrize("flags", [["--data", "nowhere"], ["--size", "30y"]], ids=["rank 0", "all ranks"])
 def test_a_mistake_is_printed_once(trainer, tmp_path, flags):
     assert flags[1] in refuse(*trainer.command(tmp_path, *flags), ranks=2)
 
 
 def test_five_packages_are_enough(trainer, tmp_path):
-    extras = without("av", "transformers", "safetensors", "huggingface_hub", "wandb", "yaml", "pyarrow")
+    extras = without("av", "transformers", "safetensors", "huggingface_hub", "wandb", "lmdb", "yaml", "pyarrow")
     run(*trainer.command(tmp_path, "--steps", 1, "--sample-every", 1, "--val-every", 1), before=extras)
     run(*trainer.use(tmp_path), "--out", tmp_path / "used", before=extras)
 

@@ -15,7 +15,7 @@ from data.report import write_report
 from models.checkpoint import read_checkpoint
 from models.rflow import RectifiedFlow
 from tests.footage import gif_folder
-from tests.launch import lines, logged, refuse, run, without
+from tests.launch import INPUTS, lines, logged, refuse, run, without
 
 
 def test_the_run_folder(trained):
@@ -106,3 +106,9 @@ def test_sampling_times_are_sound_at_every_length(shape):
     times = RectifiedFlow().sampling_times(30, shape)
     assert times[0] == pytest.approx(1000) and times[-1] == 0 and np.all(np.diff(times) < 0)
     assert shape[0] != 51 or times[15] == pytest.approx(707.49, abs=0.01)
+
+
+@pytest.mark.parametrize("script", ["train_dit.py", "train_mar.py", "train_vae.py"])
+def test_an_impossible_size_and_a_missing_extra(script, tmp_path):
+    assert "32x32" in refuse(script, "--out", tmp_path, "--size", "30x32", "--frames", 1)
+    assert "pip install av" in refuse(script, "--out", tmp_path, "--data", INPUTS / "damaged", before=without("av"))

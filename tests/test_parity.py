@@ -6,16 +6,22 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from data.keypoints import read_keypoints
+from data.pose_map import PoseMap
 from models.autoencoder import mean_and_logvar
 from models.gaussian import Gaussian
 from models.iddpm import IDDPM
 from models.lpips import load_lpips
 from models.mar import MAR, MARConfig, from_tokens, to_tokens
 from models.open_sora import read_dit
+from models.pidm import read_pose
+from models.pose_diffusion import PoseDiffusion, PoseSampling
+from models.pose_unet import PoseConfig, PoseUNet
 from models.pretrained import read_weights
 from models.rflow import RectifiedFlow, frame_mean, where_frames
 from models.stdit import STDiT3, STDiTConfig
@@ -209,8 +215,51 @@ def mar_sample(case):
     return {"latents": from_tokens(tokens, patch, cond.shape[3]).transpose(1, 2).flatten(0, 1)}
 
 
+def pose_of(case):
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save({"ema": case.weights(), "model": {}}, path := Path(folder, "last.pt"))
+        saved = read_pose(read_weights(str(path)), path)
+    return build(lambda: PoseUNet(PoseConfig(**saved["config"]["model"])), saved["model"], path).eval()
+
+
+def pose_output(model, x, inputs):
+    return model(x, inputs["pose"], inputs["t"], inputs["source"] * inputs["keep"].view(-1, 1, 1, 1))
+
+
+@torch.no_grad()
+def pose_unet(case):
+    return {"out": pose_output(pose_of(case), case.inputs["x"], case.inputs)}
+
+
+def pose_loss(case):
+    model, objective, (x, noise, t) = pose_of(case), PoseDiffusion(), (case.inputs[k] for k in ("target", "noise", "t"))
+    x_t = objective.process.add_noise(x, noise, t)
+    mse, vb = objective.losses(pose_output(model, x_t, case.inputs), x, x_t, noise, t)
+    (mse + vb).mean().backward()
+    return {"mse": mse, "vb": vb, "loss": (mse + vb).mean()} | gradients(model)
+
+
+def pose_sample(case):
+    inputs, sampling = case.inputs, PoseSampling("ddim", case.config["steps"], case.config["guidance"])
+    arguments = (pose_of(case), inputs["source"], inputs["pose"], sampling)
+    sample, edited = (
+        PoseDiffusion().sample(*arguments, Given([inputs["noise"], *inputs["reference_noise"]]), edit)
+        for edit in (None, (inputs["reference"], inputs["mask"].float()))
+    )
+    return {"sample": sample, "edited": edited, "edited_kept": edited * (1 - inputs["mask"].float())}
+
+
+def pose_map(case):
+    with tempfile.TemporaryDirectory() as folder:
+        np.savetxt(path := Path(folder, "pose.txt"), case.inputs["keypoints"].numpy())
+        joints = read_keypoints(path, None) * case.inputs["scaled_size"].numpy()[::-1] - case.inputs["crop"].numpy()
+    found = torch.from_numpy(PoseMap()(joints, (case.config["height"], case.config["width"]))) / 255
+    return {"colour": found[:3], "distance": found[3:]}
+
+
 KINDS = {kind.__name__: kind for kind in (stdit, rflow_loss, rflow_sample, gaussian, mar, mar_loss, mar_sample)}
 KINDS |= {kind.__name__: kind for kind in (kl_vae, video_vae, lpips, vae_loss, metrics)}
+KINDS |= {kind.__name__: kind for kind in (pose_unet, pose_loss, pose_sample, pose_map)}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ CASES = {
     "dit-train": steps.dit_train,
     "mar-train": steps.mar_train,
     "mar-sample": steps.mar_sample,
+    "pose-train": steps.pose_train,
+    "pose-sample": steps.pose_sample,
     "vae": steps.vae,
     "window": files.window,
     "manifest": files.manifest,

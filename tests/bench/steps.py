@@ -13,6 +13,8 @@ from models.gaussian import Gaussian
 from models.kl_vae import KLAutoencoder, KLConfig
 from models.mar import MAR, MARConfig, token_indices
 from models.mar_presets import sized
+from models.pose_diffusion import PoseDiffusion, PoseSampling
+from models.pose_unet import PoseConfig, PoseUNet
 from models.ranks import rendezvous
 from models.rflow import RectifiedFlow
 from models.stdit import STDiT3, STDiTConfig
@@ -91,6 +93,31 @@ def mar_sample(folder):
     return cost(
         lambda: model.sample_tokens(cond, draws.permutations(256), draws.normal(25, 1024, 16)[0], process, 8, 0.95)
     )
+
+
+def pose_workload():
+    """The model, sources and poses, in the layout that train_pose.py uses on a CPU."""
+    model = PoseUNet(PoseConfig(model_channels=32, embed_channels=128, attention_levels=(1, 2, 3), dropout=0))
+    return model, *(
+        torch.rand(2, channels, 64, 64).contiguous(memory_format=torch.channels_last) for channels in (3, 20)
+    )
+
+
+def pose_train(folder):
+    (model, source, pose), objective = pose_workload(), PoseDiffusion()
+
+    def loss(ddp):
+        draws, x = Draws(0, "loss", 0, range(2), CPU), source.flip(0)
+        t, noise = (draws.uniform() * 1000).long(), draws.normal(3, 64, 64)
+        x_t = objective.process.add_noise(x, noise, t)
+        return sum(objective.losses(ddp(x_t, pose, t, source), x, x_t, noise, t)).mean()
+
+    return training_cost(model, loss)
+
+
+def pose_sample(folder):
+    (model, source, pose), draws = pose_workload(), Draws(0, "sample", 0, range(2), CPU)
+    return cost(lambda: PoseDiffusion().sample(model.eval(), source, pose, PoseSampling(steps=5), draws))
 
 
 @torch.no_grad()

@@ -1,0 +1,163 @@
+"""Finding the pairs in DeepFashion's layout, or in a folder for each person. data.jsonl gets a line for each photo."""
+
+import csv
+import hashlib
+import json
+import os
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data.buckets import Size, one_size
+from data.figures import Figures
+from data.keypoints import SUFFIXES, read_keypoints
+from data.manifest import Row, locate
+from data.media import blaming
+from data.people import People, Photo, open_photo
+from data.pictures import STILL_SUFFIXES
+from data.plan import Tally
+from data.pose_map import PoseMap
+from data.probe import UnreadableError
+from data.scan import HOLD_OUT_FROM, plain_record
+from data.tables import lines_of, split
+from models.messages import InputError, progress, say
+
+Pairs = list[list[str]]  # a target's name, and then those of its possible sources
+
+
+def keypoints_beside(photo: Path) -> Path | None:
+    return next((path for suffix in SUFFIXES if (path := locate(photo.with_name(photo.stem + suffix))).is_file()), None)
+
+
+def listed_pairs(path: Path) -> Pairs:
+    """Lines of `target,source[,source...]`. One that names no picture is a title or a header."""
+    lines = [line for line in lines_of(path) if re.search(r"\.\w{3,4}\b", line)]
+    separator = max(",;\t", key=lambda character: sum(character in line for line in lines))
+    try:
+        rows = [
+            [cell.strip().replace("\\", "/") for cell in cells if cell.strip()] for cells in split(lines, separator)
+        ]
+    except csv.Error as error:
+        raise InputError(f"{path}: {error}. Each line must be target,source") from None
+    return [row for row in rows if row and os.path.splitext(row[0])[1].lower() in STILL_SUFFIXES]
+
+
+def folder_pairs(root: Path) -> Pairs:
+    """Each photo, with the others of its folder."""
+    pairs = []
+    for parent, children, files in os.walk(root, followlinks=True):
+        looped = len(Path(parent).relative_to(root).parts) > 20
+        children[:] = sorted(name for name in children if name[0] != "." and not looped and "run.lock" not in files)
+        photos = sorted(name for name in files if name[0] != "." and Path(name).suffix.lower() in STILL_SUFFIXES)
+        names = [(Path(parent) / name).relative_to(root).as_posix() for name in photos]
+        pairs += [[name, *(other for other in names if other != name)] for name in names]
+    return pairs
+
+
+def find_lmdb(root: Path, size: Size) -> Path | None:
+    """That of this size; or the largest, if there are no photo files."""
+    found = {tuple(map(int, p.name.split("-"))): p for p in root.iterdir() if re.fullmatch(r"[0-9]+-[0-9]+", p.name)}
+    return found.get(size) or (found[max(found)] if found and not (root / "img").is_dir() else None)
+
+
+def look(root: Path, name: str, listed: bool, lmdb: Path | None, thorough: bool) -> tuple[dict[str, Any], Photo | None]:
+    """A photo's line for data.jsonl, and the photo if it can be used."""
+    path, key = locate(root / name), os.path.splitext(name)[0].encode(errors="replace") + b".png"
+    record = plain_record(Row(name, str(path), ""))
+    try:
+        with blaming(path), open_photo(path, key, lmdb) as image:
+            if thorough:
+                image.load()
+            size = image.size if image.getexif().get(0x0112, 1) > 4 else image.size[::-1]  # as shown, after EXIF's turn
+        record.update(frames=1, height=size[0], width=size[1])
+        fashion = locate(root / "pose" / Path(name.removeprefix("img/")).with_suffix(".txt"))
+        if listed and fashion.is_file():
+            return record, Photo(path, read_keypoints(fashion, None), key)
+        if not (beside := keypoints_beside(path)):
+            wanted = fashion if listed else " or ".join(path.stem + suffix for suffix in SUFFIXES)
+            raise UnreadableError(path, f"no keypoints: it needs {wanted}")
+        return record, Photo(path, read_keypoints(beside, size), key)
+    except UnreadableError as error:
+        return record | {"status": "skipped", "reason": error.reason}, None
+
+
+def held_out(targets: list[str]) -> set[str]:
+    """The photos of a few people, chosen by a hash of their folders, so that nobody is on both sides."""
+    folders = sorted({os.path.dirname(name) for name in targets}, key=lambda f: hashlib.sha256(os.fsencode(f)).digest())
+    chosen = (
+        folders[: min(max(len(folders) // 25, 1), 16)] if len(targets) >= HOLD_OUT_FROM and len(folders) > 1 else []
+    )
+    return {name for name in targets if os.path.dirname(name) in chosen}
+
+
+def list_people(
+    root: Path, pairs_name: str, blank: People, thorough: bool
+) -> tuple[People, list[dict[str, Any]], list[str]]:
+    """The usable pairs under a folder, the lines for data.jsonl, and the photos' names in that order."""
+    if not root.is_dir():
+        raise InputError(f"{root}: no such folder. Give DeepFashion's root, or one that has a folder for each person")
+    listed = (pairs_file := locate(root / pairs_name)).is_file()
+    pairs = listed_pairs(pairs_file) if listed else folder_pairs(root)
+    lmdb = find_lmdb(root, blank.buckets[0].sizes[0][1]) if listed else None
+    names, looked = list(dict.fromkeys(name for row in pairs for name in row)), []
+    with ThreadPoolExecutor(8) as pool, progress("checking photos", len(names), unit="photo", delay=1) as bar:
+        for result in pool.map(lambda name: look(root, name, listed, lmdb, thorough), names):
+            looked.append(result)
+            bar.update()
+    usable = {name: index for index, (name, (_, photo)) in enumerate(zip(names, looked, strict=True)) if photo}
+    rows = [
+        (usable[target], [usable[name] for name in sources if name in usable])
+        for target, *sources in pairs
+        if target in usable
+    ]
+    rows = [(target, sources) for target, sources in rows if sources]
+    for index in set(usable.values()) - {index for target, sources in rows for index in (target, *sources)}:
+        looked[index][0].update(status="skipped", reason="no partner: it is the only usable photo of its person")
+    photos: list[Any] = [photo for _, photo in looked]
+    digest = hashlib.sha256(ascii((names, rows, blank.buckets[0].sizes)).encode()).hexdigest()[:16]
+    people = replace(blank, photos=photos, rows=rows, sizes=np.ones((len(rows), 3), int), lmdb=lmdb, fingerprint=digest)
+    return people, [record for record, _ in looked], names
+
+
+def subset(people: People, rows: list[tuple[int, list[int]]]) -> People:
+    return replace(people, rows=rows, sizes=np.ones((len(rows), 3), int))
+
+
+def scan_people(
+    root: Path | None, val_root: Path | None, size: Size, batch_size: int, pose_map: PoseMap, out: Path, thorough: bool
+) -> tuple[People | Figures, People | Figures]:
+    """The training pairs; and those of `val_root` or test_pairs.txt, or of a few people held out, or else the same."""
+    shutil.rmtree(out / "problems", ignore_errors=True)
+    blank = People([], [], np.zeros(0), one_size(size, 1, batch_size), pose_map, None, out, "", augment=False)
+    val_root = val_root or (root if root and locate(root / "test_pairs.txt").is_file() else None)
+    sets: list[Any] = [
+        Figures(name, count, size, batch_size, pose_map) for name, count in (("train", 65536), ("val", 64))
+    ]
+    lines, tallies = [], []
+    for side, (folder, pairs_name) in enumerate(((root, "train_pairs.txt"), (val_root, "test_pairs.txt"))):
+        if not folder:
+            continue
+        people, records, names = list_people(Path(os.path.abspath(folder)), pairs_name, blank, thorough)
+        held = set(names) if side else set() if val_root else held_out([names[target] for target, _ in people.rows])
+        sets[1] = people
+        if not side:
+            rest = subset(people, [row for row in people.rows if names[row[0]] not in held]) if held else people
+            sets = [
+                replace(rest, augment=True),
+                subset(people, [row for row in people.rows if names[row[0]] in held]) if held else people,
+            ]
+        tallies.append(Tally(folder, captioned=False))
+        for name, record in zip(names, records, strict=True):
+            tallies[-1].add(record)
+            lines.append(json.dumps(record | {"split": "valid" if name in held else "train"}) + "\n")
+        say(str(tallies[-1]))
+    (out / "data.jsonl").write_text("".join(lines))
+    for tally in tallies:
+        if not tally.used:
+            raise InputError(tally.nothing_left(out))
+    return sets[0], sets[1]
