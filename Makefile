@@ -20,7 +20,7 @@ test: .venv/dev
 	$(BIN)/python -m pytest -n 2
 
 test-full: .venv/dev
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m slow -n 2 --dist loadgroup
 
 learn: .venv/dev
 	$(BIN)/python -m tests.learn $(CHECKS)

@@ -10,6 +10,7 @@ The same command again resumes the run. Flags without a default here take it fro
 import argparse
 import contextlib
 import math
+import os
 import time
 from dataclasses import asdict
 from datetime import timedelta
@@ -132,8 +133,8 @@ def parse_args() -> argparse.Namespace:
     args = parse_with_config(parser, TRAINING)
     args.data, args.init = args.data_path or args.data, args.ckpt_path or args.init
     args.preset = args.preset or ("xl" if args.config or args.data_path or args.ckpt_path else None)
-    if args.world_size and not args.dry_run:
-        parser.error("--world-size is for --dry-run; torchrun --nproc_per_node starts several ranks")
+    if args.world_size and (not args.dry_run or int(os.environ.get("WORLD_SIZE", "1")) > 1):
+        parser.error("--world-size is for a --dry-run in one process; torchrun --nproc_per_node starts several ranks")
     if args.mix and args.data:
         parser.error("--mix names its own data, so --data has no place beside it")
     return args
@@ -291,7 +292,7 @@ def main(args: argparse.Namespace) -> None:
     # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
     optimizer = ZeroRedundancyOptimizer(
         trained, torch.optim.AdamW, parameters_as_bucket_view=True,
-        lr=args.lr, weight_decay=args.weight_decay, fused=device.type in ("cuda", "cpu"), **preset["adam"],
+        lr=args.lr, weight_decay=args.weight_decay, fused=device.type != "npu" or None, **preset["adam"],
     )  # fmt: skip
     dist.barrier(patient)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)

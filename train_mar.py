@@ -264,7 +264,7 @@ def main(args: argparse.Namespace) -> None:
     # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
     optimizer = ZeroRedundancyOptimizer(
         trained, torch.optim.AdamW, parameters_as_bucket_view=True,
-        lr=args.lr, weight_decay=args.weight_decay, fused=device.type in ("cuda", "cpu"), **preset["adam"],
+        lr=args.lr, weight_decay=args.weight_decay, fused=device.type != "npu" or None, **preset["adam"],
     )  # fmt: skip
     dist.barrier(patient)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -80,8 +81,10 @@ def as_text(value: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def as_number(text: str) -> float | None:
-    """None for what is not plainly a size. The file then gives it."""
+def as_number(text: str, whole: bool) -> float | None:
+    """None for what is not plainly a size, such as 24.000, which may be thousands. The file then gives it."""
+    if whole and re.fullmatch(r"\s*[0-9]{1,3}[.,'\s][0-9]{3}\s*", text):
+        text = "" if text.strip().endswith((".000", ",000")) else re.sub(r"\D", "", text)
     try:
         number = float(text.replace(",", "."))
     except ValueError:
@@ -121,7 +124,7 @@ def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
         if bare_names and os.path.isfile(f"{base}/videos/{name}"):
             name = f"videos/{name}"
         if name or caption:
-            stated = [as_number(str(cells.get(size))) for size in SIZE_COLUMNS]
+            stated = [as_number(str(cells.get(size)), size != "fps") for size in SIZE_COLUMNS]
             yield Row(*resolve(name, base), caption, tuple(stated), "" if name else "its row names no file", cells)
 
 

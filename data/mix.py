@@ -130,8 +130,8 @@ def to_part(setting: dict[str, Any], folder: Path, default: Source) -> Part:
         )
 
     kwargs = mapping(setting.get("dataset_kwargs"), "dataset_kwargs", DATASET_KEYS)
-    if "data" not in kwargs:
-        raise InputError("dataset_kwargs needs data: a folder, a manifest, or null for the built-in set")
+    if not kwargs.get("data"):
+        raise InputError("dataset_kwargs needs data: a folder, a manifest, or the word built-in")
 
     def located(name: Any) -> Path | None:
         return name and (
@@ -146,7 +146,7 @@ def to_part(setting: dict[str, Any], folder: Path, default: Source) -> Part:
     interval = number(kwargs.get("frame_interval", default.stride.interval), "frame_interval", int, 1)
     source = replace(
         default,
-        path=located(kwargs["data"]),
+        path=None if kwargs["data"] == "built-in" else located(kwargs["data"]),
         buckets=buckets,
         layout=replace(layout, root=located(kwargs.get("root")) or layout.root),
         stride=replace(default.stride, interval=interval),

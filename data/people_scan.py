@@ -35,7 +35,7 @@ def keypoints_beside(photo: Path) -> Path | None:
 
 
 def listed_pairs(path: Path) -> Pairs:
-    """Lines of `target,source[,source...]`. One that names no picture is a title or a header."""
+    """Lines of `target,source[,source...]`. What names no picture is a title, a header or a remark."""
     lines = [line for line in lines_of(path) if re.search(r"\.\w{3,4}\b", line)]
     separator = max(",;\t", key=lambda character: sum(character in line for line in lines))
     try:
@@ -44,7 +44,8 @@ def listed_pairs(path: Path) -> Pairs:
         ]
     except csv.Error as error:
         raise InputError(f"{path}: {error}. Each line must be target,source") from None
-    return [row for row in rows if row and os.path.splitext(row[0])[1].lower() in STILL_SUFFIXES]
+    pairs = ([name for name in row if os.path.splitext(name)[1].lower() in STILL_SUFFIXES] for row in rows)
+    return [pair for pair in pairs if pair]
 
 
 def folder_pairs(root: Path) -> Pairs:

@@ -10,8 +10,15 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Slow tests run only when -m asks for them."""
+    """Slow tests run only when -m asks for them. Those of released sizes take turns, to fit in memory."""
+    for item in items:
+        trainer = item.callspec.params.get("trainer") if hasattr(item, "callspec") else None
+        if trainer not in (None, "train_dit.py") and not item.get_closest_marker("each_trainer"):
+            item.add_marker("slow")
+        if "-full" in item.name or "released_sizes" in item.name:
+            item.add_marker(pytest.mark.xdist_group("large"))
     if not config.option.markexpr:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

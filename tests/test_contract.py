@@ -128,6 +128,7 @@ KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 POISON = "args = (args[0] * float('nan'),)"
 
 
+@pytest.mark.each_trainer
 def test_twenty_steps_equal_ten_and_ten(trainer, copy, tmp_path):
     run(*trainer.command(tmp_path / "whole", "--steps", 20))
     assert "--steps changed from 10 to 20" in run(*trainer.command(copy, "--steps", 20))
@@ -330,8 +331,8 @@ def test_out_of_memory_names_the_flags(trainer, tmp_path):
 
 @slow
 def test_the_timeout_ends_a_stall_but_not_slow_work_on_rank_zero(trainer, tmp_path):
-    flags = ["--steps", 2, "--timeout", 0.05, "--sample-every", 1, "--save-every", 1]
-    pauses = "".join(on_call(f, [1], "time.sleep(4)") for f in ("os.walk", "os.fsync", "data.run.write_clip"))
+    flags = ["--steps", 2, "--timeout", 0.1, "--sample-every", 1, "--save-every", 1]
+    pauses = "".join(on_call(f, [1], "time.sleep(7)") for f in ("os.walk", "os.fsync", "data.run.write_clip"))
     run(*trainer.command(tmp_path / "slow", *flags), ranks=2, before=pauses)
     job = Job(*trainer.command(tmp_path / "stalled", *flags), ranks=2, before=at_steps([1], "time.sleep(600)", (1,)))
     assert job.wait(60) == 1 and "Timed out" in job.output
@@ -352,6 +353,7 @@ def test_the_simulated_npu(trainer, reference, tmp_path):
     run(*trainer.use(tmp_path), "--out", tmp_path / "used", "--device", "npu", before=NPU)
 
 
+@pytest.mark.each_trainer
 def test_a_fork(trainer, reference, tmp_path):
     for folder in ("models", "data"):
         (tmp_path / folder).symlink_to(ROOT / folder)
@@ -414,12 +416,14 @@ def test_a_mistake_is_printed_once(trainer, tmp_path, flags):
     assert flags[1] in refuse(*trainer.command(tmp_path, *flags), ranks=2)
 
 
+@pytest.mark.each_trainer
 def test_five_packages_are_enough(trainer, tmp_path):
     extras = without("av", "transformers", "safetensors", "huggingface_hub", "wandb", "lmdb", "yaml", "pyarrow")
     run(*trainer.command(tmp_path, "--steps", 1, "--sample-every", 1, "--val-every", 1), before=extras)
     run(*trainer.use(tmp_path), "--out", tmp_path / "used", before=extras)
 
 
+@pytest.mark.each_trainer
 def test_a_run_of_format_1_still_opens(trainer, tmp_path):
     stored = Path(__file__).with_name("format-1") / trainer.script.removesuffix(".py")
     out = shutil.copytree(stored, tmp_path / "run")

@@ -57,7 +57,9 @@ def test_samples(name, tmp_path, monkeypatch):
     assert all(Path(row.path).is_file() for row in read_manifest(INPUTS / name))
 
 
-def test_stated_sizes():
+def test_stated_sizes(tmp_path):
+    make(tmp_path, {"m.csv": "path;num_frames;height;width;fps\na.mp4;24.000;1.080;1 920;29,970\n"})
+    assert next(read_manifest(tmp_path / "m.csv")).stated == (None, 1080, 1920, 29.97)
     assert next(read_manifest(INPUTS / "manifests/excel_semicolons.csv")).stated == (24, 144, 256, 24)
     assert next(read_manifest(INPUTS / "manifests/spaces_after_commas.csv")).stated == (24, 144, 256, None)
 

@@ -138,7 +138,10 @@ def test_a_weight_scales_its_datasets_gradient(trained, clips, tmp_path):
     """With weights 2 and 0, two ranks have the gradient of the first dataset alone."""
     flags = ["train_dit.py", *SMALL, "--init", trained, "--steps", 1]
     mix = write_mix(
-        tmp_path, [0, 1], {"dataset_kwargs": {"data": str(clips)}}, {"dataset_kwargs": {"data": None}, "loss_weight": 0}
+        tmp_path,
+        [0, 1],
+        {"dataset_kwargs": {"data": str(clips)}},
+        {"dataset_kwargs": {"data": "built-in"}, "loss_weight": 0},
     )
     run(*flags, "--out", tmp_path / "mixed", "--mix", mix, ranks=2)
     run(*flags, "--out", tmp_path / "alone", "--data", clips)
