@@ -168,7 +168,7 @@ def main(args: argparse.Namespace) -> None:
         "data_fingerprint": dataset.fingerprint,
         "window": "the first frames, resized to cover the size and cropped in the middle",
         "posterior": "sampled, with noise keyed by the file's name" if vae.has_posterior else "none",
-        "perceptual": "LPIPS (VGG)" if lpips else "left out",
+        "perceptual": f"LPIPS (VGG), weights {fingerprint(lpips.state_dict())}" if lpips else "left out",
         "metrics": "for each frame, on RGB in [0, 1], clamped but not rounded; then the mean of each clip's mean",
     }
     results = protocol | summary | {"by_frame": by_position, "per_clip": rows}

@@ -180,22 +180,18 @@ def text_to_video(args: argparse.Namespace, saved: Saved, device: torch.device) 
     # Each loop's frames are written as they are made.
     score = Counter[str]()
     scored = built_in and sampling.loop == 1 and set(prompts) <= set(shapes.CAPTIONS)
-    with autocast(device, args.precision):
-        for positions in batches(len(requests), args.batch_size, rank // sp_size, world_size // sp_size):
-            texts, files, pastes = map(list, zip(*(requests[position] for position in positions), strict=True))
-            references = [[to_video(read_reference(file, sampling.size), device) for file in own] for own in files]
-            paths = [
-                clip_path(args.out, clip_name(p, requests[p].prompt), sampling.frames, args.format) for p in positions
-            ]
-            with ExitStack() as stack:
-                writers = [stack.enter_context(closing(ClipWriter(path, sampling.fps))) for path in paths]
-                for clips in pipeline.generate(
-                    texts, positions, args.seed, sampling, [*zip(references, pastes, strict=True)]
-                ):
-                    if rank % sp_size == 0:
-                        for writer, clip in zip(writers, clips, strict=True):
-                            writer.write(clip)
-                        score.update(shapes.score(list(clips), texts) if scored else {})
+    for positions in batches(len(requests), args.batch_size, rank // sp_size, world_size // sp_size):
+        texts, files, pastes = map(list, zip(*(requests[position] for position in positions), strict=True))
+        references = [[to_video(read_reference(file, sampling.size), device) for file in own] for own in files]
+        loops = pipeline.generate(texts, positions, args.seed, sampling, [*zip(references, pastes, strict=True)])
+        paths = [clip_path(args.out, name, sampling.frames, args.format) for name in map(clip_name, positions, texts)]
+        with autocast(device, args.precision), ExitStack() as stack:
+            writers = [stack.enter_context(closing(ClipWriter(path, sampling.fps))) for path in paths]
+            for clips in loops:
+                if rank % sp_size == 0:
+                    for writer, clip in zip(writers, clips, strict=True):
+                        writer.write(clip)
+                    score.update(shapes.score(list(clips), texts) if scored else {})
 
     scores = by_key(rank, score).values()
     if scored:
@@ -236,10 +232,8 @@ def new_poses(args: argparse.Namespace, saved: Saved, device: torch.device) -> N
         raise InputError("this model draws a person in a pose: give --image PHOTO and --pose KEYPOINTS")
     config, photos = saved["config"], [Path(name) for name in for_each(args.image, len(poses), "--image")]
     settings = config["sampling"] | ({"steps": 1000} if args.sampler == "ddpm" else {}) | given_flags(args)
-    sampling, size = (
-        PoseSampling(**{field.name: settings[field.name] for field in fields(PoseSampling)}),
-        settings["size"],
-    )
+    size = settings.pop("size")
+    sampling = PoseSampling(**{field.name: settings[field.name] for field in fields(PoseSampling)})
     pose_map = PoseMap(**config["pose_map"])
     maps = [
         read_pose_map(pose, args.pose_frame, args.reference or photo, size, pose_map)
@@ -249,17 +243,16 @@ def new_poses(args: argparse.Namespace, saved: Saved, device: torch.device) -> N
     def pictures(paths: list[Path]) -> torch.Tensor:
         return to_video(torch.cat([read_given(path, size, 1, Resize(stretch=True))[:, :, 0] for path in paths]), device)
 
-    edit = (
-        (pictures([args.reference]), (pictures([args.mask]).mean(1, keepdim=True) > 0).float()) if args.mask else None
-    )
+    edit = None
+    if args.mask:
+        edit = pictures([args.reference]), (pictures([args.mask]).mean(1, keepdim=True) > 0).float()
     model = build(lambda: PoseUNet(PoseConfig(**config["model"])), saved["model"], args.ckpt).to(device).eval()
     objective = PoseDiffusion(config["prediction"])
     for positions in batches(len(poses), args.batch_size, dist.get_rank(), dist.get_world_size()):
         source, pose = pictures([photos[p] for p in positions]), torch.stack([maps[p] for p in positions]).to(device)
+        draws = Draws(args.seed, "sample", 0, positions, device)
         with autocast(device, args.precision):
-            drawn = objective.sample(
-                model, source, pose, sampling, Draws(args.seed, "sample", 0, positions, device), edit
-            )
+            drawn = objective.sample(model, source, pose, sampling, draws, edit)
         for position, frames in zip(positions, to_frames(drawn[:, :, None]), strict=True):
             write_clip(clip_path(args.out, clip_name(position, poses[position].stem), 1, args.format), frames, 1)
 
@@ -275,9 +268,8 @@ def main(args: argparse.Namespace) -> None:
     found = read_weights(args.ckpt)
     task = task_of(found)
     if task not in TASK_FLAGS:
-        raise InputError(
-            f"{args.ckpt} holds no model to sample from" + "; eval_vae.py takes autoencoders" * (task == "vae")
-        )
+        hint = "; eval_vae.py takes autoencoders" * (task == "vae")
+        raise InputError(f"{args.ckpt} holds no model to sample from{hint}")
     others = {flag for names in TASK_FLAGS.values() for flag in names.split()} - set(TASK_FLAGS[task].split())
     if unused := sorted(others & given_flags(args).keys()):
         raise InputError(f"--{unused[0].replace('_', '-')} has no meaning for a model of train_{task}.py")

@@ -135,6 +135,8 @@ def parse_args() -> argparse.Namespace:
     args.preset = args.preset or ("xl" if args.config or args.data_path or args.ckpt_path else None)
     if args.world_size and (not args.dry_run or int(os.environ.get("WORLD_SIZE", "1")) > 1):
         parser.error("--world-size is for a --dry-run in one process; torchrun --nproc_per_node starts several ranks")
+    if args.buckets and parser.typed("--size", "--frames", "--batch-size"):
+        say("--buckets sets sizes, lengths and batch sizes, so --size, --frames and --batch-size do not shape batches")
     if args.mix and args.data:
         parser.error("--mix names its own data, so --data has no place beside it")
     return args

@@ -108,12 +108,8 @@ def parse_args() -> argparse.Namespace:
     args = parser.parse_args()
     if (args.bs or 0) % 2:
         parser.error(f"--bs {args.bs} counts images, two for each pair, so it must be even")
-    for ours, theirs in (
-        ("--data", "--data_path"),
-        ("--batch-size", "--bs"),
-        ("--size", "--height"),
-        ("--steps", "--epochs"),
-    ):
+    alternatives = {"--data": "--data_path", "--batch-size": "--bs", "--size": "--height", "--steps": "--epochs"}
+    for ours, theirs in alternatives.items():
         if parser.typed(ours) and parser.typed(theirs):
             parser.error(f"give either {ours} or {theirs}")
     if parser.typed("--data_path", "--bs", "--height", "--compiled"):
@@ -154,13 +150,11 @@ def main(args: argparse.Namespace) -> None:
     args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
     preset = PRESETS[args.preset]
     recipe = start["config"] if start else preset
-    defaults = {"decay_steps": 0 if args.steps or args.epochs else preset["flags"].get("steps", 0) // 3} | preset[
-        "flags"
-    ]
+    defaults = {"decay_steps": preset["flags"].get("steps", 0) // 3} | preset["flags"]
     defaults |= {"prediction": recipe["prediction"], "size": recipe["sampling"].get("size", defaults["size"])}
     defaults |= {"channels_last": device.type == "cpu"}
     if args.steps or args.epochs:
-        defaults |= {"steps": None, "epochs": None}
+        defaults |= {"steps": None, "epochs": None, "decay_steps": 0}
     vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
 
     # Data.
@@ -211,9 +205,8 @@ def main(args: argparse.Namespace) -> None:
         """Sources, targets and the targets' poses, (2 B, ...): each pair one way and then the other."""
         layout = torch.channels_last if args.channels_last else torch.contiguous_format
         photos, poses = to_video(batch["photos"], device), send(batch["poses"], device) / 255  # (B, 2, C, H, W)
-        source, target, pose = (
-            x.flatten(0, 1).contiguous(memory_format=layout) for x in (photos, photos.flip(1), poses.flip(1))
-        )
+        both_ways = (photos, photos.flip(1), poses.flip(1))
+        source, target, pose = (x.flatten(0, 1).contiguous(memory_format=layout) for x in both_ways)
         return source, target, pose
 
     def loss_of(network: nn.Module, batch: Batch) -> Tensor:
@@ -233,10 +226,9 @@ def main(args: argparse.Namespace) -> None:
     def draw_pair(batch: Batch) -> list[Tensor]:
         """A validation pair's source, pose, result and truth, each as a clip of one frame (1, 3, 1, H, W)."""
         source, truth, pose = (x[:1] for x in tensors_of(batch))
+        draws = Draws(args.seed, "sample", 0, batch["order"].positions, device)
         with autocast(device, args.precision):
-            result = objective.sample(
-                model, source, pose, sampling, Draws(args.seed, "sample", 0, batch["order"].positions, device)
-            )
+            result = objective.sample(model, source, pose, sampling, draws)
         return [x[:, :, None] for x in (source, pose[:, :3] * 2 - 1, result, truth)]
 
     # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.

@@ -1,7 +1,6 @@
 """An Open-Sora config in a command line. It is read, never run, and its settings become flags."""
 
 import argparse
-import os
 import shlex
 import sys
 
@@ -58,6 +57,5 @@ def parse_with_config(parser: argparse.ArgumentParser, known: dict[str, str]) ->
     if not flags:
         raise InputError(f"{args.config} has none of the settings of an Open-Sora config")
     args = parser.parse_args([*flags, *sys.argv[1:]])
-    if os.environ.get("RANK", "0") == "0":
-        say(f"{args.config} is read as {shlex.join(flags)}")
+    say(f"{args.config} is read as {shlex.join(flags)}")
     return args

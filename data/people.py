@@ -84,7 +84,9 @@ class People:
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         """uint8 "photos" (2, 3, H, W) and "poses" (2, 20, H, W): the source, then the target."""
         target, sources = self.rows[row]
-        pair = [self.load(self.photos[index], shape, rng) for index in (sources[rng.integers(len(sources))], target)]
+        while (source := sources[rng.integers(len(sources))]) == target:
+            pass
+        pair = [self.load(self.photos[index], shape, rng) for index in (source, target)]
         photos, poses = (torch.from_numpy(np.stack(both)) for both in zip(*pair, strict=True))
         if self.augment and rng.random() < 0.5:  # left and right joints keep their colours, as in the original
             photos, poses = photos.flip(-1), poses.flip(-1)

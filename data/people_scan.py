@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +28,7 @@ from data.scan import HOLD_OUT_FROM, plain_record
 from data.tables import lines_of, split
 from models.messages import InputError, progress, say
 
-Pairs = list[list[str]]  # a target's name, and then those of its possible sources
+Pairs = list[tuple[list[str], list[str]]]  # the names of targets, and of the photos that may be their source
 
 
 def keypoints_beside(photo: Path) -> Path | None:
@@ -45,7 +46,7 @@ def listed_pairs(path: Path) -> Pairs:
     except csv.Error as error:
         raise InputError(f"{path}: {error}. Each line must be target,source") from None
     pairs = ([name for name in row if os.path.splitext(name)[1].lower() in STILL_SUFFIXES] for row in rows)
-    return [pair for pair in pairs if pair]
+    return [(pair[:1], pair[1:]) for pair in pairs if pair]
 
 
 def folder_pairs(root: Path) -> Pairs:
@@ -56,7 +57,7 @@ def folder_pairs(root: Path) -> Pairs:
         children[:] = sorted(name for name in children if name[0] != "." and not looped and "run.lock" not in files)
         photos = sorted(name for name in files if name[0] != "." and Path(name).suffix.lower() in STILL_SUFFIXES)
         names = [(Path(parent) / name).relative_to(root).as_posix() for name in photos]
-        pairs += [[name, *(other for other in names if other != name)] for name in names]
+        pairs.append((names, names))
     return pairs
 
 
@@ -87,13 +88,12 @@ def look(root: Path, name: str, listed: bool, lmdb: Path | None, thorough: bool)
         return record | {"status": "skipped", "reason": error.reason}, None
 
 
-def held_out(targets: list[str]) -> set[str]:
+def held_out(targets: dict[int, str]) -> set[int]:
     """The photos of a few people, chosen by a hash of their folders, so that nobody is on both sides."""
-    folders = sorted({os.path.dirname(name) for name in targets}, key=lambda f: hashlib.sha256(os.fsencode(f)).digest())
-    chosen = (
-        folders[: min(max(len(folders) // 25, 1), 16)] if len(targets) >= HOLD_OUT_FROM and len(folders) > 1 else []
-    )
-    return {name for name in targets if os.path.dirname(name) in chosen}
+    folders = sorted(set(map(os.path.dirname, targets.values())), key=lambda f: hashlib.sha256(os.fsencode(f)).digest())
+    enough = len(targets) >= HOLD_OUT_FROM and len(folders) > 1
+    chosen = folders[: min(max(len(folders) // 25, 1), 16)] if enough else []
+    return {index for index, name in targets.items() if os.path.dirname(name) in chosen}
 
 
 def list_people(
@@ -102,30 +102,32 @@ def list_people(
     """The usable pairs under a folder, the lines for data.jsonl, and the photos' names in that order."""
     if not root.is_dir():
         raise InputError(f"{root}: no such folder. Give DeepFashion's root, or one that has a folder for each person")
+    root = Path(os.path.abspath(root))
     listed = (pairs_file := locate(root / pairs_name)).is_file()
     pairs = listed_pairs(pairs_file) if listed else folder_pairs(root)
     lmdb = find_lmdb(root, blank.buckets[0].sizes[0][1]) if listed else None
-    names, looked = list(dict.fromkeys(name for row in pairs for name in row)), []
+    names, looked = list(dict.fromkeys(name for targets, sources in pairs for name in targets + sources)), []
     with ThreadPoolExecutor(8) as pool, progress("checking photos", len(names), unit="photo", delay=1) as bar:
         for result in pool.map(lambda name: look(root, name, listed, lmdb, thorough), names):
             looked.append(result)
             bar.update()
     usable = {name: index for index, (name, (_, photo)) in enumerate(zip(names, looked, strict=True)) if photo}
-    rows = [
-        (usable[target], [usable[name] for name in sources if name in usable])
-        for target, *sources in pairs
-        if target in usable
-    ]
-    rows = [(target, sources) for target, sources in rows if sources]
-    for index in set(usable.values()) - {index for target, sources in rows for index in (target, *sources)}:
+    rows, paired = list[tuple[int, list[int]]](), set[int]()
+    for pair in pairs:
+        targets, sources = ([usable[name] for name in dict.fromkeys(side) if name in usable] for side in pair)
+        if targets := [target for target in targets if len(sources) > 1 or sources not in ([], [target])]:
+            rows += [(target, sources) for target in targets]  # one list for all, however many photos a person has
+            paired.update(targets + sources)
+    for index in set(usable.values()) - paired:
         looked[index][0].update(status="skipped", reason="no partner: it is the only usable photo of its person")
     photos: list[Any] = [photo for _, photo in looked]
-    digest = hashlib.sha256(ascii((names, rows, blank.buckets[0].sizes)).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(ascii((pairs, sorted(paired), blank.buckets[0].sizes)).encode()).hexdigest()[:16]
     people = replace(blank, photos=photos, rows=rows, sizes=np.ones((len(rows), 3), int), lmdb=lmdb, fingerprint=digest)
     return people, [record for record, _ in looked], names
 
 
-def subset(people: People, rows: list[tuple[int, list[int]]]) -> People:
+def subset(people: People, targets: Collection[int]) -> People:
+    rows = [row for row in people.rows if row[0] in targets]
     return replace(people, rows=rows, sizes=np.ones((len(rows), 3), int))
 
 
@@ -136,29 +138,28 @@ def scan_people(
     shutil.rmtree(out / "problems", ignore_errors=True)
     blank = People([], [], np.zeros(0), one_size(size, 1, batch_size), pose_map, None, out, "", augment=False)
     val_root = val_root or (root if root and locate(root / "test_pairs.txt").is_file() else None)
-    sets: list[Any] = [
-        Figures(name, count, size, batch_size, pose_map) for name, count in (("train", 65536), ("val", 64))
-    ]
-    lines, tallies = [], []
-    for side, (folder, pairs_name) in enumerate(((root, "train_pairs.txt"), (val_root, "test_pairs.txt"))):
-        if not folder:
-            continue
-        people, records, names = list_people(Path(os.path.abspath(folder)), pairs_name, blank, thorough)
-        held = set(names) if side else set() if val_root else held_out([names[target] for target, _ in people.rows])
-        sets[1] = people
-        if not side:
-            rest = subset(people, [row for row in people.rows if names[row[0]] not in held]) if held else people
-            sets = [
-                replace(rest, augment=True),
-                subset(people, [row for row in people.rows if names[row[0]] in held]) if held else people,
-            ]
-        tallies.append(Tally(folder, captioned=False))
-        for name, record in zip(names, records, strict=True):
-            tallies[-1].add(record)
-            lines.append(json.dumps(record | {"split": "valid" if name in held else "train"}) + "\n")
-        say(str(tallies[-1]))
+    train: People | Figures = Figures("train", 65536, size, batch_size, pose_map)
+    val: People | Figures = Figures("val", 64, size, batch_size, pose_map)
+    listings: list[tuple[Path, list[dict[str, Any]], Collection[int]]] = []  # with the photos that are held out
+    if root:
+        people, records, names = list_people(root, "train_pairs.txt", blank, thorough)
+        targets = {target: names[target] for target, _ in people.rows}
+        held = set() if val_root else held_out(targets)
+        train = replace(subset(people, targets.keys() - held) if held else people, augment=True)
+        val = subset(people, held) if held else people
+        listings.append((root, records, held))
+    if val_root:
+        val, records, names = list_people(val_root, "test_pairs.txt", blank, thorough)
+        listings.append((val_root, records, range(len(names))))
+
+    lines, tallies = [], [Tally(folder, captioned=False) for folder, _, _ in listings]
+    for tally, (_, records, validating) in zip(tallies, listings, strict=True):
+        for index, record in enumerate(records):
+            tally.add(record)
+            lines.append(json.dumps(record | {"split": "valid" if index in validating else "train"}) + "\n")
+        say(str(tally))
     (out / "data.jsonl").write_text("".join(lines))
     for tally in tallies:
         if not tally.used:
             raise InputError(tally.nothing_left(out))
-    return sets[0], sets[1]
+    return train, val

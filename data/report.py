@@ -42,20 +42,21 @@ def chart(title: str, points: list[tuple[float, float]], axis: str = "step") -> 
     """A line through at most MAX_POINTS means of neighbouring points, on a log scale if they span a decade."""
     if not points:
         return ""
-    x, y = np.array([part.mean(0) for part in np.array_split(np.array(points), min(len(points), MAX_POINTS))]).T
+    each = -(-len(points) // MAX_POINTS)
+    x, y = np.array([np.mean(points[start : start + each], axis=0) for start in range(0, len(points), each)]).T
     log = y.min() > 0 and y.max() > 10 * y.min()
     height = np.log(y) if log else y
-    across, up = scaled(x, 52, 352), scaled(height, 160, 10)
+    across, up = scaled(x, 60, 352), scaled(height, 160, 10)
     levels = (np.geomspace if log else np.linspace)(y.min(), y.max(), 4 if np.ptp(y) else 1)
     grid = "".join(
-        f'<line x1="52" x2="352" y1="{row}" y2="{row}"/><text x="47" y="{row + 4}" text-anchor="end">{level:.3g}</text>'
+        f'<line x1="60" x2="352" y1="{row}" y2="{row}"/><text x="55" y="{row + 4}" text-anchor="end">{level:.3g}</text>'
         for row, level in zip((160, 110, 60, 10)[-len(levels) :], levels, strict=True)
     )
     line = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(across, up, strict=True))
     return (
         f"<figure><figcaption>{escape(title)}: {points[-1][1]:.4g}</figcaption>"
         f'<svg viewBox="0 0 360 184" role="img" aria-label="{escape(title)}">{grid}<polyline points="{line}"/>'
-        f'<circle cx="{across[-1]:.1f}" cy="{up[-1]:.1f}" r="3"/><text x="52" y="178">{axis} {points[0][0]:,}</text>'
+        f'<circle cx="{across[-1]:.1f}" cy="{up[-1]:.1f}" r="3"/><text x="60" y="178">{axis} {points[0][0]:,}</text>'
         f'<text x="352" y="178" text-anchor="end">{points[-1][0]:,}</text></svg></figure>'
     )
 

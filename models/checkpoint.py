@@ -115,7 +115,10 @@ def find_resume(out: Path) -> Path | None:
             shutil.rmtree(aside, ignore_errors=True)
             path.rename(aside)
             say(f"{path / file} is missing or damaged: falling back to {checkpoint.name}")
-        if (checkpoint / "model.pt").exists():  # the last save was cut off just before this move
+        if not (out / "model.pt").exists():
+            write_file(checkpoint / "model.partial", read_checkpoint(checkpoint))
+            (checkpoint / "model.partial").replace(checkpoint / "model.pt")
+        if (checkpoint / "model.pt").exists():  # the last save may have been cut off just before this move
             (checkpoint / "model.pt").replace(out / "model.pt")
         return checkpoint
     if damaged:

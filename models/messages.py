@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-import torch.distributed as dist
 from tqdm import tqdm
 
 from models.memory import is_out_of_memory
@@ -27,13 +26,13 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     """Print on rank 0, above any progress bar."""
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if os.environ.get("RANK", "0") == "0":
         tqdm.write(printable(text))
 
 
 def progress(label: str, total: int | None = None, initial: int = 0, unit: str = "it", delay: float = 0) -> tqdm:
     """A progress bar on rank 0. In a log file it is redrawn twice a minute."""
-    hidden = dist.is_initialized() and dist.get_rank() != 0
+    hidden = os.environ.get("RANK", "0") != "0"
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
         desc=label, total=total, initial=initial, unit=unit, delay=delay, disable=hidden, smoothing=0.05,

@@ -98,7 +98,8 @@ class CrossAttention(nn.Module):
 
     def forward(self, x: Tensor, kv: Tensor) -> Tensor:
         q = pointwise(self.to_q, self.norm(x).flatten(2).transpose(1, 2))  # (B, H W, C)
-        h = attention(matched(q, kv)[:, :, None], *kv[:, :, None].chunk(2, dim=-1))[:, :, 0]
+        k, v = kv[:, :, None].chunk(2, dim=-1)
+        h = attention(matched(q, kv)[:, :, None], k, v)[:, :, 0]
         return matched(x, kv) + pointwise(self.proj_out2, h).transpose(1, 2).unflatten(2, x.shape[2:])
 
 

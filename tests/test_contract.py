@@ -282,6 +282,12 @@ def test_a_full_disk_leaves_checkpoints_whole(trainer, copy):
     assert before.items() <= contents(copy).items() and list(checkpoints(copy)) == [4, 8, 10]
 
 
+def test_a_lost_model_pt_comes_back(trainer, reference, copy):
+    (copy / "model.pt").unlink()
+    assert "finished" in run(*trainer.command(copy, "--steps", 10))
+    assert_same_run(reference, copy)
+
+
 def test_which_checkpoints_stay(trainer, copy):
     run(*trainer.command(copy, "--steps", 15, "--save-every", 1, "--keep-every", 8))
     assert sorted(os.listdir(copy / "checkpoints")) == ["step-13", "step-14", "step-15", "step-8"]
