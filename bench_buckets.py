@@ -39,7 +39,7 @@ from models.exchange import Group, Rehearsal
 from models.frame_masks import draw_masks, parse_masks
 from models.layers import recompute
 from models.lora import add_lora
-from models.memory import is_out_of_memory, memory_margin, peak_bytes
+from models.memory import is_out_of_memory, keep_freed_memory, memory_margin, peak_bytes
 from models.messages import InputError, say, short_errors
 from models.open_sora import read_dit
 from models.patch_vae import PatchAutoencoder, PatchConfig
@@ -99,6 +99,7 @@ def parse_args() -> argparse.Namespace:
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one, so there is one code path.
     device = choose_device(args.device)
+    keep_freed_memory()
     args.device, args.precision = device.type, args.precision or default_precision(device)
     backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=args.timeout)
     dist.init_process_group(backend, timeout=timeout, **rendezvous())

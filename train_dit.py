@@ -48,6 +48,7 @@ from models.encoding import encode_text, encode_video
 from models.frame_masks import draw_masks, parse_masks
 from models.layers import recompute
 from models.lora import add_lora, base_weights
+from models.memory import keep_freed_memory
 from models.messages import InputError, require, say, short_errors
 from models.open_sora import read_dit
 from models.patch_vae import PatchConfig, fitted
@@ -152,6 +153,7 @@ def learning_rate(step: int, args: argparse.Namespace) -> float:
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one, so there is one code path.
     device = choose_device(args.device)
+    keep_freed_memory()
     args.device, args.precision = device.type, args.precision or default_precision(device)
     backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=args.timeout)
     dist.init_process_group(backend, timeout=timeout, **rendezvous())

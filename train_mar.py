@@ -43,6 +43,7 @@ from models.frames_to_video import FramesToVideo, patch_size
 from models.layers import recompute
 from models.mar import MAR, MARConfig, hidden_count, to_tokens, token_indices
 from models.mar_presets import PRESETS, choose_autoencoder, frame_by_frame
+from models.memory import keep_freed_memory
 from models.messages import InputError, require, say, short_errors
 from models.patch_vae import PatchConfig, fitted
 from models.pretrained import read_weights
@@ -150,6 +151,7 @@ def learning_rate(step: int, args: argparse.Namespace) -> float:
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one, so there is one code path.
     device = choose_device(args.device)
+    keep_freed_memory()
     args.device, args.precision = device.type, args.precision or default_precision(device)
     backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=args.timeout)
     dist.init_process_group(backend, timeout=timeout, **rendezvous())

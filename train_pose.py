@@ -37,6 +37,7 @@ from models.devices import DTYPES, autocast, choose_device, default_precision, s
 from models.draws import Draws, seed_dropout
 from models.ema import EMA
 from models.layers import recompute
+from models.memory import keep_freed_memory
 from models.messages import InputError, require, say, short_errors
 from models.pidm import read_pose
 from models.pose_diffusion import PoseDiffusion, PoseSampling
@@ -129,6 +130,7 @@ def learning_rate(step: int, args: argparse.Namespace) -> float:
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one, so there is one code path.
     device = choose_device(args.device)
+    keep_freed_memory()
     args.device, args.precision = device.type, args.precision or default_precision(device)
     backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=args.timeout)
     dist.init_process_group(backend, timeout=timeout, **rendezvous())

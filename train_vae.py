@@ -41,6 +41,7 @@ from models.draws import Draws
 from models.ema import EMA
 from models.layers import recompute
 from models.lpips import load_lpips
+from models.memory import keep_freed_memory
 from models.messages import InputError, require, say, short_errors
 from models.patch_vae import PatchAutoencoder, PatchConfig, fitted
 from models.ranks import StopSignal, by_key, from_rank_zero, mean_over_ranks, rendezvous
@@ -141,6 +142,7 @@ def learning_rate(step: int, args: argparse.Namespace) -> float:
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one, so there is one code path.
     device = choose_device(args.device)
+    keep_freed_memory()
     args.device, args.precision = device.type, args.precision or default_precision(device)
     backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=args.timeout)
     dist.init_process_group(backend, timeout=timeout, **rendezvous())

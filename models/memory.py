@@ -1,7 +1,9 @@
 """A device's memory: its peak, and a lowered limit under which to try a batch."""
 
 import contextlib
+import ctypes
 import os
+import platform
 import resource
 import sys
 from collections.abc import Iterator
@@ -14,6 +16,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     """A failed allocation on the CPU is only a RuntimeError."""
     on_cpu = "can't allocate memory" in str(error) or "std::bad_alloc" in str(error)
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or on_cpu
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's activations back to the kernel, and on a CPU the next step loses a fifth to page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # mallopt's parameters, from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # its largest
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -1,7 +1,11 @@
 """Tensors in files: writing them durably, reading them without running code, and loading them strictly."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,10 +18,28 @@ Weights = dict[str, Tensor]
 Network = TypeVar("Network", bound=nn.Module)
 
 
+@contextmanager
+def flushing(descriptor: int) -> Iterator[None]:
+    """Keep the disk busy while a large file is being written, so that the wait for it afterwards is short."""
+    done = threading.Event()
+
+    def flush() -> None:
+        while not done.wait(0.1):
+            os.fsync(descriptor)
+
+    with ThreadPoolExecutor(1) as background:
+        flushed = background.submit(flush)
+        try:
+            yield
+        finally:
+            done.set()
+        flushed.result()
+
+
 def write_file(path: Path, content: object) -> None:
     """Text, or anything else with torch.save."""
     try:
-        with path.open("wb") as file:
+        with path.open("wb") as file, flushing(file.fileno()):
             if isinstance(content, str):
                 file.write(content.encode())
             else:

@@ -13,6 +13,7 @@ from models.gaussian import Gaussian
 from models.kl_vae import KLAutoencoder, KLConfig
 from models.mar import MAR, MARConfig, token_indices
 from models.mar_presets import sized
+from models.memory import keep_freed_memory
 from models.pose_diffusion import PoseDiffusion, PoseSampling
 from models.pose_unet import PoseConfig, PoseUNet
 from models.ranks import rendezvous
@@ -26,6 +27,7 @@ CPU = torch.device("cpu")
 
 def training(model, loss):
     """A whole step around `loss(ddp)`, put together as in the trainers."""
+    keep_freed_memory()
     dist.init_process_group("gloo", **rendezvous())
     optimizer = ZeroRedundancyOptimizer(
         list(model.parameters()), torch.optim.AdamW, parameters_as_bucket_view=True, lr=1e-4, fused=True
