@@ -19,7 +19,7 @@ from data.figures import Figures
 from data.keypoints import SUFFIXES, read_keypoints
 from data.manifest import Row, locate
 from data.media import blaming
-from data.people import People, Photo, open_photo
+from data.people import People, Photo, database, open_photo
 from data.pictures import STILL_SUFFIXES
 from data.plan import Tally
 from data.pose_map import PoseMap
@@ -106,6 +106,8 @@ def list_people(
     listed = (pairs_file := locate(root / pairs_name)).is_file()
     pairs = listed_pairs(pairs_file) if listed else folder_pairs(root)
     lmdb = find_lmdb(root, blank.buckets[0].sizes[0][1]) if listed else None
+    if lmdb:
+        database(lmdb)  # now, for threads that raced to open it would be refused
     names, looked = list(dict.fromkeys(name for targets, sources in pairs for name in targets + sources)), []
     with ThreadPoolExecutor(8) as pool, progress("checking photos", len(names), unit="photo", delay=1) as bar:
         for result in pool.map(lambda name: look(root, name, listed, lmdb, thorough), names):

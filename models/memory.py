@@ -19,7 +19,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands a step's activations back to the kernel, and on a CPU the next step loses a fifth to page faults."""
+    """glibc hands a step's activations back to the kernel, and the next step would fault every page in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # mallopt's parameters, from malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
