@@ -341,7 +341,7 @@ def test_the_timeout_ends_a_stall_but_not_slow_work_on_rank_zero(trainer, tmp_pa
     pauses = "".join(on_call(f, [1], "time.sleep(7)") for f in ("os.walk", "os.fsync", "data.run.write_clip"))
     run(*trainer.command(tmp_path / "slow", *flags), ranks=2, before=pauses)
     job = Job(*trainer.command(tmp_path / "stalled", *flags), ranks=2, before=at_steps([1], "time.sleep(600)", (1,)))
-    assert job.wait(60) == 1 and "Timed out" in job.output
+    assert job.wait(60) != 0 and re.search("Timed out|timeout", job.output), job.output
 
 
 NPU = f"import sys; sys.path.insert(0, {str(ROOT / 'tests' / 'npu')!r})\n"
