@@ -292,9 +292,9 @@ def test_a_real_t5(tmp_path):
         assert error(features, want[mask.bool()]) < 1e-4
 
     ours.network.save_pretrained(tmp_path / "t5")
-    data = gif_folder(tmp_path / "data", clips=3)
+    data = gif_folder(tmp_path / "data", clips=3, frames=4)  # one window each, with a cache or without
     (data / "clip0x.txt").write_text("very " * 400)
-    flags = ["train_dit.py", "--data", data, *SMALL, "--steps", 2, "--cache-windows", 3]
+    flags = ["train_dit.py", "--data", data, *SMALL, "--steps", 2]
     assert "vocabulary" in refuse(*flags, "--out", tmp_path / "a", "--text-encoder", tmp_path / "t5")
     ours.tokenizer.save_pretrained(tmp_path / "t5")
     assert "1 captions are longer than 300" in run(*flags, "--out", tmp_path / "a", "--text-encoder", name)
