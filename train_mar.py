@@ -1,6 +1,6 @@
 """Train a masked autoregressive video model with a diffusion head (UVA's): from a first frame, predict a clip.
 
-    python train_mar.py --out runs/mar                         the built-in clips, in ten minutes on a CPU
+    python train_mar.py --out runs/mar                         the built-in clips, on a CPU
     python train_mar.py --data my_clips --out runs/mine        your own: a folder or a manifest
     torchrun --nproc_per_node 8 train_mar.py --preset base --vae kl16.ckpt --data gifs --out runs/base
 

@@ -1,6 +1,6 @@
 """Train a pose-guided diffusion model (PIDM's): from a photo and a target pose, draw that person in that pose.
 
-    python train_pose.py --out runs/pose                       the built-in figures, in ten minutes on a CPU
+    python train_pose.py --out runs/pose                       the built-in figures, on a CPU
     python train_pose.py --data my_people --out runs/mine      your own: a folder of photos for each person
     torchrun --nproc_per_node 8 train_pose.py --preset base --data deepfashion --out runs/base
 

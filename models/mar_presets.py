@@ -25,9 +25,9 @@ TINY: dict[str, Any] = dict(
     mask_ratio=dict(low=0.05, deviation=0.6),  # late iterations, which hide little, need training too
     # The "100" spacing starts at t = 999, where a briefly trained head blows up.
     sampling=dict(respacing="even50", iterations=16, temperature=0.95),
-    flags=dict(size=(32, 32), frames=4, steps=7500, batch_size=16, lr=3e-3, warmup_steps=100, weight_decay=0.0,
+    flags=dict(size=(32, 32), frames=4, steps=7000, batch_size=16, lr=2e-3, warmup_steps=100, weight_decay=0.0,
                grad_clip=1.0, ema_decay=0.99, noise_draws=2, window="random", stretch=False, workers=0,
-               sample_every=2500, save_every=500),
+               sample_every=3500, save_every=500),
 )
 SMALL: dict[str, Any] = TINY | dict(
     model=TINY["model"] | sized(384, 4, 6, 3, 512),
