@@ -27,11 +27,13 @@ from torch.nn.parallel import DistributedDataParallel
 from data import flags
 from data.buckets import Shape
 from data.loader import Batch, to_video
-from data.search_file import add_trial, choose_base, made_up_batch, read_entries, read_trials, write_entries
-from models.autoencoder import check_size
+from data.sampler import Order
+from data.search_file import add_trial, choose_base, read_entries, read_trials, write_entries
+from models.autoencoder import Autoencoder, check_size
 from models.batch_search import Trial, explore, fastest, idle_share, nearest
 from models.devices import DTYPES, autocast, choose_device, default_precision, send
-from models.dit_presets import PRESETS, choose_autoencoder, choose_objective, choose_settings
+from models.dit_choices import choose_autoencoder, choose_objective, choose_settings
+from models.dit_presets import PRESETS
 from models.draws import Draws
 from models.ema import EMA
 from models.encoding import encode_text, encode_video
@@ -61,11 +63,7 @@ def parse_args() -> argparse.Namespace:
     add("--batch-size-start", type=flags.positive, default=1, help="the lowest size, unless it does not fit")
     add("--batch-size-end", type=flags.positive, default=256, help="one above the highest")
     add("--batch-size-step", type=flags.positive, help="the original's; no effect, as bisection reaches every size")
-    add(
-        "--guesses",
-        action="store_true",
-        help="entries are Open-Sora 1.2's [guess, spread], even if no guess is above 1",
-    )
+    add("--guesses", action="store_true", help="entries are Open-Sora 1.2's [guess, spread], even if none is above 1")
     add("--warmup-steps", type=flags.count, default=1, help="steps of a trial that are not timed")
     add("--active-steps", type=flags.positive, default=3, help="steps of a trial whose median is its time")
     add("--memory-margin", type=flags.number(float, 0, 0.9), default=0.1, help="the share of memory to leave free")
@@ -94,6 +92,19 @@ def parse_args() -> argparse.Namespace:
     if args.output.resolve() == args.config.resolve() or not args.output.parent.is_dir() or args.output.is_dir():
         parser.error(f"-o {args.output} must be a file in a folder that exists, and not the one that is read")
     return args
+
+
+def made_up_batch(
+    shape: Shape, batch_size: int, tokens: int, seed: int, cached: tuple[Autoencoder, int] | None
+) -> Batch:
+    """As the loader would give it. With a cache, it needs the autoencoder and the width of the text features."""
+    order = Order([0] * batch_size, shape, seed, 1, range(batch_size), (0, 0))
+    batch: Batch = {"order": order, "fps": torch.full((batch_size,), 24.0), "text": ["the " * tokens] * batch_size}
+    if not cached:
+        return batch | {"video": torch.randint(256, (batch_size, 3, *shape), dtype=torch.uint8)}
+    vae, width = cached
+    moments = torch.randn(batch_size, *vae.moments_shape(*shape))
+    return batch | {"moments": moments, "features": [torch.randn(tokens, width)] * batch_size}
 
 
 def main(args: argparse.Namespace) -> None:

@@ -27,7 +27,7 @@ from data.loader import fitting_clips, to_video
 from data.manifest import Layout
 from data.media import Resize
 from data.probe import Stride
-from data.report import chart, gallery, table, write_page
+from data.report import chart, charts, gallery, tiles, write_page
 from data.run import claim
 from data.scan import scan
 from data.windows import FirstWindows
@@ -37,10 +37,11 @@ from models.devices import DTYPES, autocast, choose_device
 from models.draws import Draws
 from models.lpips import load_lpips
 from models.messages import InputError, progress, say, short_errors
+from models.metrics import comparisons, on_unit_range, psnr, ssim
 from models.patch_vae import PatchConfig, fitted
 from models.ranks import by_key, from_rank_zero, rendezvous
 from models.vae_files import build_autoencoder, read_autoencoder
-from models.vae_loss import VAELoss, comparisons, on_unit_range, psnr, ssim
+from models.vae_loss import VAELoss
 from models.weights import fingerprint
 
 SHOWN = 4  # of the best clips, and of the worst
@@ -52,11 +53,7 @@ ORIGINAL = {"size": (256, 256), "frames": 16, "frame_interval": 3}  # its evalua
 def parse_args() -> argparse.Namespace:
     parser = flags.Parser(__doc__)
     add = parser.add_argument_group("run").add_argument
-    add(
-        "--vae",
-        "--ckpt-path",
-        help="a file, folder, run or hub name (default: a patch autoencoder, fitted to the data)",
-    )
+    add("--vae", "--ckpt-path", help="a file, folder, run or hub name (default: a patch one, fitted to the data)")
     add("--out", type=Path, default=Path("runs/eval"), help="the folder for metrics.json and report.html")
     add("--seed", type=flags.count, default=0, help="decides the posterior's noise")
 
@@ -104,9 +101,8 @@ def main(args: argparse.Namespace) -> None:
     buckets = one_size(args.size, args.frames, args.batch_size)
     layout = Layout(args.root, args.frame_folders, args.caption_column)
     source = Source(args.data, buckets, layout, Stride(args.frame_interval, args.fps), Resize(args.antialias))
-    [(train_set, dataset)] = from_rank_zero(
-        scan([source], None, args.out, thorough=False, hold_out=False) if rank == 0 else None
-    )
+    found = scan([source], None, args.out, thorough=False, hold_out=False)[0] if rank == 0 else None
+    train_set, dataset = from_rank_zero(found)
     windows = FirstWindows(dataset)
 
     # The model and its loss.
@@ -175,24 +171,21 @@ def main(args: argparse.Namespace) -> None:
     (args.out / "metrics.json").write_text(json.dumps(results, indent=1))
     terms = ", ".join(f"{name} {means[name]:.6g}" for name in parts if name != "loss")
     say(f"test loss: {means['loss']:.6g} ({terms})")
-    say(
-        f"PSNR {means['psnr']:.3f} dB, SSIM {means['ssim']:.4f}"
-        + (f", LPIPS (VGG) {means['lpips']:.4f}" if lpips else "")
-    )
+    perceptual = f", LPIPS (VGG) {means['lpips']:.4f}" if lpips else ""
+    say(f"PSNR {means['psnr']:.3f} dB, SSIM {means['ssim']:.4f}{perceptual}")
     say(f"{len(rows):,} clips, compressed {summary['compression_ratio']:.4g} times. Report: {args.out / 'report.html'}")
 
     # The report.
-    charts = (chart(name, list(enumerate(values, 1)), "frame") for name, values in by_position.items())
-    body = table((name, f"{value:,.6g}") for name, value in summary.items())
-    body += f'<h2>By frame position</h2><div class="charts">{"".join(charts)}</div>'
+    body = tiles({name.replace("_", " "): value for name, value in summary.items()})
+    curves = (chart(name.upper(), list(enumerate(values, 1)), "frame") for name, values in by_position.items())
+    body += charts("By frame position", curves)
     ranked, (height, width) = sorted(rows, key=lambda row: row["psnr"]), args.size
     for title, chosen in {"Worst": ranked[:SHOWN], "Best": ranked[::-1][:SHOWN]}.items():
         shown: list[dict[str, str]] = []
         for batch in filter(None, (windows[(len(row["mse_by_frame"]), height, width), [row["row"]]] for row in chosen)):
+            video = to_video(batch["video"], device)[0]
             with autocast(device, args.precision):
-                [clip], [caption] = comparisons(
-                    vae, [*to_video(batch["video"], device)], args.seed, batch["key"].tolist()
-                )
+                [clip], [caption] = comparisons(vae, [video], args.seed, batch["key"].tolist())
             path = clip_path(args.out / "samples", f"{title.lower()}-{len(shown)}", len(clip))
             write_clip(path, clip, dataset.fps)
             shown.append({"file": path.name, "caption": f"{caption}, {Path(batch['path'][0]).name}"})

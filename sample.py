@@ -39,7 +39,7 @@ from models.draws import Draws
 from models.frames_to_video import FramesToVideo
 from models.iddpm import make_objective
 from models.mar import MARConfig
-from models.mar_presets import choose_autoencoder, frame_by_frame
+from models.mar_choices import choose_autoencoder, image_stage
 from models.messages import InputError, progress, require, say, short_errors
 from models.open_sora import read_dit
 from models.pidm import read_pose
@@ -88,12 +88,7 @@ def parse_args() -> argparse.Namespace:
     add("--fps", type=flags.rate, help="the frame rate")
 
     add = parser.add_argument_group("given frames and long clips; docs/sampling.md has examples").add_argument
-    add(
-        "--image",
-        nargs="+",
-        action="extend",
-        help="a picture to animate, or a person to draw: one for all, or one for each",
-    )
+    add("--image", nargs="+", action="extend", help="a picture to animate or a person to draw: one, or one for each")
     add("--reference-path", nargs="+", help="pictures or clips, separated by ';', for all prompts or for each")
     add("--mask-strategy", nargs="+", help="what to do with them: loop,reference,source,target,length,edit;...")
     add("--loop", type=flags.positive, help="clips to join, each of which continues the last")
@@ -206,7 +201,7 @@ def frames_to_video(args: argparse.Namespace, saved: Saved, device: torch.device
     config, settings = saved["config"], MARConfig(**saved["config"]["model"])
     if not (loaded := choose_autoencoder(args.vae, saved, None)):
         raise InputError("--vae patch is for training; give the autoencoder that the model was trained with")
-    vae, sampling = frame_by_frame(loaded).to(device), config["sampling"] | given_flags(args)
+    vae, sampling = image_stage(loaded).to(device), config["sampling"] | given_flags(args)
     size = sampling.get("size") or uva.square_size(settings, vae)
     if sampling["frames"] != settings.num_frames:
         raise InputError(f"--frames {sampling['frames']}: these weights predict {settings.num_frames} frames")

@@ -31,24 +31,25 @@ from data.clips import Source
 from data.loader import Batch, fitting_clips, load_batch, load_batches, to_video
 from data.manifest import Layout
 from data.media import Resize
-from data.mix import Mix, Part, read_mix
+from data.mix import Mix, Part
+from data.mix_file import read_mix
 from data.open_sora_config import TRAINING, parse_with_config
 from data.plan import describe_captions, preview_captions, preview_shape
 from data.probe import Stride
-from data.reading import open_mix
 from data.run import RunLog, claim
 from data.text_files import read_prompts
 from models.autoencoder import check_size
 from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
 from models.devices import DTYPES, autocast, choose_device, default_precision, send
-from models.dit_presets import PRESETS, choose_autoencoder, choose_objective, choose_settings
+from models.dit_choices import choose_autoencoder, choose_objective, choose_settings
+from models.dit_presets import PRESETS
 from models.draws import Draws
 from models.ema import EMA
 from models.encoding import encode_text, encode_video
 from models.frame_masks import draw_masks, parse_masks
 from models.layers import recompute
 from models.lora import add_lora, base_weights
-from models.memory import keep_freed_memory
+from models.memory import keep_freed_memory, peak_bytes
 from models.messages import InputError, require, say, short_errors
 from models.open_sora import read_dit
 from models.patch_vae import PatchConfig, fitted
@@ -126,6 +127,7 @@ def parse_args() -> argparse.Namespace:
     add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
     add("--prompts", type=Path, help="a file of prompts for previews (default: some of the data's captions)")
     add("--wandb", action="store_true", help="also log to Weights & Biases")
+    add("--profile", action="store_true", help="write trace.json, a trace of three of this launch's first steps")
 
     add = parser.add_argument_group("Open-Sora's command line, which selects --preset xl").add_argument
     add("config", nargs="?", type=Path, help="its config file, which is read but never run")
@@ -176,13 +178,9 @@ def main(args: argparse.Namespace) -> None:
     if rank == 0:
         claim(args.out)
     resume = from_rank_zero(find_resume(args.out) if rank == 0 else None, patient)
-    start = (
-        read_checkpoint(resume, "weight")
-        if resume
-        else read_dit(read_weights(args.init), args.init)
-        if args.init
-        else None
-    )
+    start = read_checkpoint(resume, "weight") if resume else None
+    if args.init and not resume:
+        start = read_dit(read_weights(args.init), args.init)
     if start:
         check_task(start, TASK, resume or args.init)
     args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
@@ -203,21 +201,21 @@ def main(args: argparse.Namespace) -> None:
     part = mix.parts[share.dataset]
     if args.mix:
         say(mix.table(dp_size, args.sp_size))
-    reading = open_mix(
-        mix, dp_rank, dp_size, args.grad_accum, args.seed, args.val_data, args.out, args.dry_run, patient
+    reading, train_sets = mix.open(
+        dp_rank, dp_size, args.grad_accum, args.seed, args.val_data, args.out, args.dry_run, patient
     )
     built_in = isinstance(reading.train, shapes.Shapes)
     prompts = read_prompts(args.prompts) if args.prompts else preview_captions(reading.train, 32 if built_in else 8)
     text_encoder = text_encoder_of(recipe, args.text_encoder)
     if rank == 0 and not part.target:
-        say(describe_captions(reading.others, text_encoder))
+        say(describe_captions(train_sets, text_encoder))
     if args.dry_run:
         return
 
     # The frozen encoders and the objective.
     vae = choose_autoencoder(args.vae, start, preset)
     if not vae:
-        videos = (video for dataset in reading.others for video in fitting_clips(dataset))
+        videos = (video for dataset in train_sets for video in fitting_clips(dataset))
         vae = from_rank_zero(fitted(PatchConfig(), videos) if rank == 0 else None, patient)
     for bucket in reading.train.buckets:
         check_size(min((size for _, size in bucket.sizes), key=min), vae.stride, exact=not bucket.min_area)
@@ -293,6 +291,12 @@ def main(args: argparse.Namespace) -> None:
             output = network(x_t, t, y, y_mask, fps, order.shape[1:], x_mask, drop, sp_group)
         return objective.loss(output, x, noise, t, x_mask)
 
+    def work_of(batch: Batch) -> tuple[float, float, float]:
+        """Its samples, tokens and FLOP. A backward pass counts as two forward ones, and nothing recomputed counts."""
+        count, grid = len(batch["text"]), vae.latent_shape(*batch["order"].shape)[1:]
+        length = min(max(map(text_encoder.count_tokens, batch["text"])), text_encoder.max_length)
+        return count, count * math.prod(settings.tokens(grid)), count * 3.0 * settings.flops(grid, length)
+
     # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
     optimizer = ZeroRedundancyOptimizer(
         trained, torch.optim.AdamW, parameters_as_bucket_view=True,
@@ -320,7 +324,7 @@ def main(args: argparse.Namespace) -> None:
             scaler.load_state_dict(saved["scaler"])
 
     loader = load_batches(reading.train, reading.orders(args.seed, step, place), args.workers, device, **part.loader)
-    log = RunLog(args.out, step, args.steps, state["flags"], args.wandb)
+    log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     signal, stop, skipped = StopSignal(), False, 0
 
     def due(every: int) -> bool:
@@ -343,9 +347,11 @@ def main(args: argparse.Namespace) -> None:
 
         # The step's one read from the device. All ranks get the same numbers, so they take the same branches.
         by_dataset = [mean_loss * (i == share.dataset) * dp_size / share.partitions for i in range(len(mix.parts))]
-        numbers = torch.stack([mean_loss * share.weight, norm, torch.full_like(norm, signal.received), *by_dataset])
+        work = [torch.full_like(norm, dp_size * sum(counts)) for counts in zip(*map(work_of, batches), strict=True)]
+        stopping = torch.full_like(norm, signal.received)
+        numbers = torch.stack([mean_loss * share.weight, norm, stopping, *work, *by_dataset])
         dist.all_reduce(numbers)
-        loss_value, grad_norm, stop, *dataset_losses = (numbers / world_size).tolist()
+        loss_value, grad_norm, stop, samples, tokens, flops, *dataset_losses = (numbers / world_size).tolist()
 
         lr = learning_rate(step, args)
         skipped = 0 if math.isfinite(grad_norm) else skipped + 1
@@ -358,8 +364,10 @@ def main(args: argparse.Namespace) -> None:
             ema.update(step)
         scaler.update()
         optimizer.zero_grad()
+        seconds = time.perf_counter() - began
         record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
-        record |= {"step_seconds": time.perf_counter() - began, "data_seconds": data_seconds}
+        record |= {"step_seconds": seconds, "data_seconds": data_seconds, "samples_per_second": samples / seconds}
+        record |= {"tokens_per_second": tokens / seconds, "flops_per_second": flops / seconds}
         record |= {f"loss/{index}": value for index, value in enumerate(dataset_losses) if args.mix}
         log.advance(loss_value)
 
@@ -380,7 +388,7 @@ def main(args: argparse.Namespace) -> None:
                 model.train()
 
         if due(args.log_every) or due(args.val_every) or skipped:
-            log.write(record | {"skipped": True} if skipped else record)
+            log.write(record | {"peak_memory_gb": peak_bytes(device) / 1e9} | ({"skipped": True} if skipped else {}))
         if skipped >= MAX_SKIPPED:
             raise InputError(
                 f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "

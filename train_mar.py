@@ -29,10 +29,11 @@ from data.clips import Source
 from data.loader import Batch, first_videos, fitting_clips, load_batch, load_batches, to_video
 from data.manifest import Layout
 from data.media import Resize
-from data.mix import Mix, Part
+from data.plan import describe_plan
 from data.probe import Stride
-from data.reading import open_mix
+from data.reading import Reading
 from data.run import RunLog, claim
+from data.scan import scan
 from models import uva
 from models.autoencoder import check_size
 from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
@@ -42,8 +43,9 @@ from models.ema import EMA
 from models.frames_to_video import FramesToVideo, patch_size
 from models.layers import recompute
 from models.mar import MAR, MARConfig, hidden_count, to_tokens, token_indices
-from models.mar_presets import PRESETS, choose_autoencoder, frame_by_frame
-from models.memory import keep_freed_memory
+from models.mar_choices import choose_autoencoder, image_stage
+from models.mar_presets import PRESETS
+from models.memory import keep_freed_memory, peak_bytes
 from models.messages import InputError, require, say, short_errors
 from models.patch_vae import PatchConfig, fitted
 from models.pretrained import read_weights
@@ -115,19 +117,13 @@ def parse_args() -> argparse.Namespace:
     add("--log-every", type=flags.count, default=10, help="a line in metrics.jsonl")
     add("--val-every", type=flags.count, default=500, help="the loss with fixed noise")
     add("--sample-every", "--vis-every", type=flags.count, help="previews")
-    add(
-        "--save-every",
-        "--checkpoint-every",
-        type=flags.count,
-        help="a checkpoint and model.pt; the last step always saves",
-    )
+    add("--save-every", "--checkpoint-every", type=flags.count, help="a checkpoint and model.pt; the last step saves")
     add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
     add("--iterations", "--num-iter", type=flags.positive, help="in which a preview's tokens are revealed")
     add("--wandb", "--log_wandb", action="store_true", help="also log to Weights & Biases")
+    add("--profile", action="store_true", help="write trace.json, a trace of three of this launch's first steps")
 
-    add = parser.add_argument_group(
-        "the GIF script's flags, which like its spellings above select --preset base"
-    ).add_argument
+    add = parser.add_argument_group("the GIF script's flags, which like its spellings above select base").add_argument
     add("--vae-ckpt", help="--vae, unless --init holds a whole one")
     add("--checkpoint-dir", type=Path, help="with --name, the run folder DIR/NAME (default: checkpoints)")
     add("--name", help="likewise (default: simple_uva_rtx_dist)")
@@ -183,10 +179,11 @@ def main(args: argparse.Namespace) -> None:
     buckets = one_size(args.size, args.frames * (1 + preceding), args.batch_size, pad=True)
     layout = Layout(args.root, args.frame_folders, args.caption_column)
     stride, resize = Stride(args.frame_interval, args.fps), Resize(args.antialias, args.stretch)
-    mix = Mix([Part(Source(args.data, buckets, layout, stride, resize, args.window == "first", args.max_files))])
-    reading = open_mix(
-        mix, rank, world_size, args.grad_accum, args.seed, args.val_data, args.out, args.dry_run, patient
-    )
+    source = Source(args.data, buckets, layout, stride, resize, args.window == "first", args.max_files)
+    found = scan([source], args.val_data, args.out, thorough=args.dry_run)[0] if rank == 0 else None
+    train_set, val_set = from_rank_zero(found, patient)
+    reading = Reading(train_set, val_set, rank, world_size, args.grad_accum)
+    say(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
     if args.dry_run:
         return
 
@@ -195,7 +192,7 @@ def main(args: argparse.Namespace) -> None:
     if not loaded:
         videos = fitting_clips(reading.train)
         loaded = from_rank_zero(fitted(PatchConfig(deviation=0.25), videos) if rank == 0 else None, patient)
-    vae = frame_by_frame(loaded)
+    vae = image_stage(loaded)
     check_size(args.size, vae.stride)
 
     # The model. Its position tables fix the size and length. The config is all that sample.py needs to build it again.
@@ -238,7 +235,6 @@ def main(args: argparse.Namespace) -> None:
     say(f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}")
 
     # With a cache, the autoencoder leaves the device once it is full, and comes back only for previews.
-    pixels = reading.val
     if args.cache:
         cache = Cache(args.cache, args.cache_windows, fingerprint(vae.state_dict()), None, args.precision)
         with autocast(device, args.precision):
@@ -250,17 +246,18 @@ def main(args: argparse.Namespace) -> None:
         order = batch["order"]
         draws = Draws(order.seed, "loss", order.step, order.positions, device)
         with autocast(device, args.precision):
-            moments = (
-                send(batch["moments"], device) if args.cache else vae.encode(to_video(batch["video"], device), draws)
-            )
+            if args.cache:
+                moments = send(batch["moments"], device)
+            else:
+                moments = vae.encode(to_video(batch["video"], device), draws)
             tokens = to_tokens(vae.sample(moments, draws), patch)  # (B, T or 2 T, S, K)
             cond, tokens = tokens.chunk(2, dim=1) if preceding else (tokens[:, :1].expand_as(tokens), tokens)
-            # One ratio for the whole step. Each clip hides its own positions, the same ones in all its frames.
-            B, T, S, K = tokens.shape
-            count = hidden_count(S, **preset["mask_ratio"], u=generator(order.seed, "ratio", order.step).random())
-            hidden = send(token_indices(draws.permutations(S)[:, :count], T, S), device)
-            t = (draws.uniform(args.noise_draws, T * count) * 1000).long().clamp(max=999).transpose(0, 1).flatten(1)
-            noise = draws.normal(args.noise_draws, T * count, K).transpose(0, 1).flatten(1, 2)
+            # One ratio for the whole step. Each clip hides its own places, and each hidden token gets R noise draws.
+            (B, _, _, K), R, (rows, places) = tokens.shape, args.noise_draws, settings.mask_shape
+            count = hidden_count(places, **preset["mask_ratio"], u=generator(order.seed, "ratio", order.step).random())
+            hidden = send(token_indices(draws.permutations(places)[:, :count], rows, places), device)
+            t = (draws.uniform(R, rows * count) * 1000).long().clamp(max=999).transpose(0, 1).flatten(1)
+            noise = draws.normal(R, rows * count, K).transpose(0, 1).flatten(1, 2)
             return network(tokens, cond, hidden, t, noise).view(B, -1).mean(1)
 
     # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
@@ -290,8 +287,9 @@ def main(args: argparse.Namespace) -> None:
             scaler.load_state_dict(saved["scaler"])
 
     loader = load_batches(reading.train, reading.orders(args.seed, step, place), args.workers, device)
-    log = RunLog(args.out, step, args.steps, state["flags"], args.wandb)
+    log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     signal, stop, skipped = StopSignal(), False, 0
+    samples = args.batch_size * args.grad_accum * world_size
 
     def due(every: int) -> bool:
         return every > 0 and (step % every == 0 or step == args.steps)
@@ -313,7 +311,8 @@ def main(args: argparse.Namespace) -> None:
         norm = nn.utils.clip_grad_norm_(trained, args.grad_clip or math.inf)
 
         # The step's one read from the device. All ranks get the same numbers, so they take the same branches.
-        numbers = torch.stack([mean_loss, norm, torch.full_like(norm, signal.received)])
+        stopping = torch.full_like(norm, signal.received)
+        numbers = torch.stack([mean_loss, norm, stopping])
         dist.all_reduce(numbers)
         loss_value, grad_norm, stop = (numbers / world_size).tolist()
 
@@ -328,8 +327,9 @@ def main(args: argparse.Namespace) -> None:
             ema.update(step)
         scaler.update()
         optimizer.zero_grad()
+        seconds = time.perf_counter() - began
         record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
-        record |= {"step_seconds": time.perf_counter() - began, "data_seconds": data_seconds}
+        record |= {"step_seconds": seconds, "data_seconds": data_seconds, "samples_per_second": samples / seconds}
         log.advance(loss_value)
 
         if due(args.val_every) or due(args.sample_every):
@@ -342,16 +342,15 @@ def main(args: argparse.Namespace) -> None:
                 if due(args.sample_every) and rank == 0:
                     with autocast(device, args.precision):
                         vae.to(device)
-                        clips = pipeline.previews(
-                            first_videos(pixels, preset["previews"], device), args.seed, preceding
-                        )
+                        shown = first_videos(val_set, preset["previews"], device)
+                        clips = pipeline.previews(shown, args.seed, preceding)
                         vae.to("cpu" if args.cache else device)
                     log.previews(step, clips, ["given, predicted, true"] * len(clips), sampling["fps"])
                 dist.barrier(patient)
                 model.train()
 
         if due(args.log_every) or due(args.val_every) or skipped:
-            log.write(record | {"skipped": True} if skipped else record)
+            log.write(record | {"peak_memory_gb": peak_bytes(device) / 1e9} | ({"skipped": True} if skipped else {}))
         if skipped >= MAX_SKIPPED:
             raise InputError(
                 f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "

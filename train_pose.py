@@ -17,7 +17,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -31,14 +30,16 @@ from data.plan import describe_plan
 from data.pose_map import PoseMap
 from data.reading import Reading
 from data.run import RunLog, claim
+from data.timing import EpochTimes
 from models.autoencoder import to_frames
 from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
 from models.devices import DTYPES, autocast, choose_device, default_precision, send
 from models.draws import Draws, seed_dropout
 from models.ema import EMA
 from models.layers import recompute
-from models.memory import keep_freed_memory
+from models.memory import keep_freed_memory, peak_bytes
 from models.messages import InputError, require, say, short_errors
+from models.metrics import WINDOW, on_unit_range, psnr, ssim
 from models.pidm import read_pose
 from models.pose_diffusion import PoseDiffusion, PoseSampling
 from models.pose_presets import PRESETS
@@ -46,7 +47,6 @@ from models.pose_unet import PoseConfig, PoseUNet
 from models.pretrained import read_weights
 from models.ranks import StopSignal, by_key, from_rank_zero, mean_over_ranks, rendezvous
 from models.resume import check_same_model, check_task, resume_place
-from models.vae_loss import WINDOW, on_unit_range, psnr, ssim
 from models.weights import build
 
 TASK = "pose"
@@ -101,6 +101,7 @@ def parse_args() -> argparse.Namespace:
     add("--save-every", type=flags.count, default=500, help="a checkpoint and model.pt; the last step always saves")
     add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
     add("--wandb", action="store_true", help="also log to Weights & Biases")
+    add("--profile", action="store_true", help="write trace.json, a trace of three of this launch's first steps")
 
     add = parser.add_argument_group("the NPU script's flags, which like --compiled select --preset npu").add_argument
     add("--data_path", type=Path, help="--data")
@@ -161,9 +162,10 @@ def main(args: argparse.Namespace) -> None:
 
     # Data.
     pose_map = PoseMap(**recipe["pose_map"])
-    where = (args.data, args.val_data, args.size, args.batch_size, pose_map, args.out, args.dry_run)
-    train_set, val_set = from_rank_zero(scan_people(*where) if rank == 0 else None, patient)
-    reading = Reading(train_set, val_set, 0, rank, world_size, args.grad_accum, [])
+    wanted = (args.data, args.val_data, args.size, args.batch_size, pose_map)
+    found = scan_people(*wanted, args.out, thorough=args.dry_run) if rank == 0 else None
+    train_set, val_set = from_rank_zero(found, patient)
+    reading = Reading(train_set, val_set, rank, world_size, args.grad_accum)
     say(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
     per_step, per_epoch = world_size * args.grad_accum, len(train_set.sizes) // args.batch_size  # in batches
     args.steps = args.steps or args.epochs * max(1, per_epoch // per_step)
@@ -260,11 +262,10 @@ def main(args: argparse.Namespace) -> None:
             scaler.load_state_dict(saved["scaler"])
 
     loader = load_batches(reading.train, reading.orders(args.seed, step, place), args.workers, device)
-    log = RunLog(args.out, step, args.steps, state["flags"], args.wandb)
+    log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     signal, stop, skipped = StopSignal(), False, 0
-
-    epoch_times: list[tuple[float, float]] = []  # each step's wait for data, and its work
-    epoch_began = time.perf_counter()
+    samples = args.batch_size * args.grad_accum * world_size
+    epoch_times = EpochTimes()
 
     def due(every: int) -> bool:
         return every > 0 and (step % every == 0 or step == args.steps)
@@ -286,7 +287,8 @@ def main(args: argparse.Namespace) -> None:
         norm = nn.utils.clip_grad_norm_(trained, args.grad_clip or math.inf)
 
         # The step's one read from the device. All ranks get the same numbers, so they take the same branches.
-        numbers = torch.stack([mean_loss, norm, torch.full_like(norm, signal.received)])
+        stopping = torch.full_like(norm, signal.received)
+        numbers = torch.stack([mean_loss, norm, stopping])
         dist.all_reduce(numbers)
         loss_value, grad_norm, stop = (numbers / world_size).tolist()
 
@@ -301,15 +303,14 @@ def main(args: argparse.Namespace) -> None:
             ema.update(step)
         scaler.update()
         optimizer.zero_grad()
+        seconds = time.perf_counter() - began
         record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
-        record |= {"step_seconds": time.perf_counter() - began, "data_seconds": data_seconds}
+        record |= {"step_seconds": seconds, "data_seconds": data_seconds, "samples_per_second": samples / seconds}
         log.advance(loss_value)
-        epoch_times.append((data_seconds, record["step_seconds"] - data_seconds))
+        epoch_times.add(record)
         epoch, consumed = batches[-1]["order"].place
         if consumed + per_step > per_epoch or step == args.steps:
-            waiting, working = np.mean(epoch_times, axis=0)
-            seconds, epoch_times, epoch_began = time.perf_counter() - epoch_began, [], time.perf_counter()
-            say(f"epoch time {epoch}, {seconds:.3f}, mean data prep time {waiting:.4f}, mean step time {working:.4f}")
+            say(epoch_times.end(epoch))
 
         if due(args.val_every) or due(args.sample_every):
             with ema.applied(), torch.no_grad():
@@ -321,20 +322,17 @@ def main(args: argparse.Namespace) -> None:
                     pairs = itertools.islice(single_batches(val_set, SCORED_PAIRS), rank, None, world_size)
                     drawn = [[on_unit_range(x) for x in draw_pair(batch)[2:]] for batch in pairs]
                     for metric in [psnr, ssim] if min(args.size) >= WINDOW else [psnr]:
-                        record[f"val_{metric.__name__}"] = mean_over_ranks(
-                            [metric(*pair)[0] for pair in drawn], patient
-                        )
+                        scores = [metric(result, truth)[0] for result, truth in drawn]
+                        record[f"val_{metric.__name__}"] = mean_over_ranks(scores, patient)
                 if due(args.sample_every) and rank == 0:
-                    rows = [
-                        to_frames(torch.cat(draw_pair(batch), dim=4))[0]
-                        for batch in single_batches(val_set, SHOWN_PAIRS)
-                    ]
-                    log.previews(step, rows, ["source, pose, result, truth"] * len(rows), 1)
+                    shown = map(draw_pair, single_batches(val_set, SHOWN_PAIRS))
+                    rows = [to_frames(torch.cat(pictures, dim=4))[0] for pictures in shown]
+                    log.previews(step, rows, ["source, pose, result, truth"] * len(rows), fps=1)
                 dist.barrier(patient)
                 model.train()
 
         if due(args.log_every) or due(args.val_every) or skipped:
-            log.write(record | {"skipped": True} if skipped else record)
+            log.write(record | {"peak_memory_gb": peak_bytes(device) / 1e9} | ({"skipped": True} if skipped else {}))
         if skipped >= MAX_SKIPPED:
             raise InputError(
                 f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "

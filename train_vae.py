@@ -30,10 +30,11 @@ from data.clips import Source
 from data.loader import Batch, first_videos, fitting_clips, load_batch, load_batches, to_video
 from data.manifest import Layout
 from data.media import Resize
-from data.mix import Mix, Part
+from data.plan import describe_plan
 from data.probe import Stride
-from data.reading import open_mix
+from data.reading import Reading
 from data.run import RunLog, claim
+from data.scan import scan
 from models.autoencoder import check_size
 from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
 from models.devices import DTYPES, autocast, choose_device, default_precision
@@ -41,38 +42,18 @@ from models.draws import Draws
 from models.ema import EMA
 from models.layers import recompute
 from models.lpips import load_lpips
-from models.memory import keep_freed_memory
+from models.memory import keep_freed_memory, peak_bytes
 from models.messages import InputError, require, say, short_errors
+from models.metrics import comparisons
 from models.patch_vae import PatchAutoencoder, PatchConfig, fitted
 from models.ranks import StopSignal, by_key, from_rank_zero, mean_over_ranks, rendezvous
 from models.resume import check_same_model, check_task, resume_place
-from models.vae_files import (
-    build_autoencoder,
-    original_keys,
-    read_autoencoder,
-)
-from models.vae_loss import VAELoss, comparisons
+from models.vae_files import build_autoencoder, original_keys, read_autoencoder
+from models.vae_loss import VAELoss
+from models.vae_presets import PRESETS
 
 TASK = "vae"
 MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
-
-# fmt: off
-TINY: dict[str, Any] = dict(
-    model=dict(stride=8, channels=12, width=64), adam=dict(betas=(0.9, 0.99)),
-    flags=dict(size=(32, 32), frames=8, steps=4000, batch_size=8, lr=2e-3, warmup_steps=100, workers=0,
-               pixel_loss="l2"),
-)
-SMALL: dict[str, Any] = TINY | dict(
-    model=dict(stride=8, channels=16, width=256),
-    flags=TINY["flags"] | dict(size=(128, 128), frames=4, steps=50_000, lr=5e-4, warmup_steps=1000, workers=4),
-)
-FINETUNE: dict[str, Any] = dict(  # for the architecture that --init brings, as in Open-Sora 1.2's last stage
-    model=None, adam=dict(betas=(0.9, 0.999)),
-    flags=dict(size=(256, 256), frames=17, steps=10_000, batch_size=1, lr=1e-5, warmup_steps=0, decay_steps=0,
-               pixel_loss="l1", workers=4),
-)
-PRESETS = {"tiny": TINY, "small": SMALL, "finetune": FINETUNE}
-# fmt: on
 
 
 def parse_args() -> argparse.Namespace:
@@ -101,6 +82,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("loss").add_argument
     add("--pixel-loss", choices=("l1", "l2"), help="the absolute error, as in the original, or the squared one")
     add("--kl-weight", type=flags.amount, default=1e-6, help="of the posterior's KL, if there is one")
+    add("--latent-noise", type=flags.fraction, default=0.0, help="0.3 teaches the decoder to mend generated latents")
     add("--lpips", type=Path, nargs="+", help="VGG16's weights and the LPIPS heads: two files, or their folder")
     add("--perceptual-weight", type=flags.amount, default=0.1, help="of LPIPS, if --lpips is given")
 
@@ -129,6 +111,7 @@ def parse_args() -> argparse.Namespace:
     add("--save-every", type=flags.count, default=500, help="a checkpoint and model.pt; the last step always saves")
     add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
     add("--wandb", action="store_true", help="also log to Weights & Biases")
+    add("--profile", action="store_true", help="write trace.json, a trace of three of this launch's first steps")
     return parser.parse_args()
 
 
@@ -156,7 +139,9 @@ def main(args: argparse.Namespace) -> None:
     if rank == 0:
         claim(args.out)
     resume = from_rank_zero(find_resume(args.out) if rank == 0 else None, patient)
-    start = read_checkpoint(resume, "weight") if resume else read_autoencoder(args.init) if args.init else None
+    start = read_checkpoint(resume, "weight") if resume else None
+    if args.init and not resume:
+        start = read_autoencoder(args.init)
     if start:
         check_task(start, TASK, resume or args.init)
     args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
@@ -168,10 +153,10 @@ def main(args: argparse.Namespace) -> None:
     buckets = one_size(args.size, args.frames, args.batch_size)
     layout = Layout(args.root, args.frame_folders, args.caption_column)
     source = Source(args.data, buckets, layout, Stride(args.frame_interval, args.fps), Resize(args.antialias))
-    mix = Mix([Part(source)])
-    reading = open_mix(
-        mix, rank, world_size, args.grad_accum, args.seed, args.val_data, args.out, args.dry_run, patient
-    )
+    found = scan([source], args.val_data, args.out, thorough=args.dry_run)[0] if rank == 0 else None
+    train_set, val_set = from_rank_zero(found, patient)
+    reading = Reading(train_set, val_set, rank, world_size, args.grad_accum)
+    say(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
     if args.augment or (args.augment is None and args.data):
         reading.train = Augmented(reading.train)
     if args.dry_run:
@@ -217,7 +202,7 @@ def main(args: argparse.Namespace) -> None:
         draws = Draws(order.seed, "loss", order.step, order.positions, device)
         with autocast(device, args.precision):
             video = to_video(batch["video"], device)  # (B, 3, T, H, W)
-            reconstruction, moments = network(video, draws)
+            reconstruction, moments = network(video, draws, args.latent_noise)
             return objective(video, reconstruction, moments, lpips)["loss"] / objective.elements(video)
 
     # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
@@ -247,8 +232,9 @@ def main(args: argparse.Namespace) -> None:
             scaler.load_state_dict(saved["scaler"])
 
     loader = load_batches(reading.train, reading.orders(args.seed, step, place), args.workers, device)
-    log = RunLog(args.out, step, args.steps, state["flags"], args.wandb)
+    log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     signal, stop, skipped = StopSignal(), False, 0
+    samples = args.batch_size * args.grad_accum * world_size
 
     def due(every: int) -> bool:
         return every > 0 and (step % every == 0 or step == args.steps)
@@ -269,7 +255,8 @@ def main(args: argparse.Namespace) -> None:
         norm = nn.utils.clip_grad_norm_(trained, args.grad_clip or math.inf)
 
         # The step's one read from the device. All ranks get the same numbers, so they take the same branches.
-        numbers = torch.stack([mean_loss, norm, torch.full_like(norm, signal.received)])
+        stopping = torch.full_like(norm, signal.received)
+        numbers = torch.stack([mean_loss, norm, stopping])
         dist.all_reduce(numbers)
         loss_value, grad_norm, stop = (numbers / world_size).tolist()
 
@@ -284,8 +271,9 @@ def main(args: argparse.Namespace) -> None:
             ema.update(step)
         scaler.update()
         optimizer.zero_grad()
+        seconds = time.perf_counter() - began
         record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
-        record |= {"step_seconds": time.perf_counter() - began, "data_seconds": data_seconds}
+        record |= {"step_seconds": seconds, "data_seconds": data_seconds, "samples_per_second": samples / seconds}
         log.advance(loss_value)
 
         if due(args.val_every) or due(args.sample_every):
@@ -303,7 +291,7 @@ def main(args: argparse.Namespace) -> None:
                 model.train()
 
         if due(args.log_every) or due(args.val_every) or skipped:
-            log.write(record | {"skipped": True} if skipped else record)
+            log.write(record | {"peak_memory_gb": peak_bytes(device) / 1e9} | ({"skipped": True} if skipped else {}))
         if skipped >= MAX_SKIPPED:
             raise InputError(
                 f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "

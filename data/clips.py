@@ -17,7 +17,7 @@ from data.manifest import Layout, locate
 from data.media import Resize, probe, read_window
 from data.probe import Probe, Stride, UnreadableError
 from models.messages import printable
-from models.text_to_video import STILL_FPS
+from models.stdit import STILL_FPS
 
 
 @dataclass(frozen=True)
@@ -139,11 +139,8 @@ class Clips:
             report_problem(self.out, record["path"], f"{error.reason}; going on without it")
             raise
         fps = STILL_FPS if frames == 1 else stride.rate(known.fps)
-        return {
-            "video": torch.from_numpy(pixels).permute(3, 0, 1, 2),
-            "text": self.text_of(record, numbers),
-            "fps": fps,
-        }
+        video = torch.from_numpy(pixels).permute(3, 0, 1, 2)
+        return {"video": video, "text": self.text_of(record, numbers), "fps": fps}
 
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         return self.window(row, shape, rng.random())

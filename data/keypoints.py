@@ -28,10 +28,10 @@ def from_json(content: Any) -> Any:
             keys = ("people", "annotations", "pose_keypoints_2d", "pose_keypoints", "keypoints")
             content = next((content[key] for key in keys if key in content), None)
         elif isinstance(content, list) and all(isinstance(person, dict) for person in content):
-            if len(content) != 1:
-                raise ValueError(
-                    f"it has {len(content)} people, and needs exactly one" if content else "it has no person"
-                )
+            if not content:
+                raise ValueError("it has no person")
+            if len(content) > 1:
+                raise ValueError(f"it has {len(content)} people, and needs exactly one")
             content = content[0]
     return content
 
@@ -39,8 +39,9 @@ def from_json(content: Any) -> Any:
 def from_text(text: str) -> list[list[float]]:
     """x and y, and perhaps a confidence. Lines of words above them are a title."""
     lines = [line.strip(" \t,;") for line in text.split("\n") if line.strip(" \t,;")]
-    while lines and re.search("[a-df-z]", lines[0], re.I):
+    while lines and re.search("[a-df-z]", lines[0], re.I):  # any letter but an exponent's
         del lines[0]
+    # Where spaces or semicolons part the numbers, a comma is a decimal one.
     cells = [re.split(r"[\s;]+", line) if re.search(r"\d[\s;]+[-+\d]", line) else line.split(",") for line in lines]
     return [[float(cell.strip('"').replace(",", ".")) for cell in row] for row in cells]
 

@@ -41,20 +41,15 @@ def load_batch(dataset: Dataset, order: Order) -> Batch:
         positions = range(order.positions.start, order.positions.start + len(attempt.rows))
         samples = []
         for row, position in zip(attempt.rows, positions, strict=True):
+            rng = generator(order.seed, "augment", order.step, position)
             with contextlib.suppress(UnreadableError):  # the dataset has named the file
-                samples.append(
-                    dataset.sample(row, attempt.shape, generator(order.seed, "augment", order.step, position))
-                )
+                samples.append(dataset.sample(row, attempt.shape, rng))
         if samples:
-            batch = (getattr(dataset, "collate_fn", None) or collate)(
-                [*itertools.islice(itertools.cycle(samples), len(positions))]
-            )
-            shape = tuple(batch["video"].shape[2:]) if "video" in batch else attempt.shape  # a user's items set theirs
-            order = replace(order, rows=attempt.rows, shape=shape, positions=positions)
-            rates = {
-                "fps": torch.tensor([samples[0].get("fps", 0)] * len(positions))
-            }  # a user's collate_fn may drop it
-            return rates | batch | {"order": order}
+            samples = [*itertools.islice(itertools.cycle(samples), len(positions))]
+            fps = torch.tensor([samples[0].get("fps", 0)] * len(samples))  # in case a user's collate_fn drops it
+            batch = {"fps": fps} | (getattr(dataset, "collate_fn", None) or collate)(samples)
+            T, H, W = batch["video"].shape[2:] if "video" in batch else attempt.shape  # a user's items set theirs
+            return batch | {"order": replace(order, rows=attempt.rows, shape=(T, H, W), positions=positions)}
     raise InputError("no file could be read in 1,000 batches: check that the data is still where it was")
 
 

@@ -77,12 +77,8 @@ class Resize:
         top, left = half(rows - height), half(columns - width)
         if self.antialias or (still and not self.stretch):
             down, across = image.height / rows, image.width / columns
-            box = (
-                left * across,
-                top * down,
-                min((left + width) * across, image.width),
-                min((top + height) * down, image.height),
-            )
+            right, bottom = min((left + width) * across, image.width), min((top + height) * down, image.height)
+            box = (left * across, top * down, right, bottom)
             return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, box))
         pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].float()
         pixels = F.interpolate(pixels, (rows, columns), mode="bilinear")[0, :, top : top + height, left : left + width]

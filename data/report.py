@@ -1,8 +1,7 @@
 """report.html: one page with no scripts and no outside requests, whose size does not grow with the run."""
 
 import itertools
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -10,28 +9,44 @@ from urllib.parse import quote
 
 import numpy as np
 
+from data.json_lines import read_lines
+
 MAX_POINTS, MAX_PREVIEWS, MAX_ROWS = 300, 8, 200
+TITLES = {
+    "loss": "Training loss", "val_loss": "Validation loss", "val_psnr": "Validation PSNR, dB",
+    "val_ssim": "Validation SSIM", "grad_norm": "Gradient norm", "lr": "Learning rate",
+}  # fmt: skip
+SPEED_TITLES = {
+    "samples_per_second": "Samples a second", "tokens_per_second": "Tokens a second",
+    "flops_per_second": "FLOP a second", "step_seconds": "Seconds a step", "data_seconds": "Seconds waiting for data",
+    "peak_memory_gb": "Peak memory, GB",
+}  # fmt: skip
 STYLE = """
-:root { color-scheme: light dark; --faint: #8884; --soft: light-dark(#5b6270, #a4abb8) }
+:root { color-scheme: light dark; --faint: #8883; --card: #8881; --soft: light-dark(#5b6270, #a4abb8) }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
-h1, td, figcaption { overflow-wrap: anywhere } h1 { margin-bottom: 0 } h2 { margin-top: 2.2rem }
-p, figcaption, th { color: var(--soft) } figure { margin: 0 } figcaption { font-size: 13px }
-.charts, .clips { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(min(var(--w), 100%), 1fr)) }
-.charts { --w: 20rem } .clips { --w: 6.5rem } .wide { --w: 15rem }
-img { width: 100%; image-rendering: pixelated; border-radius: 4px; display: block }
+h1, p, td, th, figcaption { overflow-wrap: anywhere } h1 { margin: 0 } h1 + p { margin-top: 0 }
+h2 { margin: 2.2rem 0 .8rem; font-size: 1.15rem } p, figcaption, th, dt { color: var(--soft) }
+figure, dl, dd { margin: 0 } figcaption, dt { font-size: 13px } dd { font-size: 1.5rem; font-weight: 600 }
+dl, .charts, .clips { display: grid; gap: .8rem;
+  grid-template-columns: repeat(auto-fill, minmax(min(var(--w), 100%), 1fr)) }
+dl { --w: 9.5rem } .charts { --w: 20rem } .clips { --w: 6.3rem } .wide { --w: 15rem }
+dl div, .charts figure { background: var(--card); border-radius: 8px; padding: .7rem .9rem }
+img { width: 100%; image-rendering: pixelated; border-radius: 6px; display: block; margin-bottom: .25rem }
 svg { width: 100% } svg text { font-size: 11px; fill: var(--soft) } svg line { stroke: var(--faint) }
 polyline { fill: none; stroke: #3b82f6; stroke-width: 1.8; stroke-linejoin: round } circle { fill: #3b82f6 }
 table { border-collapse: collapse; width: 100% } summary { cursor: pointer; margin: .6rem 0 }
 td, th { text-align: left; vertical-align: top; padding: .25rem 1rem .25rem 0; border-top: 1px solid var(--faint) }
-th { font-weight: normal; width: 40%; overflow-wrap: anywhere }
+th { font-weight: normal; width: 40% } .settings { columns: 20rem; column-gap: 2rem } tr { break-inside: avoid }
+.settings th { width: 55% }
 """
 
 
-def read_lines(path: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
-    """The records of one of our .jsonl files, without a last line that a kill cut short."""
-    if path.exists():
-        with path.open("rb") as file:
-            yield from (json.loads(line) for line in file if line.endswith(b"}\n") and containing in line)
+def short(value: float) -> str:
+    """Three or four figures, and a prefix for large numbers."""
+    for prefix, unit in {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3}.items():
+        if unit <= abs(value) < 1000 * unit:
+            return f"{value / unit:.4g}{prefix}"
+    return f"{value:.4g}" if abs(value) >= 1 else f"{value:.3g}"
 
 
 def scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -49,16 +64,26 @@ def chart(title: str, points: list[tuple[float, float]], axis: str = "step") -> 
     across, up = scaled(x, 60, 352), scaled(height, 160, 10)
     levels = (np.geomspace if log else np.linspace)(y.min(), y.max(), 4 if np.ptp(y) else 1)
     grid = "".join(
-        f'<line x1="60" x2="352" y1="{row}" y2="{row}"/><text x="55" y="{row + 4}" text-anchor="end">{level:.3g}</text>'
-        for row, level in zip((160, 110, 60, 10)[-len(levels) :], levels, strict=True)
+        f'<line x1="60" x2="352" y1="{row}" y2="{row}"/><text x="55" y="{row + 4}" text-anchor="end">{label}</text>'
+        for row, label in zip((160, 110, 60, 10)[-len(levels) :], map(short, levels), strict=True)
     )
     line = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(across, up, strict=True))
     return (
-        f"<figure><figcaption>{escape(title)}: {points[-1][1]:.4g}</figcaption>"
+        f"<figure><figcaption>{escape(title)}: {short(points[-1][1])}</figcaption>"
         f'<svg viewBox="0 0 360 184" role="img" aria-label="{escape(title)}">{grid}<polyline points="{line}"/>'
         f'<circle cx="{across[-1]:.1f}" cy="{up[-1]:.1f}" r="3"/><text x="60" y="178">{axis} {points[0][0]:,}</text>'
         f'<text x="352" y="178" text-anchor="end">{points[-1][0]:,}</text></svg></figure>'
     )
+
+
+def charts(heading: str, figures: Iterable[str]) -> str:
+    drawn = "".join(figures)
+    return f'<h2>{heading}</h2><div class="charts">{drawn}</div>' if drawn else ""
+
+
+def tiles(figures: dict[str, float]) -> str:
+    cells = "".join(f"<div><dt>{escape(name)}<dd>{short(value)}</div>" for name, value in figures.items())
+    return f"<dl>{cells}</dl>"
 
 
 def table(rows: Iterable[tuple[object, object]]) -> str:
@@ -87,11 +112,12 @@ def skipped_files(out: Path) -> str:
 
 def write_page(out: Path, summary: str, body: str, settings: dict[str, Any]) -> None:
     title = escape(out.resolve().name)
+    given = [(name, value) for name, value in settings.items() if value is not None]
     page = (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<link rel="icon" href="data:,"><title>{title}</title><style>{STYLE}</style>'
         f"<h1>{title}</h1><p>{escape(summary)}</p>{body}{skipped_files(out)}"
-        f"<h2>Settings</h2>{table((name, value) for name, value in settings.items() if value is not None)}</html>"
+        f'<h2>Settings</h2><div class="settings">{table(given)}</div></html>'
     )
     partial = out / "report.partial"
     partial.write_text(page, encoding="utf-8", errors="replace")
@@ -100,14 +126,17 @@ def write_page(out: Path, summary: str, body: str, settings: dict[str, Any]) -> 
 
 def write_report(out: Path, settings: dict[str, Any]) -> None:
     """A training run's page, from the files in its folder."""
-    curves: dict[str, list[tuple[float, float]]] = {"loss": [], "val_loss": []}
+    curves: dict[str, list[tuple[float, float]]] = {}
     step = 0
     for record in read_lines(out / "metrics.jsonl"):
         step = record.pop("step")
         for name, value in record.items():
             if isinstance(value, float):
                 curves.setdefault(name, []).append((step, value))
-    charts = [chart(name, points) for name, points in curves.items() if points]
+    headline = {TITLES[name]: curves[name][-1][1] for name in TITLES if name.startswith("val") and name in curves}
+    for name in ("samples_per_second", "tokens_per_second", "peak_memory_gb"):
+        if name in curves:
+            headline[SPEED_TITLES[name]] = float(np.median([value for _, value in curves[name][-100:]]))
 
     indexes = [line for path in out.glob("samples/step-*/index.jsonl") for line in read_lines(path)]
     indexes.sort(key=lambda index: -index["step"])
@@ -118,7 +147,8 @@ def write_report(out: Path, settings: dict[str, Any]) -> None:
         f"{gallery('samples/step-' + str(index['step']), index['clips'])}</details>"
         for index in (indexes[i] for i in spread)
     )
-    body = (
-        "<h2>Previews</h2>" * bool(previews) + previews + f'<h2>Curves</h2><div class="charts">{"".join(charts)}</div>'
-    )
+    learning = [name for name in {**TITLES, **curves} if name in curves and name not in SPEED_TITLES]
+    body = tiles(headline) + "<h2>Previews</h2>" * bool(previews) + previews
+    body += charts("Learning", (chart(TITLES.get(name, name), curves[name]) for name in learning))
+    body += charts("Speed", (chart(title, curves.get(name, [])) for name, title in SPEED_TITLES.items()))
     write_page(out, f"Step {step:,} of {settings['steps']:,}", body, settings)

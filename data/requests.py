@@ -52,13 +52,10 @@ def make_requests(
             except (ValueError, RecursionError) as error:
                 raise InputError(f"the JSON that ends the prompt {prompt[:60]!r} is not valid: {error}") from None
             prompt = prompt[: own.start()].strip()
-            reference, strategy = (
-                str(settings.get("reference_path", reference)),
-                str(settings.get("mask_strategy", strategy)),
-            )
-        files = [
-            Path(name) for name in ([reference] if Path(reference[:255]).is_file() else reference.split(";")) if name
-        ]
+            reference = str(settings.get("reference_path", reference))
+            strategy = str(settings.get("mask_strategy", strategy))
+        names = [reference] if Path(reference[:255]).is_file() else reference.split(";")  # a name may hold a ";"
+        files = [Path(name) for name in names if name]
         if absent := [file for file in files if not file.exists()]:
             raise InputError(f"the reference {absent[0]}: no such file")
         if len(files) > 1 and not strategy:

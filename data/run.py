@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from data.report import read_lines, write_report
+from data.json_lines import read_lines
+from data.report import write_report
+from data.timing import start_trace
 from data.writer import clip_name, clip_path, write_clip
 from models.checkpoint import checkpoints
 from models.messages import InputError, progress, require, say, some
@@ -42,13 +44,16 @@ def claim(out: Path, training: bool = True) -> None:
 
 
 class RunLog:
-    """metrics.jsonl, the progress bar, samples/, report.html and, if asked, wandb. On other ranks it does nothing."""
+    """The progress bar, metrics.jsonl, samples/, report.html, and if asked wandb and a trace. Only rank 0's acts."""
 
-    def __init__(self, out: Path, step: int, steps: int, settings: dict[str, Any], wandb: bool) -> None:
+    def __init__(
+        self, out: Path, step: int, steps: int, settings: dict[str, Any], wandb: bool, profile: bool = False
+    ) -> None:
         self.out, self.settings, self.active = out, settings, dist.get_rank() == 0
         self.bar = progress("training", steps, step, "step")
         self.smooth_loss = math.nan
         self.wandb: Any = None
+        self.trace = start_trace(out / "trace.json", steps - step) if profile and self.active else None
         if not self.active:
             return
         # What was logged after the checkpoint is about to happen again.
@@ -73,6 +78,8 @@ class RunLog:
                 raise InputError(f"--wandb: {error}") from None
 
     def advance(self, loss: float) -> None:
+        if self.trace:
+            self.trace.step()
         if math.isfinite(loss):
             self.smooth_loss = loss if math.isnan(self.smooth_loss) else 0.95 * self.smooth_loss + 0.05 * loss
         self.bar.set_postfix_str(f"loss {self.smooth_loss:.4f}", refresh=False)
@@ -89,6 +96,8 @@ class RunLog:
 
     def previews(self, step: int, clips: list[np.ndarray], captions: list[str], fps: float, note: str = "") -> None:
         """uint8 (T, H, W, 3) clips, for the report."""
+        if not self.active:
+            return
         folder = self.out / "samples" / f"step-{step}"
         shown = []
         for position, (clip, caption) in enumerate(zip(clips, captions, strict=True)):
@@ -112,5 +121,7 @@ class RunLog:
 
     def close(self) -> None:
         self.bar.close()
+        if self.trace:
+            self.trace.stop()
         if self.wandb:
             self.wandb.finish()

@@ -77,9 +77,8 @@ def orders(
             for index in range(per_step):
                 shape, rows = epoch.batch(done + index)
                 if index % ranks == rank:
-                    yield Order(
-                        rows, shape, seed, step, range(position, position + len(rows)), (number, done + per_step)
-                    )
+                    positions = range(position, position + len(rows))
+                    yield Order(rows, shape, seed, step, positions, place=(number, done + per_step))
                 position += len(rows)
             done += per_step
         done = 0

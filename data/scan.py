@@ -18,11 +18,11 @@ import numpy as np
 
 from data.buckets import NEVER, buckets_key, chances
 from data.clips import Clips, Source, mismatch, probe_of, stamp
+from data.json_lines import read_lines
 from data.manifest import Row, locate, read_manifest
 from data.media import probe
 from data.plan import Tally
 from data.probe import DEFAULT_FPS, MAX_PIXELS, UnreadableError
-from data.report import read_lines
 from data.shapes import Shapes
 from data.text_files import MAX_CAPTION
 from models.messages import InputError, progress, say

@@ -6,15 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from data.bucket_file import MAX_BATCH, read_settings, to_bucket, to_table
 from data.buckets import Shape
-from data.loader import Batch
-from data.report import read_lines
-from data.sampler import Order
+from data.json_lines import read_lines
 from data.text_files import read_text
-from models.autoencoder import Autoencoder
 from models.batch_search import Trial
 from models.messages import InputError, some
 
@@ -101,16 +96,3 @@ def read_trials(path: Path, settings: str) -> dict[tuple[Shape, int], Trial | No
 def add_trial(path: Path, settings: str, shape: Shape, batch_size: int, trial: Trial | None) -> None:
     with path.open("a") as file:
         file.write(json.dumps({"shape": shape, "batch_size": batch_size, "trial": trial, "settings": settings}) + "\n")
-
-
-def made_up_batch(
-    shape: Shape, batch_size: int, tokens: int, seed: int, cached: tuple[Autoencoder, int] | None
-) -> Batch:
-    """As the loader would give it. With a cache, it needs the autoencoder and the width of the text features."""
-    order = Order([0] * batch_size, shape, seed, 1, range(batch_size), (0, 0))
-    batch: Batch = {"order": order, "fps": torch.full((batch_size,), 24.0), "text": ["the " * tokens] * batch_size}
-    if not cached:
-        return batch | {"video": torch.randint(256, (batch_size, 3, *shape), dtype=torch.uint8)}
-    vae, width = cached
-    moments = torch.randn(batch_size, *vae.moments_shape(*shape))
-    return batch | {"moments": moments, "features": [torch.randn(tokens, width)] * batch_size}

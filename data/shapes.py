@@ -9,7 +9,7 @@ import torch
 
 from data.buckets import Bucket, Shape, buckets_key
 from models.draws import generator
-from models.text_to_video import STILL_FPS
+from models.stdit import STILL_FPS
 
 COLOURS = {"red": (230, 60, 60), "green": (60, 200, 80), "blue": (70, 110, 240), "yellow": (240, 210, 60)}
 SHAPES = ("square", "circle")

@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 from data.buckets import Shape, one_size
 from data.probe import DEFAULT_FPS
 from models.messages import InputError
-from models.text_to_video import STILL_FPS
+from models.stdit import STILL_FPS
 
 STREAM_EPOCH = 100_000  # a stream has no length, and its epochs only set the random draws
 

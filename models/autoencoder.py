@@ -101,10 +101,16 @@ class Autoencoder(nn.Module):
             raise InputError(f"{frames} frames need {self.latent_frames(frames)} latent frames, not {latents.shape[2]}")
         return self.reconstruct(self.unscaled(latents), frames).float()
 
-    def forward(self, video: Tensor, draws: Draws) -> tuple[Tensor, Tensor | None]:
-        """The reconstruction, and the moments if there is a posterior."""
+    def forward(self, video: Tensor, draws: Draws, noise: float = 0) -> tuple[Tensor, Tensor | None]:
+        """The reconstruction, and the moments if there is a posterior.
+
+        `noise` is added to each clip's latents, as a share of their root mean square, which the encoder cannot outgrow.
+        """
         moments = self.encode(video, draws)
-        reconstruction = self.reconstruct(self.posterior_sample(moments, draws), video.shape[2])
+        z = self.posterior_sample(moments, draws)
+        if noise:
+            z = z + noise * (z.square().mean((1, 2, 3, 4), keepdim=True) + 1e-8).sqrt() * draws.normal(*z.shape[1:])
+        reconstruction = self.reconstruct(z, video.shape[2])
         return reconstruction.float(), moments if self.has_posterior else None
 
 

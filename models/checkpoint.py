@@ -25,6 +25,7 @@ import torch.distributed as dist
 from models.ema import EMA
 from models.lora import merged
 from models.messages import InputError, say
+from models.sharded import split_like, whole
 from models.weights import Weights, own_storage, read_file, write_file
 
 FORMAT = 1
@@ -131,17 +132,15 @@ def find_resume(out: Path) -> Path | None:
 
 def load_optimizer(checkpoint: Path, inner: torch.optim.Optimizer, ema: EMA) -> None:
     """Restore the optimiser state and the EMA of the parameters that this rank owns now."""
-    entries = read_shards(checkpoint)
+    entries, state = read_shards(checkpoint), {}
     names = {id(parameter): name for name, parameter in ema.owned.items()}
-    owned = [names[id(parameter)] for group in inner.param_groups for parameter in group["params"]]
-    state = {
-        index: {key: value.clone() for key, value in entries[name].items() if key not in ("weight", "ema")}
-        for index, name in enumerate(owned)
-    }
+    for index, parameter in enumerate(p for group in inner.param_groups for p in group["params"]):
+        name = names[id(parameter)]
+        entry = {key: split_like(value.clone(), parameter) for key, value in entries[name].items() if key != "weight"}
+        ema.averages[name].copy_(entry.pop("ema"))
+        state[index] = entry
     # ZeRO's own load_state_dict would keep a second copy of the moments on the device.
     inner.load_state_dict({"state": state, "param_groups": inner.state_dict()["param_groups"]})
-    for name in owned:
-        ema.averages[name].copy_(entries[name]["ema"])
 
 
 def sync(*paths: Path) -> None:
@@ -167,10 +166,13 @@ def save_checkpoint(
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
     dist.barrier(group)
-    shard = {
-        name: own_storage({"weight": parameter, "ema": ema.averages[name], **inner.state.get(parameter, {})})
-        for name, parameter in ema.owned.items()
-    }
+    shard = {}
+    for name, parameter in ema.owned.items():
+        entry = {"weight": parameter, "ema": ema.averages[name], **inner.state.get(parameter, {})}
+        entry = {key: whole(value) for key, value in entry.items()}
+        if ema.owners[name] == rank:
+            shard[name] = own_storage(entry)
+    rest = {key: whole(value) for key, value in ema.model.state_dict().items() if key not in ema.owners}
     write_file(partial / f"shard-{rank}.pt", shard)
     with ThreadPoolExecutor(1) as background:  # the shard goes to the disk while model.pt is put together
         synced = background.submit(sync, partial / f"shard-{rank}.pt")
@@ -178,7 +180,6 @@ def save_checkpoint(
         if rank == 0:
             frozen = "../../base.pt" if about["config"].get("lora_rank") else "frozen.pt"
             if frozen == "frozen.pt" or not checkpoints(out):
-                rest = {key: value for key, value in ema.model.state_dict().items() if key not in ema.owners}
                 write_file(partial / frozen, {"format": FORMAT, **about, "model": own_storage(rest)})
             header = {"format": FORMAT, "task": about["task"], "shards": dist.get_world_size(), "frozen": frozen}
             write_file(partial / "state.json", json.dumps(header | state, indent=1))

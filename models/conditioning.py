@@ -27,9 +27,8 @@ def parse_strategy(text: str, references: int, loops: int) -> list[Paste]:
             paste = Paste(*map(int, values[:5]), *map(float, values[5:]))  # type: ignore[arg-type]
         except (ValueError, TypeError):
             raise InputError(f"--mask-strategy {part!r} is not up to six numbers: {','.join(Paste._fields)}") from None
-        if not (
-            0 <= paste.loop < loops and 0 <= paste.reference < references and paste.length > 0 and 0 <= paste.edit <= 1
-        ):
+        exists = 0 <= paste.loop < loops and 0 <= paste.reference < references
+        if not (exists and paste.length > 0 and 0 <= paste.edit <= 1):
             raise InputError(
                 f"--mask-strategy {part!r} needs a loop below {loops}, a reference below {references} (the number "
                 "of files in --reference-path), a length of 1 or more, and an edit ratio from 0 to 1"

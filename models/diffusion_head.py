@@ -65,12 +65,10 @@ class DiffusionHead(nn.Module):
     def forward(self, x: Tensor, z: Tensor, t: Tensor, noise: Tensor) -> Tensor:
         """The loss (M) of clean tokens x (M, K), averaged over R draws of t (R, M) and noise (R, M, K)."""
         repeats, x, t, noise = len(t), x.repeat(len(t), 1), t.flatten(), noise.flatten(0, 1)
-        steps = self.process.steps  # many tokens share a timestep, so embed each of those once
-        time = (
-            F.embedding(t, self.time_embed(torch.arange(steps, device=t.device)))
-            if len(t) > steps
-            else self.time_embed(t)
-        )
+        if len(t) > self.process.steps:  # many tokens share a timestep, so embed each of those once
+            time = F.embedding(t, self.time_embed(torch.arange(self.process.steps, device=t.device)))
+        else:
+            time = self.time_embed(t)
         x_t = self.process.add_noise(x, noise, t)
         output = self.denoise(x_t, self.modulations(time + self.cond_embed(z).repeat(repeats, 1)))
         mse, vb = self.process.losses(output, x, x_t, noise, t)
@@ -82,12 +80,9 @@ class DiffusionHead(nn.Module):
         time, cond, x = self.time_embed(process.timesteps(steps))[:, None], self.cond_embed(z), noise[0]
         ahead = max(1, MODULATION_VALUES // (cond.numel() * (3 * len(self.res_blocks) + 2)))
         for first in range(0, len(steps), ahead):
-            for index, modulations in enumerate(
-                zip(*self.modulations(time[first : first + ahead] + cond), strict=True), first
-            ):
-                output, fresh = (
-                    self.denoise(x, list(modulations)),
-                    noise[(index + 1) % len(steps)],
-                )  # the last adds none
+            by_step = zip(*self.modulations(time[first : first + ahead] + cond), strict=True)
+            for index, modulations in enumerate(by_step, first):
+                output = self.denoise(x, list(modulations))
+                fresh = noise[(index + 1) % len(steps)]  # the last step adds none
                 x = process.ddpm(output, x, steps[index : index + 1], fresh, temperature=temperature)
         return x

@@ -18,7 +18,11 @@ class EMA:
         self.averages = {name: p.detach().clone() for name, p in self.owned.items()}
         names: list[list[str]] = [[] for _ in range(dist.get_world_size())]
         dist.all_gather_object(names, list(self.owned))
+        # Who saves each parameter. Under fully_shard every rank has a part of each, and they take turns.
+        self.shared = all(owned == names[0] for owned in names)
         self.owners = {name: rank for rank, owned in enumerate(names) for name in owned}
+        if self.shared:
+            self.owners = {name: index % len(names) for index, name in enumerate(self.owned)}
 
     @torch.no_grad()
     def update(self, step: int) -> None:
@@ -39,5 +43,6 @@ class EMA:
             weight = parameter.clone()
             parameter.copy_(self.averages[name])
             self.averages[name] = weight
-        for name, owner in self.owners.items():
-            dist.broadcast(self.model.get_parameter(name).detach(), owner)
+        if not self.shared:
+            for name, owner in self.owners.items():
+                dist.broadcast(self.model.get_parameter(name).detach(), owner)

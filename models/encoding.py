@@ -16,9 +16,8 @@ def encode_video(vae: Autoencoder, video: Tensor, draws: Draws, group: Group | N
     pieces, moments = video.split(vae.pieces(video.shape[2], ranks), dim=2), []
     for index, piece in enumerate(pieces):
         whole = piece.new_zeros(len(video), *vae.moments_shape(*piece.shape[2:]))
-        rows = [
-            row for row in range(len(video)) if (index * len(video) + row) * ranks // (len(pieces) * len(video)) == rank
-        ]
+        first, jobs = index * len(video), len(pieces) * len(video)  # a job is one piece of one clip
+        rows = [row for row in range(len(video)) if (first + row) * ranks // jobs == rank]
         if rows:
             own = slice(rows[0], rows[-1] + 1)
             whole[own] = vae.encode(piece[own], draws.part(f"piece {index}", own))

@@ -41,18 +41,13 @@ class FramesToVideo:
     def generate(self, given: Tensor, positions: range, seed: int) -> np.ndarray:
         """given (B, 3, 1 or T, H, W) -> uint8 (B, T, H, W, 3). A clip depends on the seed and its position only."""
         settings, process = self.model.config, Gaussian("cosine", respacing=self.respacing)
-        patch, draws = (
-            patch_size(settings, self.vae, (given.shape[3], given.shape[4])),
-            Draws(seed, "sample", 0, positions, given.device),
-        )
+        patch = patch_size(settings, self.vae, (given.shape[3], given.shape[4]))
+        draws = Draws(seed, "sample", 0, positions, given.device)
         latents = self.vae.sample(self.vae.encode(given, draws), draws)
         cond = to_tokens(latents, patch).expand(-1, settings.num_frames, -1, -1)
-        noise = (
-            draws.normal(process.steps, cond[0].shape[:2].numel(), settings.token_width).transpose(0, 1).flatten(1, 2)
-        )
-        tokens = self.model.sample_tokens(
-            cond, draws.permutations(settings.positions), noise, process, self.iterations, self.temperature
-        )
+        noise = draws.normal(process.steps, settings.num_frames * settings.positions, settings.token_width)
+        noise, orders = noise.transpose(0, 1).flatten(1, 2), draws.permutations(settings.mask_shape[1])
+        tokens = self.model.sample_tokens(cond, orders, noise, process, self.iterations, self.temperature)
         return to_frames(self.vae.decode(from_tokens(tokens, patch, latents.shape[3]), settings.num_frames))
 
     def previews(self, videos: list[Tensor], seed: int, preceding: bool) -> list[np.ndarray]:

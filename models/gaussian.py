@@ -66,9 +66,8 @@ class Gaussian:
         variance = beta * (1 - p) / (1 - a)
         means = beta * p**0.5 / (1 - a), (1 - p) * (1 - beta) ** 0.5 / (1 - a)
         logs = np.log(np.append(variance[1] if len(kept) > 1 else beta, variance[1:])), np.log(beta)
-        self.table = torch.from_numpy(
-            np.stack([a**0.5, (1 - a) ** 0.5, p**0.5, 1 - p, *means, variance, *logs, kept])
-        ).float()
+        rows = [a**0.5, (1 - a) ** 0.5, p**0.5, 1 - p, *means, variance, *logs, kept]  # the Coefficients
+        self.table = torch.from_numpy(np.stack(rows)).float()
         self.steps = len(kept)
 
     def at(self, t: Tensor, dimensions: int) -> Coefficients:
@@ -118,6 +117,5 @@ class Gaussian:
         c = self.at(t, x_t.dim())
         clean, variance = self.read(output, x_t, c, clip)[0], eta**2 * c.variance
         noise = (x_t - c.signal * clean) / c.noise
-        return (
-            c.earlier_signal * clean + (c.earlier_variance - variance).clamp(min=0).sqrt() * noise + variance.sqrt() * z
-        )
+        kept_noise = (c.earlier_variance - variance).clamp(min=0).sqrt() * noise
+        return c.earlier_signal * clean + kept_noise + variance.sqrt() * z

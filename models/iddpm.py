@@ -39,10 +39,8 @@ class IDDPM:
         self, predict: Predict, z: Tensor, shape: Shape, steps: int, guidance: float, edit: Tensor | None, draws: Draws
     ) -> Tensor:
         """Guided ancestral steps. `edit` is as in RectifiedFlow.sample, and a kept frame comes back unchanged."""
-        process, guided = (
-            Gaussian(self.schedule, respacing=str(steps)),
-            min(self.guided_channels or z.shape[1], z.shape[1]),
-        )
+        process = Gaussian(self.schedule, respacing=str(steps))
+        guided = min(self.guided_channels or z.shape[1], z.shape[1])
         first = None if edit is None else (edit * steps).floor()  # the step at which each frame joins in
         for step in reversed(range(steps)):
             t = torch.full((len(z),), step, device=z.device)

@@ -1,11 +1,16 @@
 """Pieces that several networks share."""
 
 import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+T = TypeVar("T")
+WORTH_RECOMPUTING = 1 << 20  # values; a smaller tensor takes too little memory to repay the time
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0) -> Tensor:
@@ -39,6 +44,16 @@ class ScalarEmbedder(nn.Module):
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """LayerNorm without weights, then a scale and shift that come from the condition."""
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+
+
+def recomputed(function: Callable[..., T], *inputs: Any) -> T:
+    """Call a cheap function, and keep only its inputs for the backward pass, which runs it again.
+
+    That second run stops at the last tensor that the gradient needs, so a linear layer at the end is not repeated.
+    """
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or inputs[0].numel() < WORTH_RECOMPUTING:
+        return function(*inputs)  # the compiler makes this choice itself
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 def recompute(block: nn.Module) -> None:

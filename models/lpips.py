@@ -46,11 +46,8 @@ def load_lpips(paths: list[Path]) -> LPIPS:
     """From torchvision's VGG16 and the lpips package's vgg.pth, a folder with both, or a saved LPIPS module."""
     weights: Weights = {}
     suffixes = (".pth", ".pt", ".bin", ".safetensors")
-    files = [
-        file
-        for p in paths
-        for file in ([f for f in sorted(p.iterdir()) if f.suffix in suffixes] if p.is_dir() else [p])
-    ]
+    files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
+    files = [file for file in files if file in paths or file.suffix in suffixes]
     for content in map(read_file, files):
         for key, value in content.items() if isinstance(content, dict) else []:
             if torch.is_tensor(value) and not key.startswith(("classifier.", "scaling_layer.", "lins.")):

@@ -39,6 +39,14 @@ class MARConfig:
     attn_dropout: float = 0.1
     proj_dropout: float = 0.1
     position_deviation: float = 0.02  # at the start. A small model learns much sooner with more
+    # UVA hides and reveals a position in all frames at once. Those tokens are then drawn apart from each other, and
+    # each may pick another motion. Without this, every token has its own place in the order.
+    frames_share_mask: bool = True
+
+    @property
+    def mask_shape(self) -> tuple[int, int]:
+        """A clip's tokens as rows that share one mask, and the places in a row."""
+        return (self.num_frames, self.positions) if self.frames_share_mask else (1, self.num_frames * self.positions)
 
 
 def to_tokens(latents: Tensor, patch: int) -> Tensor:
@@ -49,17 +57,17 @@ def from_tokens(tokens: Tensor, patch: int, rows: int) -> Tensor:
     return rearrange(tokens, "b t (h w) (c p q) -> b c t (h p) (w q)", h=rows // patch, p=patch, q=patch)
 
 
-def hidden_count(positions: int, low: float, deviation: float, u: float) -> int:
-    """How many positions to hide, for a uniform draw u: their ratio is normal around 1, cut to [low, 1]."""
+def hidden_count(places: int, low: float, deviation: float, u: float) -> int:
+    """How many places to hide, for a uniform draw u: their ratio is normal around 1, cut to [low, 1]."""
     ratios = NormalDist(1, deviation)
     floor = max(ratios.cdf(low), 1e-12)
-    return min(positions, max(1, math.ceil(positions * ratios.inv_cdf(floor + u * (0.5 - floor)))))
+    return min(places, max(1, math.ceil(places * ratios.inv_cdf(floor + u * (0.5 - floor)))))
 
 
-def token_indices(places: np.ndarray, frames: int, positions: int) -> Tensor:
-    """These positions (B, n) of every frame, as indices into the batch's B T S tokens."""
-    starts = np.arange(len(places) * frames).reshape(-1, frames, 1) * positions
-    return torch.from_numpy((starts + places[:, None]).reshape(-1))
+def token_indices(chosen: np.ndarray, rows: int, places: int) -> Tensor:
+    """These places (B, n) of every row, as indices into the batch's B T S tokens."""
+    starts = np.arange(len(chosen) * rows).reshape(-1, rows, 1) * places
+    return torch.from_numpy((starts + chosen[:, None]).reshape(-1))
 
 
 class Attention(nn.Module):
@@ -152,26 +160,25 @@ class MAR(nn.Module):
 
     def forward(self, tokens: Tensor, cond: Tensor, hidden: Tensor, t: Tensor, noise: Tensor) -> Tensor:
         """The loss (M) of the `hidden` tokens, the only ones that the head sees, for t (R, M) and noise (R, M, K)."""
-        z = self.context(tokens, cond, hidden)
-        return self.head(
-            tokens.flatten(0, 2).index_select(0, hidden), z.flatten(0, 1).index_select(0, hidden), t, noise
-        )
+        z = self.context(tokens, cond, hidden).flatten(0, 1)
+        return self.head(tokens.flatten(0, 2).index_select(0, hidden), z.index_select(0, hidden), t, noise)
 
     @torch.no_grad()
     def sample_tokens(
         self, cond: Tensor, orders: np.ndarray, noise: Tensor, process: Gaussian, iterations: int, temperature: float
     ) -> Tensor:
-        """Tokens of cond's shape. Each clip's order (B, S) is revealed from its end, in all frames at once.
+        """Tokens of cond's shape. Each clip's order of places (B, places) is revealed from its end.
 
         noise (steps, B T S, K) is each token's own. There is no guidance: the model learns no unconditional branch.
         """
-        _, T, S, K = cond.shape
-        tokens, count, iterations = torch.zeros_like(cond), S, min(iterations, S)
+        (rows, places), K = self.config.mask_shape, cond.shape[-1]
+        tokens, count, iterations = torch.zeros_like(cond), places, min(iterations, places)
         for iteration in range(1, iterations + 1):
-            on_curve = math.floor(S * math.cos(math.pi / 2 * iteration / iterations))
+            on_curve = math.floor(places * math.cos(math.pi / 2 * iteration / iterations))
             left = 0 if iteration == iterations else max(1, min(count - 1, on_curve))
             if left < count:
-                hidden, revealed = (send(token_indices(orders[:, n:count], T, S), cond.device) for n in (0, left))
+                hidden = send(token_indices(orders[:, :count], rows, places), cond.device)
+                revealed = send(token_indices(orders[:, left:count], rows, places), cond.device)
                 z = self.context(tokens, cond, hidden).flatten(0, 1).index_select(0, revealed)
                 new = self.head.sample(z, noise.index_select(1, revealed), process, temperature)
                 tokens, count = tokens.reshape(-1, K).index_copy(0, revealed, new).view(cond.shape), left

@@ -1,13 +1,8 @@
-"""The sizes of the masked autoregressive model, each with its recipe, and how a run finds its autoencoder."""
+"""The sizes of the masked autoregressive model, each with its recipe."""
 
 from typing import Any
 
 from models import uva
-from models.autoencoder import Autoencoder
-from models.checkpoint import Saved
-from models.messages import InputError, say
-from models.vae_files import autoencoder_of, load_autoencoder
-from models.video_vae import VideoAutoencoder
 
 KL16 = "pretrained_models/vae/kl16.ckpt"  # where the original script looks
 
@@ -20,14 +15,15 @@ def sized(width: int, depth: int, heads: int, head_depth: int, head_width: int) 
 
 # fmt: off
 TINY: dict[str, Any] = dict(
-    model=sized(64, 2, 4, 2, 64) | dict(attn_dropout=0.0, proj_dropout=0.0, position_deviation=0.5),
+    model=sized(64, 2, 4, 2, 64) | dict(attn_dropout=0.0, proj_dropout=0.0, position_deviation=0.5,
+                                         frames_share_mask=False),
     vae="patch", previews=8, adam=dict(betas=(0.9, 0.99)),
     mask_ratio=dict(low=0.05, deviation=0.6),  # late iterations, which hide little, need training too
     # The "100" spacing starts at t = 999, where a briefly trained head blows up.
-    sampling=dict(respacing="even50", iterations=16, temperature=0.95),
-    flags=dict(size=(32, 32), frames=4, steps=7000, batch_size=16, lr=2e-3, warmup_steps=100, weight_decay=0.0,
+    sampling=dict(respacing="even50", iterations=48, temperature=0.95),
+    flags=dict(size=(32, 32), frames=4, steps=6000, batch_size=16, lr=2e-3, warmup_steps=100, weight_decay=0.0,
                grad_clip=1.0, ema_decay=0.99, noise_draws=2, window="random", stretch=False, workers=0,
-               sample_every=3500, save_every=500),
+               sample_every=3000, save_every=500),
 )
 SMALL: dict[str, Any] = TINY | dict(
     model=TINY["model"] | sized(384, 4, 6, 3, 512),
@@ -44,29 +40,3 @@ LARGE = BASE | dict(model=sized(1024, 16, 16, 8, 1280))
 HUGE = BASE | dict(model=sized(1280, 20, 16, 12, 1536))
 PRESETS: dict[str, dict[str, Any]] = {"tiny": TINY, "small": SMALL, "base": BASE, "large": LARGE, "huge": HUGE}
 # fmt: on
-
-
-def choose_autoencoder(flag: str | None, start: Saved | None, fallback: str | None) -> Autoencoder | None:
-    """--vae, or that of the starting weights, or the fallback. None asks for a new patch autoencoder."""
-    if start and "fingerprint" in start["config"]["vae"]:
-        vae = autoencoder_of(start, None if flag == "patch" and "vae" in start else flag)
-    elif not flag and start and (inside := uva.autoencoder_inside(start)):
-        vae = inside
-    elif not (name := flag or fallback):
-        raise InputError("these weights bring no whole autoencoder: give --vae, such as MAR's kl16.ckpt")
-    elif name == "patch":
-        return None
-    else:
-        try:
-            vae = load_autoencoder(name)
-        except InputError as error:
-            raise InputError(f"--vae {error}") from None
-    return vae
-
-
-def frame_by_frame(vae: Autoencoder) -> Autoencoder:
-    """MAR's frames must be coded apart, or the given one would hold something of those to predict."""
-    if not isinstance(vae, VideoAutoencoder):
-        return vae
-    say("of this video autoencoder, only the image stage is used")
-    return vae.images

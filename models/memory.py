@@ -27,9 +27,9 @@ def keep_freed_memory() -> None:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The peak since the last call. On a CPU it is the whole process's, and only Linux can start it anew."""
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
+    """The peak since the last call. A device that keeps none gives the process's, which only Linux can start anew."""
+    module = torch.get_device_module(device)
+    if hasattr(module, "max_memory_allocated"):
         peak = module.max_memory_allocated()
         module.reset_peak_memory_stats()
         return peak
@@ -45,9 +45,8 @@ def memory_margin(device: torch.device, margin: float) -> Iterator[None]:
     """Inside, allocations fail once all but this share of the memory is in use."""
     with contextlib.ExitStack() as restore:
         if device.type == "cpu":  # with no limit, the kernel would kill the process and not refuse
-            share = (
-                os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            )
+            physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            share = physical // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
             limits = resource.getrlimit(resource.RLIMIT_DATA)
             lowest = min(int(share * (1 - margin)), *(limit for limit in (*limits, share) if limit >= 0))
             resource.setrlimit(resource.RLIMIT_DATA, (lowest, limits[1]))

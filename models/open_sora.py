@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from models.checkpoint import Saved
-from models.messages import InputError, some
-from models.pretrained import Foreign, indices
+from models.messages import InputError
+from models.pretrained import Foreign, indices, inferring, ratio_of
 from models.resume import check_task
 from models.rflow import RectifiedFlow
 from models.stdit import STDiTConfig
@@ -29,7 +29,7 @@ def inferred(weights: Weights) -> dict[str, Any]:
         "hidden_size": width,
         "depth": len(indices(weights, "spatial_blocks.")),
         "num_heads": width // (2 * len(weights["rope.freqs"])),
-        "mlp_ratio": hidden / width if int(hidden / width * width) == hidden else (hidden + 0.5) / width,
+        "mlp_ratio": ratio_of(hidden, width),
         "caption_channels": caption_channels,
         "model_max_length": length,
         "qk_norm": "spatial_blocks.0.attn.q_norm.weight" in weights,
@@ -41,17 +41,14 @@ def settings_of(found: Foreign) -> STDiTConfig:
     """The shapes, and config.json for the rest. Where both speak they must agree."""
     shapes = inferred(found.weights)
     stated = {f.name: found.config[f.name] for f in fields(STDiTConfig) if found.config.get(f.name) is not None}
+    stated = {name: tuple(value) if isinstance(value, list) else value for name, value in stated.items()}
     if found.config.get("skip_y_embedder"):
         raise InputError("its config.json has skip_y_embedder, for captions that are already projected: not supported")
-    free = {
-        name: stated[name] for name in ("model_max_length", "input_sq_size", "class_dropout_prob") if name in stated
-    }
+    free = {name: stated[name] for name in stated.keys() & {"model_max_length", "input_sq_size", "class_dropout_prob"}}
     for name, value in stated.items():
         if name in free and not (type(value) in (int, float) and 0 <= value <= 65536):
             raise InputError(f"its config.json gives {name} as {value!r}")
-        if name in shapes.keys() - {"model_max_length", "mlp_ratio"} and shapes[name] != (
-            tuple(value) if isinstance(value, list) else value
-        ):
+        if name in shapes.keys() - {"model_max_length", "mlp_ratio"} and shapes[name] != value:
             raise InputError(f"its config.json gives {name} as {value!r}, but the weights have {shapes[name]}")
     return STDiTConfig(**shapes | free)
 
@@ -60,15 +57,11 @@ def read_dit(found: Saved | Foreign, name: str) -> Saved:
     if not isinstance(found, Foreign):
         check_task(found, "dit", name)
         return found
-    try:
+    with inferring(name, "STDiT3", found.weights):
         settings = settings_of(found)
         weights = {key: value for key, value in found.weights.items() if not key.startswith("pos_embed")}
         null = weights["y_embedder.y_embedding"]  # cut to the caption length, or extended by its last row
         weights["y_embedder.y_embedding"] = null[torch.arange(settings.model_max_length).clamp(max=len(null) - 1)]
-    except KeyError as error:
-        raise InputError(f"{name} is not a whole STDiT3: {error} is missing. It has {some(found.weights, 3)}") from None
-    except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
-        raise InputError(f"{name}: {error}") from None
     config = {
         "preset": "xl",
         "model": asdict(settings),

@@ -4,10 +4,9 @@ import re
 from dataclasses import asdict
 
 from models.checkpoint import Saved
-from models.messages import InputError, some
 from models.pose_diffusion import PoseSampling
 from models.pose_unet import PoseConfig
-from models.pretrained import Foreign, indices
+from models.pretrained import Foreign, indices, inferring
 from models.resume import check_task
 from models.weights import Weights
 
@@ -17,9 +16,8 @@ UNUSED = re.compile(r"\.(cond_emb_layers|qkv|proj_out1)\.|^encoder\.(time_embed\
 def inferred(weights: Weights) -> PoseConfig:
     embed, channels = weights["time_embed.time_embed.0.weight"].shape
     count = len(indices(weights, "input_blocks."))
-    per_level = (
-        min(indices(weights, "output_blocks.", "1.in_layers"), default=count - 1) + 1
-    )  # up to the first doubling
+    doubling = indices(weights, "output_blocks.", "1.in_layers")  # the first of them ends the deepest level
+    per_level = min(doubling, default=count - 1) + 1
     widths = [len(weights[f"input_blocks.{index}.0.in_layers.2.weight"]) for index in range(1, count, per_level)]
     return PoseConfig(
         weights["input_blocks.0.0.weight"].shape[1],
@@ -37,12 +35,8 @@ def read_pose(found: Saved | Foreign, name: str) -> Saved:
         check_task(found, "pose", name)
         return found
     weights = {key: value for key, value in found.weights.items() if not UNUSED.search(key)}
-    try:
+    with inferring(name, "PIDM model", weights):
         settings = inferred(weights)
-    except KeyError as error:
-        raise InputError(f"{name} is not a whole PIDM model: {error} is missing. It has {some(weights, 3)}") from None
-    except (ValueError, TypeError, IndexError) as error:
-        raise InputError(f"{name}: {error}") from None
     config = {
         "preset": "base",
         "model": asdict(settings),

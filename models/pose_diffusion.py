@@ -63,11 +63,10 @@ class PoseDiffusion:
             t = torch.full((1,), step, device=x.device)
             given, null = model.denoise(x, pose, process.timesteps(t), textures).chunk(2)  # both with the pose
             output = self.as_noise(torch.lerp(null, given, sampling.guidance), x, t, process)
-            x = (
-                process.ddim(output, x, t, x, sampling.clip)
-                if ddim
-                else process.ddpm(output, x, t, draws.normal(*x.shape[1:]), 1)
-            )
+            if ddim:
+                x = process.ddim(output, x, t, z=x, clip=sampling.clip)  # at eta = 0, z has no effect
+            else:
+                x = process.ddpm(output, x, t, draws.normal(*x.shape[1:]), clip=1)
             if edit and (ddim or step):  # noised to the step just left, as the original has it
                 reference, mask = edit
                 x = torch.lerp(process.add_noise(reference, draws.normal(*x.shape[1:]), t), x, mask)

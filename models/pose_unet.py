@@ -54,9 +54,9 @@ def zeroed(layer: nn.Module) -> nn.Module:
 class ResBlock(nn.Module):
     def __init__(self, inputs: int, width: int, config: PoseConfig, timed: bool = True) -> None:
         super().__init__()
-        self.in_layers = nn.Sequential(Norm(inputs), nn.SiLU(inplace=True), conv(inputs, width))
+        self.in_layers = nn.Sequential(Norm(inputs), nn.SiLU(), conv(inputs, width))
         self.emb_layers = nn.Sequential(nn.SiLU(), nn.Linear(config.embed_channels, 2 * width)) if timed else None
-        layers = (Norm(width), nn.SiLU(inplace=True), nn.Dropout(config.dropout), zeroed(conv(width, width)))
+        layers = (Norm(width), nn.SiLU(), nn.Dropout(config.dropout), zeroed(conv(width, width)))
         self.out_layers = nn.Sequential(*layers)
         self.skip_connection = nn.Identity() if inputs == width else nn.Conv2d(inputs, width, 1)
 
@@ -140,7 +140,7 @@ class PoseUNet(nn.Module):
             if place == 0 and level > 0:
                 block.append(ResBlock(width, width, config))  # it doubles the size
             self.output_blocks.append(block)
-        self.out = nn.Sequential(Norm(width), nn.SiLU(inplace=True), zeroed(conv(width, config.out_channels)))
+        self.out = nn.Sequential(Norm(width), nn.SiLU(), zeroed(conv(width, config.out_channels)))
 
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, (ResBlock, CrossAttention))]

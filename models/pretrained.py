@@ -2,13 +2,15 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from models.checkpoint import Saved, check_format, read_model
-from models.messages import InputError, require
+from models.messages import InputError, require, some
 from models.weights import Weights, read_file
 
 # In order of preference. Each may also be split into shards, which an .index.json lists.
@@ -57,12 +59,8 @@ def find(name: str) -> Path:
     if not is_hub_name(name):
         return Path(name)
     for names in (SAFE_NAMES, PICKLED_NAMES):
-        patterns = [
-            "config.json",
-            *names,
-            *(n.replace(".", "-0*.") for n in names),
-            *(n + ".index.json" for n in names),
-        ]
+        shards, indexes = [n.replace(".", "-0*.") for n in names], [n + ".index.json" for n in names]
+        patterns = ["config.json", *names, *shards, *indexes]
         if weights_file(folder := download(name, patterns + [f"vae/{pattern}" for pattern in patterns])):
             break
     return folder
@@ -78,7 +76,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_shards(index: Path) -> Weights:
+def read_indexed(index: Path) -> Weights:
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
         raise InputError(f"{index} needs a weight_map that names files beside it")
@@ -99,6 +97,22 @@ def indices(keys: Weights, prefix: str, rest: str = "") -> list[int]:
     return sorted({int(match[1]) for key in keys if (match := pattern.match(key))})
 
 
+@contextmanager
+def inferring(name: str, kind: str, weights: Weights) -> Iterator[None]:
+    """Around code that reads settings from these weights' shapes, which may be anything."""
+    try:
+        yield
+    except KeyError as error:
+        raise InputError(f"{name} is not a whole {kind}: {error} is missing. It has {some(weights, 3)}") from None
+    except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def ratio_of(hidden: int, width: int) -> float:
+    """An mlp_ratio that gives back `hidden` when its product with the width is rounded down."""
+    return hidden / width if int(hidden / width * width) == hidden else (hidden + 0.5) / width
+
+
 def read_weights(name: str) -> Saved | Foreign:
     path = find(name)
     if (path / "model.pt").exists() or (path / "state.json").exists():
@@ -108,16 +122,14 @@ def read_weights(name: str) -> Saved | Foreign:
         if not file:
             raise InputError(f"{name} holds no weights: expected a model.pt, {', '.join(SAFE_NAMES)} or model/ folder")
         path = file
-    content = read_shards(path) if path.name.endswith(".index.json") else read_file(path)
+    content = read_indexed(path) if path.name.endswith(".index.json") else read_file(path)
     if isinstance(content, dict) and {"format", "task"} <= content.keys():
         check_format(content, path)
         return content
     if not (weights := tensors(content)):
         raise InputError(f"{path} holds no weights")
-    configs = [
-        file for file in (path.with_name("config.json"), path.with_name("model") / "config.json") if file.is_file()
-    ]
-    return Foreign(weights, read_json(configs[0]) if configs else {})
+    configs = filter(Path.is_file, (path.with_name("config.json"), path.with_name("model") / "config.json"))
+    return Foreign(weights, next(map(read_json, configs), {}))
 
 
 def task_of(found: Saved | Foreign) -> str:

@@ -4,7 +4,6 @@ B batch, C latent channels, T frames, H and W rows and columns, S = H W tokens p
 """
 
 import math
-from collections import OrderedDict
 from dataclasses import dataclass
 
 import torch
@@ -13,9 +12,10 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from models.exchange import Group, gather, split, switch
-from models.layers import ScalarEmbedder, attention, modulate, sinusoid
+from models.layers import ScalarEmbedder, attention, modulate, recomputed, sinusoid
 
 Size = tuple[int, int]  # height and width in pixels
+STILL_FPS = 120.0  # the frame rate by which the model knows a still
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,27 @@ class STDiTConfig:
     # Not in the original, which knows the order of frames only through rotary attention and learns motion slowly.
     frame_embedding: bool = False
 
+    def tokens(self, latents: tuple[int, ...]) -> tuple[int, int]:
+        """T and S, for latents of these frames, rows and columns."""
+        T, H, W = (math.ceil(side / patch) for side, patch in zip(latents, self.patch_size, strict=True))
+        return T, H * W
 
-def mlp(width: int, hidden: int, out: int) -> nn.Sequential:
-    return nn.Sequential(OrderedDict(fc1=nn.Linear(width, hidden), act=nn.GELU("tanh"), fc2=nn.Linear(hidden, out)))
+    def flops(self, latents: tuple[int, ...], L: int) -> int:
+        """Of one sample's forward pass: two for each multiplication in a matrix product, the time's embedding apart."""
+        (T, S), D = self.tokens(latents), self.hidden_size
+        linear = T * S * (6 * D + 2 * int(self.mlp_ratio * D)) * D + L * 2 * D * D  # in one block
+        attention = T * S * 2 * D * (S + T + 2 * L)  # in a spatial and a temporal one
+        ends = T * S * D * math.prod(self.patch_size) * self.in_channels * (2 + self.pred_sigma)
+        return 2 * (self.depth * (2 * linear + attention) + ends + L * (self.caption_channels + D) * D)
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int, hidden: int, out: int) -> None:
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(width, hidden), nn.Linear(hidden, out)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return recomputed(lambda h: self.fc2(F.gelu(h, approximate="tanh")), self.fc1(x))
 
 
 class PatchEmbedder(nn.Module):
@@ -62,7 +80,7 @@ class CaptionEmbedder(nn.Module):
     def __init__(self, config: STDiTConfig) -> None:
         super().__init__()
         channels = config.caption_channels
-        self.y_proj = mlp(channels, config.hidden_size, config.hidden_size)
+        self.y_proj = MLP(channels, config.hidden_size, config.hidden_size)
         self.register_buffer("y_embedding", torch.randn(config.model_max_length, channels) / channels**0.5)
 
     def forward(self, y: Tensor, drop: Tensor | None) -> Tensor:
@@ -84,9 +102,13 @@ class Rotary(nn.Module):
         return torch.stack([angles.cos(), angles.sin()])
 
 
-def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    (a, b), (cos, sin) = x.unflatten(-1, (-1, 2)).unbind(-1), rotation
-    return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)
+def norm_and_rotate(x: Tensor, norm: nn.Module, rotation: Tensor | None) -> Tensor:
+    """Queries or keys (..., T, heads, d), worked on in float32."""
+    y = norm(x.float())
+    if rotation is not None:
+        (a, b), (cos, sin) = y.unflatten(-1, (-1, 2)).unbind(-1), rotation
+        y = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)
+    return y.to(x.dtype)
 
 
 class SelfAttention(nn.Module):
@@ -101,10 +123,9 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor, rotation: Tensor | None) -> Tensor:
         """(B, G, N, D): each of the G groups attends over its own N tokens."""
         q, k, v = self.qkv(x).flatten(0, 1).unflatten(-1, (3, self.heads, -1)).unbind(2)  # (B G, N, heads, d)
-        q, k = self.q_norm(q.float()), self.k_norm(k.float())
-        if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
-        return self.proj(attention(q.to(v.dtype), k.to(v.dtype), v).reshape(x.shape))
+        q = recomputed(norm_and_rotate, q, self.q_norm, rotation)
+        k = recomputed(norm_and_rotate, k, self.k_norm, rotation)
+        return self.proj(attention(q, k, v).reshape(x.shape))
 
 
 class CrossAttention(nn.Module):
@@ -130,7 +151,7 @@ class Block(nn.Module):
         self.scale_shift_table = nn.Parameter(torch.randn(6, width) / width**0.5)
         self.attn = SelfAttention(config)
         self.cross_attn = CrossAttention(config)
-        self.mlp = mlp(width, int(config.mlp_ratio * width), width)
+        self.mlp = MLP(width, int(config.mlp_ratio * width), width)
 
     def forward(self, x: Tensor, m: Tensor, y: Tensor, y_mask: Tensor | None, rotation: Tensor | None) -> Tensor:
         shift1, scale1, gate1, shift2, scale2, gate2 = (m + self.scale_shift_table).unbind(-2)
@@ -200,7 +221,7 @@ class STDiT3(nn.Module):
         t: Tensor,  # (B) from 0, clean, to 1000
         y: Tensor,  # (B, L, caption_channels)
         y_mask: Tensor | None,  # (B, L), true on real tokens
-        fps: Tensor,  # (B), 120 for stills
+        fps: Tensor,  # (B)
         size: Size,
         x_mask: Tensor | None = None,  # (B, T), true on frames to generate and false on given ones
         drop: Tensor | None = None,  # (B), true where the null caption replaces y

@@ -17,10 +17,9 @@ from models.iddpm import Objective
 from models.messages import InputError
 from models.prompts import clean, prompt_at, with_scores
 from models.rflow import Predict
-from models.stdit import Size, STDiT3
+from models.stdit import STILL_FPS, Size, STDiT3
 from models.text import TextEncoder, pad_features
 
-STILL_FPS = 120.0  # the rate by which the model knows a still
 Condition = tuple[list[Tensor], list[Paste]]  # one prompt's reference clips (1, 3, T, H, W), and what to do with them
 
 

@@ -7,40 +7,19 @@ from models.autoencoder import Autoencoder
 from models.checkpoint import Saved
 from models.mar import MAR, MARConfig
 from models.messages import InputError, say, some
-from models.pretrained import Foreign, indices
+from models.pretrained import Foreign, indices, inferring, ratio_of
 from models.resume import check_task
-from models.vae_files import load_autoencoder
 from models.weights import Weights, build
 
 SAMPLING = {"fps": 4.0, "respacing": "100", "iterations": 64, "temperature": 0.95, "stretch": True}
 HEADS = {(768, 3): 6, (768, 6): 6, (768, 12): 12, (1024, 16): 16, (1280, 20): 16}  # by width and depth
 # Video mode never depends on these.
 UNUSED = ("action_proj_cond.", "diffactloss.", "diffproploss.")
-IMAGE_ONLY = (
-    "class_emb.",
-    "fake_latent",
-    "mask_token",
-    "encoder_pos_embed_l",
-    "decoder_pos_embed_l",
-    "diffusion_pos_embed_l",
-)
-VIDEO_ONLY = (
-    "z_proj_cond.",
-    "proj_cond_x_layer.",
-    "fake_",
-    "temporal_pos",
-    "spatial_pos",
-    "decoder_temporal_pos",
-    "decoder_spatial_pos",
-    "diffusion_temporal",
-    "diffusion_spatial",
-)
-VARIANTS = {
-    "text_": "text",
-    "history_action": "action history",
-    "proprioception": "robot state",
-    "wrist": "wrist camera",
-}
+IMAGE_ONLY: tuple[str, ...] = ("class_emb.", "fake_latent", "mask_token")
+IMAGE_ONLY += tuple(f"{part}_pos_embed_l" for part in ("encoder", "decoder", "diffusion"))
+VIDEO_ONLY: tuple[str, ...] = ("z_proj_cond.", "proj_cond_x_layer.", "fake_")
+VIDEO_ONLY += tuple(part + axis for part in ("", "decoder_", "diffusion_") for axis in ("temporal_", "spatial_"))
+VARIANTS = dict(text_="text", history_action="action history", proprioception="robot state", wrist="wrist camera")
 
 
 def inferred(weights: Weights, heads: int | None) -> MARConfig:
@@ -59,7 +38,7 @@ def inferred(weights: Weights, heads: int | None) -> MARConfig:
         decoder_embed_dim=decoder_width,
         decoder_depth=decoder_depth,
         decoder_num_heads=counts[1],
-        mlp_ratio=hidden / width if int(hidden / width * width) == hidden else (hidden + 0.5) / width,
+        mlp_ratio=ratio_of(hidden, width),
         diffloss_d=len(indices(weights, "diffloss.net.res_blocks.")),
         diffloss_w=len(weights["diffloss.net.input_proj.weight"]),
     )
@@ -79,15 +58,11 @@ def read_mar(found: Saved | Foreign, name: str, heads: int | None) -> Saved:
         raise InputError(
             f"{name} is UVA's variant with {' and '.join(variants)}; only the plain video model can be used"
         )
-    try:
+    with inferring(name, "MAR", weights):
         settings = inferred(weights, heads or found.config.get("encoder_num_heads"))
         if not partial:
             frames, positions = (weights[f"{axis}_pos_embed"].shape[1] for axis in ("temporal", "spatial"))
             settings = replace(settings, num_frames=frames, positions=positions)
-    except KeyError as error:
-        raise InputError(f"{name} is not a whole MAR: {error} is missing. It has {some(weights, 3)}") from None
-    except (ValueError, TypeError, IndexError) as error:
-        raise InputError(f"{name}: {error}") from None
     config = {
         "preset": "base",
         "model": asdict(settings),
@@ -96,15 +71,6 @@ def read_mar(found: Saved | Foreign, name: str, heads: int | None) -> Saved:
         "sampling": SAMPLING | {"frames": settings.num_frames},
     }
     return {"task": "mar", "config": config, "model": weights, "partial": partial}
-
-
-def autoencoder_inside(start: Saved) -> Autoencoder | None:
-    """That of a UVA checkpoint, if it is whole."""
-    try:
-        return load_autoencoder(source) if (source := start["config"]["vae"]["source"]) else None
-    except InputError as error:
-        say(f"not using the checkpoint's own autoencoder: {error}")
-        return None
 
 
 def square_size(settings: MARConfig, vae: Autoencoder) -> tuple[int, int]:

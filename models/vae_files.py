@@ -7,9 +7,9 @@ from typing import Any
 from models.autoencoder import Autoencoder
 from models.checkpoint import Saved
 from models.kl_vae import KLAutoencoder, KLConfig
-from models.messages import InputError, say, some
+from models.messages import InputError, say
 from models.patch_vae import PatchAutoencoder, PatchConfig
-from models.pretrained import Foreign, indices, lasting_name, read_weights
+from models.pretrained import Foreign, indices, inferring, lasting_name, read_weights
 from models.resume import check_task
 from models.video_vae import TemporalConfig, VideoAutoencoder, VideoConfig
 from models.weights import Weights, build, fingerprint, own_storage
@@ -124,12 +124,8 @@ def read_autoencoder(name: str) -> Saved:
     weights = {key.removeprefix(prefix): value for key, value in found.weights.items() if key.startswith(prefix)}
     weights = {key: value for key, value in weights.items() if not key.startswith(TRAINING_ONLY)}
     kind = "video" if any(key.startswith("temporal_vae.") for key in weights) else "kl"
-    try:
+    with inferring(name, "autoencoder", weights):
         settings = (video_settings if kind == "video" else kl_settings)(in_our_form(weights), found.config)
-    except KeyError as error:
-        raise InputError(f"{name} is not a whole autoencoder: {error} is missing. It has {some(weights, 3)}") from None
-    except (ValueError, TypeError, ZeroDivisionError) as error:
-        raise InputError(f"{name}: {error}") from None
     config = {"preset": "finetune", "vae": {"kind": kind, "settings": asdict(settings)}}
     return {"task": "vae", "config": config, "model": weights}
 

@@ -124,9 +124,10 @@ def test_its_step_has_the_trainers_loss(trained, clips, tmp_path):
     run("train_dit.py", "--data", clips, "--out", tmp_path / "run", *flags, *small, before=keep)
     (tmp_path / "in.json").write_text('{"16x16": {"3": [1, [1, 2]]}}')
     same_batch = (
-        f"import torch, data.search_file as files; batch = torch.load('{tmp_path}/batch.pt')\n"
-        "batch['order'] = files.made_up_batch(tuple(batch['video'].shape[2:]), 3, 1, 0, None)['order']\n"
-        "files.made_up_batch = lambda *args, **options: batch\n"
+        f"import torch, bench_buckets as script; batch = torch.load('{tmp_path}/batch.pt')\n"
+        "batch['order'] = script.made_up_batch(tuple(batch['video'].shape[2:]), 3, 1, 0, None)['order']\n"
+        "script.made_up_batch = lambda *args, **options: batch\n"
+        "import runpy; runpy.run_path = lambda *args, **options: script.main(script.parse_args())\n"
     )
     show = on_call("torch.Tensor.backward", [1], "print('loss', args[0].item())")
     output = run(

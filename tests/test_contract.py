@@ -373,13 +373,23 @@ def test_a_fork(trainer, reference, tmp_path):
     run(*trainer.use(tmp_path / "run"), "--out", tmp_path / "used")
 
 
+@pytest.mark.each_trainer
+def test_speed_figures_and_the_trace(trainer, reference, tmp_path):
+    run(*trainer.command(tmp_path, "--steps", 10, "--profile"))
+    record = lines(tmp_path / "metrics.jsonl")[-1]
+    assert record["samples_per_second"] * record["step_seconds"] == pytest.approx(2)
+    assert 0.05 < record["peak_memory_gb"] < 5 and logged(tmp_path) == logged(reference)
+    names = [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
+    assert names.count("Optimizer.step#AdamW.step") == 3
+
+
 @slow
 def test_compile(trainer, reference, tmp_path):
-    count = "import atexit, torch._dynamo.utils as u, torch.distributed as d\n" + on_call(
-        "torch.distributed.destroy_process_group", [1], "print('graphs', u.counters['stats']['unique_graphs'])"
-    )
+    report = "print('graphs', u.counters['stats']['unique_graphs'], 'breaks', len(u.counters['graph_break']))"
+    count = "import torch._dynamo.utils as u\n" + on_call("torch.distributed.destroy_process_group", [1], report)
     job = Job(*trainer.command(tmp_path, "--steps", 10, "--compile"), before=count)
-    assert job.wait(900) == 0 and re.search("graphs [1-9]", job.output), job.output
+    assert job.wait(900) == 0 and re.search(r"graphs [1-9]\d* breaks 0", job.output), job.output
+    assert "recompile_limit" not in job.output, job.output
     assert logged(tmp_path) == pytest.approx(logged(reference), rel=1e-4)
     assert read_model(tmp_path)["model"].keys() == read_model(reference)["model"].keys()
 

@@ -7,7 +7,8 @@ import yaml
 
 from data.buckets import one_size
 from data.clips import Source
-from data.mix import Mix, Part, read_mix
+from data.mix import Mix, Part
+from data.mix_file import read_mix
 from data.scan import scan
 from models.messages import InputError
 from tests.footage import gif_folder

@@ -18,6 +18,7 @@ from models.gaussian import Gaussian
 from models.iddpm import IDDPM
 from models.lpips import load_lpips
 from models.mar import MAR, MARConfig, from_tokens, to_tokens
+from models.metrics import psnr, ssim
 from models.open_sora import read_dit
 from models.pidm import read_pose
 from models.pose_diffusion import PoseDiffusion, PoseSampling
@@ -28,7 +29,7 @@ from models.stdit import STDiT3, STDiTConfig
 from models.text_to_video import predictor
 from models.uva import read_mar
 from models.vae_files import load_autoencoder
-from models.vae_loss import VAELoss, psnr, ssim
+from models.vae_loss import VAELoss
 from models.weights import build
 from tests.reference import Case, Given
 

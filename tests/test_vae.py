@@ -16,8 +16,8 @@ from data.media import read_frames
 from models.checkpoint import read_model
 from models.draws import Draws
 from models.messages import InputError
+from models.metrics import psnr, ssim
 from models.vae_files import load_autoencoder
-from models.vae_loss import psnr, ssim
 from tests.footage import gif_folder
 from tests.launch import logged, refuse, run
 from tests.reference import Case, error

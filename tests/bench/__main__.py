@@ -10,11 +10,17 @@ from pathlib import Path
 from tests.bench import files, scale, steps
 
 CASES = {
-    "dit-train": steps.dit_train,
-    "mar-train": steps.mar_train,
-    "mar-sample": steps.mar_sample,
-    "pose-train": steps.pose_train,
-    "pose-sample": steps.pose_sample,
+    "dit-train": lambda folder: steps.training_cost(*steps.dit_workload()),
+    "mar-train": lambda folder: steps.training_cost(*steps.mar_workload()),
+    "mar-sample": lambda folder: steps.cost(steps.mar_sampling()),
+    "pose-train": lambda folder: steps.training_cost(*steps.pose_workload()),
+    "pose-sample": lambda folder: steps.cost(steps.pose_sampling()),
+    "dit-switches": lambda folder: steps.switches(steps.dit_workload),
+    "mar-switches": lambda folder: steps.switches(steps.mar_workload),
+    "pose-switches": lambda folder: steps.switches(steps.pose_workload),
+    "growth": steps.growth,
+    "xl": steps.xl,
+    "overhead": files.overhead,
     "vae": steps.vae,
     "window": files.window,
     "manifest": files.manifest,

@@ -5,6 +5,8 @@ import json
 import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 import time
 
 import av
@@ -116,6 +118,34 @@ def cache(folder):
     run("train_dit.py", *flags, "--out", folder / "whole", "--init", folder / "cached", before=WHOLE_FILES)
     cached, whole = (statistics.median(logged(folder / name, "step_seconds")) for name in ("cached", "whole"))
     return {"cached_seconds": cached, "whole_files_seconds": whole, "speed_up": whole / cached}
+
+
+STOPWATCH = """
+import time, data.loader, models.ema, torch.distributed as dist
+marks, load, update, end = [], data.loader.load_batches, models.ema.EMA.update, dist.destroy_process_group
+def load_batches(*args, **options):
+    for batch in load(*args, **options):
+        marks.append(time.perf_counter())
+        yield batch
+def report():
+    busy = sum(ended - began for began, ended in zip(marks[20::2], marks[21::2]))
+    print("overhead", 1 - busy / (marks[-1] - marks[20]))
+    end()
+data.loader.load_batches, dist.destroy_process_group = load_batches, report
+models.ema.EMA.update = lambda *args: (update(*args), marks.append(time.perf_counter()))
+"""
+
+
+def overhead(folder):
+    """The share of each trainer's loop, at its defaults, that is not between a batch's arrival and the EMA's update."""
+    figures = {}
+    for task in ("dit", "mar", "pose"):
+        cached = ["--cache", folder / "cache"] if task != "pose" else []
+        command = [f"train_{task}.py", "--out", folder / task, "--steps", 200, *cached]
+        code = f"{STOPWATCH}import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+        done = subprocess.run([sys.executable, "-c", code, *map(str, command)], capture_output=True, check=True)
+        figures[task] = float(done.stdout.split()[-1])
+    return figures
 
 
 def saving_rank(rank, folder):

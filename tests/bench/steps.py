@@ -1,5 +1,6 @@
-"""The cost of the models' steps, on ready latents, in float32 on the CPU."""
+"""The cost of the models' steps on ready latents: in float32 on the CPU, and XL/2's on a GPU."""
 
+import math
 import os
 
 import torch
@@ -7,13 +8,15 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from models.devices import autocast, choose_device, send
 from models.draws import Draws
 from models.ema import EMA
 from models.gaussian import Gaussian
 from models.kl_vae import KLAutoencoder, KLConfig
+from models.layers import recompute
 from models.mar import MAR, MARConfig, token_indices
 from models.mar_presets import sized
-from models.memory import keep_freed_memory
+from models.memory import keep_freed_memory, peak_bytes
 from models.pose_diffusion import PoseDiffusion, PoseSampling
 from models.pose_unet import PoseConfig, PoseUNet
 from models.ranks import rendezvous
@@ -23,12 +26,14 @@ from models.text import pad_features
 from tests.bench.measure import in_a_new_process, matmul_gflops, saved_bytes, seconds, working_mb
 
 CPU = torch.device("cpu")
+DIT = STDiTConfig(hidden_size=384, depth=4, num_heads=6, caption_channels=512, model_max_length=120)
 
 
 def training(model, loss):
     """A whole step around `loss(ddp)`, put together as in the trainers."""
     keep_freed_memory()
-    dist.init_process_group("gloo", **rendezvous())
+    if not dist.is_initialized():
+        dist.init_process_group(dist.get_default_backend_for_device(next(model.parameters()).device), **rendezvous())
     optimizer = ZeroRedundancyOptimizer(
         list(model.parameters()), torch.optim.AdamW, parameters_as_bucket_view=True, lr=1e-4, fused=True
     )
@@ -36,7 +41,7 @@ def training(model, loss):
 
     def step():
         loss(ddp).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
         optimizer.step()
         ema.update(1000)
         optimizer.zero_grad()
@@ -54,59 +59,103 @@ def training_cost(model, loss):
     return cost(training(model, loss)) | {"saved_bytes": saved_bytes(lambda: loss(model))}
 
 
-def dit_workload():
-    model = STDiT3(STDiTConfig(hidden_size=384, depth=4, num_heads=6, caption_channels=512, model_max_length=120))
-    x, features, flow = torch.randn(2, 4, 8, 32, 32), [torch.randn(20, 512), torch.randn(60, 512)], RectifiedFlow()
-    x_mask = torch.arange(8) >= torch.tensor([[2], [0]])
+def switched(model, loss, grad_checkpoint=False, compiled=False):
+    for block in model.blocks():
+        if grad_checkpoint:
+            recompute(block)
+        if compiled:
+            block.compile()
+    return model, loss
+
+
+def switches(workload):
+    """A step with --grad-checkpoint and one with --compile, each over a plain one."""
+    built = [workload(), switched(*workload(), grad_checkpoint=True), switched(*workload(), compiled=True)]
+    times = seconds(*(training(*each) for each in built), repeats=5)
+    saved = [saved_bytes(lambda model=model, loss=loss: loss(model)) for model, loss in built]
+    figures = {}
+    for index, name in enumerate(("grad_checkpoint", "compile"), 1):
+        figures |= {f"{name}_time": times[index] / times[0], f"{name}_saved": saved[index] / saved[0]}
+    return figures
+
+
+def dit_workload(config=DIT, batch=2, frames=8, side=32, lengths=(20, 60), device=CPU, precision="fp32"):
+    model, flow = STDiT3(config).to(device), RectifiedFlow()
+    x, fps = torch.randn(batch, 4, frames, side, side, device=device), torch.full((batch,), 24.0, device=device)
+    features = [torch.randn(lengths[index % len(lengths)], config.caption_channels) for index in range(batch)]
+    x_mask = (torch.arange(frames) >= torch.arange(1, batch + 1)[:, None] % 2 * (frames // 4)).to(device)
 
     def loss(ddp):
-        draws = Draws(0, "loss", 0, range(2), CPU)
+        draws = Draws(0, "loss", 0, range(batch), device)
         t, noise, drop = flow.draw_times(draws, (27, 256, 256)), draws.normal(*x.shape[1:]), draws.uniform() < 0.1
-        conditions = (*pad_features(features), torch.full((2,), 24.0), (256, 256), x_mask, drop)
-        return flow.loss(ddp(flow.add_noise(x, noise, t, x_mask), t, *conditions), x, noise, t, x_mask).mean()
+        with autocast(device, precision):
+            y, y_mask = (send(tensor, device) for tensor in pad_features(features))
+            output = ddp(flow.add_noise(x, noise, t, x_mask), t, y, y_mask, fps, (256, 256), x_mask, drop)
+        return flow.loss(output, x, noise, t, x_mask).mean()
 
     return model, loss
 
 
-def dit_train(folder):
-    return training_cost(*dit_workload())
+def growth(folder):
+    """A DiT step at ten times the batch, and at ten times the frames, over the step before."""
+    sizes = [(1, 4), (10, 4), (1, 40)]
+    small, batch, frames = seconds(*(training(*dit_workload(DIT, *size, 16, (60,))) for size in sizes), repeats=5)
+    return {"batch_ratio": batch / small, "frames_ratio": frames / small}
+
+
+def throughput(config, batch, frames, side, device):
+    """Compiled and in bf16, beside the device's own rate on a product of matrices 7 times the model's width."""
+    step = training(*switched(*dit_workload(config, batch, frames, side, (120,), device, "bf16"), compiled=True))
+    synchronize, grid = torch.get_device_module(device).synchronize, (frames, side, side)
+    [time] = seconds(lambda: (step(), synchronize()), repeats=9)
+    peak, a = peak_bytes(device), torch.randn(2 * [7 * config.hidden_size], dtype=torch.bfloat16, device=device)
+    rate = 10 * 2 * len(a) ** 3 / seconds(lambda: ([a @ a for _ in range(10)], synchronize()), repeats=5)[0]
+    figures = {"batch": batch, "seconds": time, "tokens_per_second": batch * math.prod(config.tokens(grid)) / time}
+    share = 3 * batch * config.flops(grid, 120) / time / rate
+    return figures | {"matmul_gflops": rate / 1e9, "share_of_matmul": share, "peak_gb": peak / 1e9}
+
+
+def xl(folder):
+    """XL/2 on 16 latent frames of 256x256 pixels, 4,096 tokens a clip, at a batch that leaves room to spare."""
+    if not torch.cuda.is_available():
+        return {"skipped": "it needs a CUDA device"}
+    device = choose_device("cuda")
+    batch = int((torch.cuda.mem_get_info()[0] - 26e9) // 15e9)
+    if batch < 1:
+        return {"skipped": "it needs 41 GB of free device memory"}
+    return {"device": torch.cuda.get_device_name()} | throughput(STDiTConfig(), batch, 16, 32, device)
 
 
 def mar_model():
     return MAR(MARConfig(**sized(192, 4, 3, 3, 256), attn_dropout=0, proj_dropout=0))
 
 
-def mar_train(folder):
+def mar_workload():
     tokens = torch.randn(2, 4, 256, 16)
 
     def loss(ddp):
         draws, count = Draws(0, "loss", 0, range(2), CPU), 222  # the mean number of hidden positions
         hidden, t = token_indices(draws.permutations(256)[:, :count], 4, 256), (draws.uniform(4 * count) * 1000).long()
-        return ddp(
-            tokens, tokens[:, :1].expand_as(tokens), hidden, t.view(1, -1), draws.normal(4 * count, 16).view(1, -1, 16)
-        ).mean()
+        noise = draws.normal(4 * count, 16).view(1, -1, 16)
+        return ddp(tokens, tokens[:, :1].expand_as(tokens), hidden, t.view(1, -1), noise).mean()
 
-    return training_cost(mar_model(), loss)
+    return mar_model(), loss
 
 
-def mar_sample(folder):
+def mar_sampling():
     model, cond, draws = mar_model().eval(), torch.randn(1, 4, 256, 16), Draws(0, "sample", 0, [0], CPU)
     process = Gaussian("cosine", respacing="25")
-    return cost(
-        lambda: model.sample_tokens(cond, draws.permutations(256), draws.normal(25, 1024, 16)[0], process, 8, 0.95)
-    )
+    return lambda: model.sample_tokens(cond, draws.permutations(256), draws.normal(25, 1024, 16)[0], process, 8, 0.95)
+
+
+def pose_inputs():
+    """The model, sources and poses, in the layout that train_pose.py uses on a CPU."""
+    model = PoseUNet(PoseConfig(model_channels=32, embed_channels=128, attention_levels=(1, 2, 3), dropout=0))
+    return model, *(torch.rand(2, width, 64, 64).contiguous(memory_format=torch.channels_last) for width in (3, 20))
 
 
 def pose_workload():
-    """The model, sources and poses, in the layout that train_pose.py uses on a CPU."""
-    model = PoseUNet(PoseConfig(model_channels=32, embed_channels=128, attention_levels=(1, 2, 3), dropout=0))
-    return model, *(
-        torch.rand(2, channels, 64, 64).contiguous(memory_format=torch.channels_last) for channels in (3, 20)
-    )
-
-
-def pose_train(folder):
-    (model, source, pose), objective = pose_workload(), PoseDiffusion()
+    (model, source, pose), objective = pose_inputs(), PoseDiffusion()
 
     def loss(ddp):
         draws, x = Draws(0, "loss", 0, range(2), CPU), source.flip(0)
@@ -114,12 +163,12 @@ def pose_train(folder):
         x_t = objective.process.add_noise(x, noise, t)
         return sum(objective.losses(ddp(x_t, pose, t, source), x, x_t, noise, t)).mean()
 
-    return training_cost(model, loss)
+    return model, loss
 
 
-def pose_sample(folder):
-    (model, source, pose), draws = pose_workload(), Draws(0, "sample", 0, range(2), CPU)
-    return cost(lambda: PoseDiffusion().sample(model.eval(), source, pose, PoseSampling(steps=5), draws))
+def pose_sampling():
+    (model, source, pose), draws = pose_inputs(), Draws(0, "sample", 0, range(2), CPU)
+    return lambda: PoseDiffusion().sample(model.eval(), source, pose, PoseSampling(steps=5), draws)
 
 
 @torch.no_grad()

@@ -1,0 +1,121 @@
+"""What the README and docs/ tell a reader to do: their commands, their links and the recipes for forks."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+
+from data.media import read_frames
+from models.checkpoint import read_model, read_shards
+from tests.footage import gif_folder, people_folder
+from tests.launch import ROOT, logged, run
+from tests.reference import error
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TRAIN = "--preset tiny --steps 2 --decay-steps 0 --size 16 --batch-size 2 --workers 0 --sample-every 0 --val-every 0"
+SHORT = {  # appended to a command, where the last of two equal flags counts
+    "train_dit.py": f"{TRAIN} --frames 2",
+    "train_mar.py": f"{TRAIN} --frames 2",
+    "train_pose.py": TRAIN,
+    "train_vae.py": f"{TRAIN} --frames 2",
+    "eval_vae.py": "--size 16 --frames 2",
+    "bench_buckets.py": "--preset tiny --batch-size-end 3 --active-steps 1",
+    "sample.py": "--steps 2",
+}
+SMALLER = {"480p": "144p", "4s": "2"}
+
+
+def commands(page):
+    """Each command that runs a script, in a block or in backticks, as its number of ranks and its words."""
+    text = page.read_text().replace("\\\n", " ")
+    for launcher, rest in re.findall(r"(?m)(?:^|`|^srun )(python|torchrun [^`\n]*?) +(\w+\.py[^`\n]*)", text):
+        yield 1 if launcher == "python" else 2, shlex.split(rest, comments=True)
+
+
+@pytest.fixture
+def desk(tmp_path, trained):
+    """The files that the pages speak of. A tiny run stands in for the released weights."""
+    clips = gif_folder(tmp_path / "my_clips", clips=3, stills=1, frames=8)
+    (tmp_path / "clips.csv").write_text("path,text\n" + "".join(f"{p},a card\n" for p in clips.glob("*.gif")))
+    person = people_folder(tmp_path / "my_people", people=2) / "0"
+    for name in ("photo.jpg", "garment.jpg", "person.jpg", "person.json", "waving.json", "sitting.json"):
+        shutil.copy(person / f"0.{name.partition('.')[2]}", tmp_path / name)
+    Image.linear_gradient("L").save(tmp_path / "top.png")
+    for name in ("buckets.json", "found.json"):
+        (tmp_path / name).write_text('{"16x16": {"1": [1.0, 2], "2": [1.0, 2]}}')
+    (tmp_path / "stage3.py").write_text('bucket_config = {"16x16": {2: (1.0, 2)}}')
+    shutil.copytree(trained, tmp_path / "hpcai-tech/OpenSora-STDiT-v3")
+    return tmp_path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
+def test_commands(page, desk):
+    for ranks, (script, *flags) in commands(page):
+        flags = [SMALLER.get(flag, flag) for flag in flags] + SHORT[script].split()
+        output = run(script, *flags, ranks=ranks, before=f"import os; os.chdir({str(desk)!r})")
+        assert re.search("Report: |the samples are in|Wrote |steps per epoch", output), output
+
+
+def test_every_script_has_a_command_in_the_readme():
+    assert {words[0] for _, words in commands(PAGES[0])} == {path.name for path in ROOT.glob("[a-z]*.py")}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for name, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall("(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def fork(heading, folder):
+    """A copy of train_dit.py, changed by the diff under this heading of docs/forking.md."""
+    diff = re.search(f"(?s)## {heading}.*?```diff\n(.*?)```", (ROOT / "docs/forking.md").read_text())[1]
+    text = (ROOT / "train_dit.py").read_text()
+    for hunk in diff.split("@@\n"):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != other) for other in "+-")
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    (folder / "mine.py").write_text(text)
+    return folder / "mine.py"
+
+
+SMALL = "--size 16 --frames 2 --batch-size 2 --warmup-steps 0 --log-every 1 --val-every 0 --sample-every 0".split()
+
+
+def test_another_loss(tmp_path):
+    """Huber's loss is at most half the squared error, and near that while most errors are small."""
+    run("train_dit.py", "--out", tmp_path / "plain", *SMALL, "--steps", 1)
+    run(fork("Another loss", tmp_path), "--out", tmp_path / "huber", *SMALL, "--steps", 1)
+    assert 0.2 < logged(tmp_path / "huber")[0] / logged(tmp_path / "plain")[0] < 0.5
+
+
+def test_another_dataset_class(tmp_path):
+    script = fork("Another dataset class", tmp_path)
+    for out, steps in (("whole", 4), ("resumed", 2), ("resumed", 4)):
+        run(script, "--out", tmp_path / out, *SMALL, "--steps", steps, "--sample-every", 4, ranks=2)
+    assert logged(tmp_path / "whole") == logged(tmp_path / "resumed")
+    assert read_frames(tmp_path / "whole/samples/step-4/0000-a-fade-to-black.gif").shape == (4, 32, 32, 3)
+
+
+def test_fully_shard(tmp_path):
+    """Two steps sharded, two with DDP and two sharded again equal six with DDP."""
+    script, plain, mixed = fork("`fully_shard`", tmp_path), tmp_path / "plain", tmp_path / "mixed"
+    (tmp_path / "prompts.txt").write_text("a red square")
+    flags = [*SMALL, "--grad-accum", 2, "--val-every", 5, "--sample-every", 5, "--prompts", tmp_path / "prompts.txt"]
+    run("train_dit.py", "--out", plain, *flags, "--steps", 6, ranks=2)
+    for steps, each in ((2, script), (4, "train_dit.py"), (6, script)):
+        run(each, "--out", mixed, *flags, "--steps", steps, ranks=2)
+    for key in ("loss", "grad_norm", "val_loss"):
+        assert logged(mixed, key)[-2:] == pytest.approx(logged(plain, key)[-2:], rel=1e-4)
+    got, want = (read_shards(out / "checkpoints/step-6") for out in (mixed, plain))
+    for part in ("weight", "ema", "exp_avg", "exp_avg_sq", "step"):
+        assert error(*(torch.cat([s[name][part].flatten() for name in want]) for s in (got, want))) < 1e-3
+    torch.testing.assert_close(*(read_model(out)["model"]["fps_embedder.mlp.0.weight"] for out in (mixed, plain)))
+    run("sample.py", "--ckpt", mixed, "--out", tmp_path / "made", "--prompt", "a red square", "--steps", 2)
