@@ -5,7 +5,8 @@ BIN := .venv/bin
 .PHONY: demo install lint test test-full learn bench
 
 demo: .venv/core
-	$(BIN)/python train_dit.py --out runs/demo
+	$(BIN)/python train_vae.py --preset demo --out runs/demo-vae
+	$(BIN)/python train_dit.py --preset demo --out runs/demo --vae runs/demo-vae
 	$(BIN)/python sample.py --ckpt runs/demo --out runs/demo/generated --batch-size 8
 	@echo "report: runs/demo/report.html"
 

@@ -91,7 +91,7 @@ def parse_args() -> argparse.Namespace:
     add("--precision", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
     add("--grad-checkpoint", action=argparse.BooleanOptionalAction, help="recompute activations to save memory")
     add("--compile", "--compiled", action="store_true", help="torch.compile each block")
-    add("--channels-last", action=argparse.BooleanOptionalAction, help="that memory layout (default: on a CPU)")
+    add("--channels-last", action=argparse.BooleanOptionalAction, help="keep pictures in that memory layout")
     add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for the others within a step")
 
     add = parser.add_argument_group("output, in steps; 0 turns one off").add_argument
@@ -155,7 +155,6 @@ def main(args: argparse.Namespace) -> None:
     recipe = start["config"] if start else preset
     defaults = {"decay_steps": preset["flags"].get("steps", 0) // 3} | preset["flags"]
     defaults |= {"prediction": recipe["prediction"], "size": recipe["sampling"].get("size", defaults["size"])}
-    defaults |= {"channels_last": device.type == "cpu"}
     if args.steps or args.epochs:
         defaults |= {"steps": None, "epochs": None, "decay_steps": 0}
     vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})

@@ -1,4 +1,4 @@
-"""Train the patch autoencoder, or fine-tune any other.
+"""Train a small autoencoder, or fine-tune any other.
 
     python train_vae.py --out runs/vae                         the built-in clips, in three minutes on a CPU
     python train_vae.py --data my_clips --out runs/mine        your own: a folder or a manifest
@@ -48,6 +48,7 @@ from models.metrics import comparisons
 from models.patch_vae import PatchAutoencoder, PatchConfig, fitted
 from models.ranks import StopSignal, by_key, from_rank_zero, mean_over_ranks, rendezvous
 from models.resume import check_same_model, check_task, resume_place
+from models.tile_vae import TileAutoencoder, TileConfig
 from models.vae_files import build_autoencoder, original_keys, read_autoencoder
 from models.vae_loss import VAELoss
 from models.vae_presets import PRESETS
@@ -82,7 +83,8 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("loss").add_argument
     add("--pixel-loss", choices=("l1", "l2"), help="the absolute error, as in the original, or the squared one")
     add("--kl-weight", type=flags.amount, default=1e-6, help="of the posterior's KL, if there is one")
-    add("--latent-noise", type=flags.fraction, default=0.0, help="0.3 teaches the decoder to mend generated latents")
+    add("--latent-noise", type=flags.fraction, help="such as 0.1: the decoder learns to mend generated latents")
+    add("--straighten", action=argparse.BooleanOptionalAction, help="decode frames from their neighbours' latents")
     add("--lpips", type=Path, nargs="+", help="VGG16's weights and the LPIPS heads: two files, or their folder")
     add("--perceptual-weight", type=flags.amount, default=0.1, help="of LPIPS, if --lpips is given")
 
@@ -163,9 +165,12 @@ def main(args: argparse.Namespace) -> None:
         return
 
     # The model and its loss.
+    torch.manual_seed(args.seed)
     if start:
         model = build_autoencoder(start["config"]["vae"], start["model"], resume or args.init)
-    elif preset["model"]:
+    elif preset["kind"] == "tile":
+        model = TileAutoencoder(TileConfig(**preset["model"]))
+    elif preset["kind"] == "patch":
         settings = PatchConfig(**preset["model"])
         model = from_rank_zero(fitted(settings, fitting_clips(reading.train)) if rank == 0 else None, patient)
     else:
@@ -202,7 +207,7 @@ def main(args: argparse.Namespace) -> None:
         draws = Draws(order.seed, "loss", order.step, order.positions, device)
         with autocast(device, args.precision):
             video = to_video(batch["video"], device)  # (B, 3, T, H, W)
-            reconstruction, moments = network(video, draws, args.latent_noise)
+            reconstruction, moments = network(video, draws, args.latent_noise, args.straighten)
             return objective(video, reconstruction, moments, lpips)["loss"] / objective.elements(video)
 
     # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.

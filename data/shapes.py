@@ -37,8 +37,9 @@ def draw(colour: tuple[int, int, int], shape: str, direction: str, size: Shape, 
     start = rng.uniform(radius - travel.clip(max=0), (height, width) - travel.clip(min=0) - radius)
     centres = (start + np.arange(frames)[:, None] * velocity - 0.5).astype(np.float32)[:, :, None, None]
     rows, columns = np.arange(height, dtype=np.float32)[:, None], np.arange(width, dtype=np.float32)
-    alpha = coverage(shape, rows - centres[:, 0], columns - centres[:, 1], radius)[..., None]
-    return (BACKGROUND + 0.5 + alpha * (np.array(colour, dtype=np.float32) - BACKGROUND)).astype(np.uint8)
+    alpha = coverage(shape, rows - centres[:, 0], columns - centres[:, 1], radius)
+    ground, contrast = (x[:, None, None, None] for x in (BACKGROUND, np.array(colour, np.float32) - BACKGROUND))
+    return (ground + 0.5 + alpha * contrast).astype(np.uint8).transpose(1, 2, 3, 0)  # channels first is far quicker
 
 
 class Shapes:

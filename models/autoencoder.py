@@ -101,13 +101,18 @@ class Autoencoder(nn.Module):
             raise InputError(f"{frames} frames need {self.latent_frames(frames)} latent frames, not {latents.shape[2]}")
         return self.reconstruct(self.unscaled(latents), frames).float()
 
-    def forward(self, video: Tensor, draws: Draws, noise: float = 0) -> tuple[Tensor, Tensor | None]:
-        """The reconstruction, and the moments if there is a posterior.
+    def forward(
+        self, video: Tensor, draws: Draws, noise: float = 0, straighten: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The reconstruction, and the moments if there is a posterior. The options make latents easier to generate.
 
         `noise` is added to each clip's latents, as a share of their root mean square, which the encoder cannot outgrow.
+        `straighten` replaces each inner frame by the mean of its neighbours, so steady motion must be a straight line.
         """
         moments = self.encode(video, draws)
         z = self.posterior_sample(moments, draws)
+        if straighten and z.shape[2] > 2:
+            z = torch.cat([z[:, :, :1], (z[:, :, :-2] + z[:, :, 2:]) / 2, z[:, :, -1:]], dim=2)
         if noise:
             z = z + noise * (z.square().mean((1, 2, 3, 4), keepdim=True) + 1e-8).sqrt() * draws.normal(*z.shape[1:])
         reconstruction = self.reconstruct(z, video.shape[2])

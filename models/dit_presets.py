@@ -14,6 +14,11 @@ TINY: dict[str, Any] = dict(
     frozen=["fps_embedder"],  # with few clips, the frame rate would give a clip away and the caption go unread
     flags=dict(size=(32, 32), frames=8, steps=3600, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
 )
+DEMO: dict[str, Any] = TINY | dict(  # for the autoencoder of train_vae.py --preset demo, with one token for each frame
+    vae=dict(source="runs/demo-vae"),
+    rflow=dict(use_timestep_transform=False, shift=0.8), sampling=dict(steps=20, guidance=1.5),
+    flags=TINY["flags"] | dict(steps=2400, batch_size=32, lr=5e-3, decay_steps=1200),
+)
 SMALL: dict[str, Any] = TINY | dict(
     model=TINY["model"] | dict(hidden_size=384, depth=6, num_heads=6, patch_size=(1, 2, 2), caption_channels=512),
     sampling=dict(steps=30, guidance=4.0), frozen=[],
@@ -32,5 +37,5 @@ XL: dict[str, Any] = dict(  # Open-Sora 1.2's last stage
                masks="random=0.01,interpolate=0.002,quarter_random=0.002,quarter_head=0.002,quarter_tail=0.002,"
                      "quarter_head_tail=0.002,image_head=0.22,image_tail=0.005,image_head_tail=0.005"),
 )
-PRESETS = {"tiny": TINY, "small": SMALL, "base": BASE, "xl": XL}
+PRESETS = {"tiny": TINY, "demo": DEMO, "small": SMALL, "base": BASE, "xl": XL}
 # fmt: on

@@ -11,6 +11,7 @@ from models.messages import InputError, say
 from models.patch_vae import PatchAutoencoder, PatchConfig
 from models.pretrained import Foreign, indices, inferring, lasting_name, read_weights
 from models.resume import check_task
+from models.tile_vae import TileAutoencoder, TileConfig
 from models.video_vae import TemporalConfig, VideoAutoencoder, VideoConfig
 from models.weights import Weights, build, fingerprint, own_storage
 
@@ -109,6 +110,8 @@ def new_autoencoder(kind: str, settings: dict[str, Any]) -> Autoencoder:
     if kind == "video":
         parts = KLConfig(**settings["spatial"]), TemporalConfig(**settings["temporal"])
         return VideoAutoencoder(VideoConfig(*parts, settings["micro_frame_size"]))
+    if kind == "tile":
+        return TileAutoencoder(TileConfig(**settings))
     return KLAutoencoder(KLConfig(**settings)) if kind == "kl" else PatchAutoencoder(PatchConfig(**settings))
 
 
@@ -150,7 +153,7 @@ def original_keys(start: Saved) -> dict[str, tuple[str, list[int]]]:
 def describe_autoencoder(vae: Autoencoder) -> tuple[dict[str, Any], Saved]:
     """Its entry in a generative model's config, and its weights if they are small enough to go into model.pt."""
     described = {"kind": vae.kind, "settings": asdict(vae.config), "fingerprint": fingerprint(vae.state_dict())}
-    if vae.kind == "patch":
+    if vae.kind in ("patch", "tile"):
         return described, {"vae": own_storage(vae.state_dict())}
     return described | {"source": vae.source}, {}
 

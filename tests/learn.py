@@ -46,7 +46,19 @@ def generate(out, prompts, *flags):
 
 
 def demo():
-    score = trained_score("demo")
+    """What `make demo` runs, on two seeds."""
+    scores = []
+    for seed in (0, 1):
+        vae, flags = RUNS / f"demo-vae-{seed}", ["--preset", "demo", "--seed", seed]
+        seconds = script("train_vae.py", "--out", vae, *flags)
+        scores.append(trained_score(f"demo-{seed}", "--vae", vae, *flags))
+        scores[-1]["seconds"] += seconds
+    right = all(s["colour"] >= 31 and s["direction"] >= 30 and s["shape"] >= 26 for s in scores)
+    return right and all(s["seconds"] <= 345 for s in scores), scores
+
+
+def tiny():
+    score = trained_score("tiny")
     return score["colour"] >= 31 and score["direction"] >= 30 and score["seconds"] <= 345, score
 
 
@@ -167,20 +179,20 @@ def image_to_video():
 
 
 def lora():
-    """Adapters teach the demo's model purple, which it has never seen."""
+    """Adapters teach the tiny model purple, which it has never seen."""
     out, purple, rng = RUNS / "lora", (190, 70, 220), np.random.default_rng(0)
-    script("train_dit.py", "--out", RUNS / "demo")
+    script("train_dit.py", "--out", RUNS / "tiny")
     colours = shapes.COLOURS | {"purple": purple}
     for index, (colour, shape, direction) in enumerate(shapes.KINDS * 8 * (not out.exists())):
         colour = "purple" if index // 32 % 2 else colour
         write_clip(RUNS / f"purple/{index}x.gif", shapes.draw(colours[colour], shape, direction, (8, 32, 32), rng), 10)
         (RUNS / f"purple/{index}x.txt").write_text(f"a {colour} {shape} moving {direction}")
-    flags = ["--init", RUNS / "demo", "--lora-rank", 4, "--steps", 600, "--decay-steps", 200, "--sample-every", 0]
+    flags = ["--init", RUNS / "tiny", "--lora-rank", 4, "--steps", 600, "--decay-steps", 200, "--sample-every", 0]
     seconds = script("train_dit.py", "--data", RUNS / "purple", "--out", out, *flags)
     prompts = [f"a purple {shape} moving {direction}" for _, shape, direction in shapes.KINDS]
     before, after = (
         sum(shapes.describe(clip, colours)["colour"] == "purple" for clip in generate(folder, prompts))
-        for folder in (RUNS / "demo", out)
+        for folder in (RUNS / "tiny", out)
     )
     adapters = sum(entry["weight"].numel() for entry in read_shards(out / "checkpoints/step-600").values())
     share = round(adapters / sum(p.numel() for k, p in read_model(out)["model"].items() if "y_embedding" not in k), 3)
@@ -255,8 +267,8 @@ def pose():
     }
 
 
-CHECKS = {check.__name__: check for check in (demo, real, soak, vae, vae_real, t5, image_to_video, iddpm, lora)}
-CHECKS |= {check.__name__: check for check in (mar, mar_real, pose)}
+CHECKS = {check.__name__: check for check in (demo, tiny, real, soak, vae, vae_real, t5, image_to_video, iddpm)}
+CHECKS |= {check.__name__: check for check in (lora, mar, mar_real, pose)}
 
 if __name__ == "__main__":
     failed = False

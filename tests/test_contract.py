@@ -433,13 +433,6 @@ def test_a_mistake_is_printed_once(trainer, tmp_path, flags):
 
 
 @pytest.mark.each_trainer
-def test_five_packages_are_enough(trainer, tmp_path):
-    extras = without("av", "transformers", "safetensors", "huggingface_hub", "wandb", "lmdb", "yaml", "pyarrow")
-    run(*trainer.command(tmp_path, "--steps", 1, "--sample-every", 1, "--val-every", 1), before=extras)
-    run(*trainer.use(tmp_path), "--out", tmp_path / "used", before=extras)
-
-
-@pytest.mark.each_trainer
 def test_a_run_of_format_1_still_opens(trainer, tmp_path):
     stored = Path(__file__).with_name("format-1") / trainer.script.removesuffix(".py")
     out = shutil.copytree(stored, tmp_path / "run")

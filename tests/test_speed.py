@@ -1,6 +1,8 @@
 """What the speed figures rest on: counts, never times."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from models.checkpoint import read_model
 from models.stdit import STDiT3, STDiTConfig
 from tests.footage import gif_folder
-from tests.launch import lines, run
+from tests.launch import ROOT, lines, run
 from tests.test_contract import on_call
 
 
@@ -60,3 +62,13 @@ def test_compiling_over_buckets(tmp_path):
     output = run("train_dit.py", "--out", tmp_path / "run", *flags, before=before)
     graphs = [int(part.split()[0]) for part in output.split("graphs ")[1:]]
     assert 0 < graphs[30] == graphs[-1] <= 8, graphs
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_on_a_cpu():
+    """All of it but the choice of the device, on a small model."""
+    code = "import json, torch; from tests.bench.steps import CPU, STDiTConfig, throughput\n"
+    code += "import functools; torch.compile = functools.partial(torch.compile, backend='aot_eager')\n"
+    code += "print(json.dumps(throughput(STDiTConfig(hidden_size=32, depth=1, num_heads=2), 2, 4, 8, CPU)))"
+    figures = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
+    assert figures["tokens_per_second"] * figures["seconds"] == pytest.approx(2 * 4 * 16)

@@ -4,6 +4,7 @@ import argparse
 import collections
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -17,9 +18,11 @@ from models.checkpoint import read_model
 from models.draws import Draws
 from models.messages import InputError
 from models.metrics import psnr, ssim
+from models.patch_vae import PatchAutoencoder, PatchConfig
+from models.tile_vae import TileAutoencoder, TileConfig
 from models.vae_files import load_autoencoder
 from tests.footage import gif_folder
-from tests.launch import logged, refuse, run
+from tests.launch import ROOT, logged, refuse, run
 from tests.reference import Case, error
 from tests.test_contract import NPU, assert_equal
 from tests.test_parity import write_autoencoder, write_lpips
@@ -133,9 +136,8 @@ def test_figures_depend_on_neither_ranks_nor_batch_size(video, tmp_path):
         assert all(other[key] == pytest.approx(first[key], rel=1e-5) for key in ("loss", "psnr", "ssim", "clips"))
     assert evaluate(tmp_path / "seed", *flags, "--seed", 1)["loss"] != first["loss"]
     assert evaluate(tmp_path / "bf16", *flags, "--precision", "bf16")["loss"] == pytest.approx(first["loss"], rel=0.02)
-    assert evaluate(tmp_path / "npu", *flags, "--device", "npu", before=NPU)["loss"] == pytest.approx(
-        first["loss"], 1e-4
-    )
+    on_npu = evaluate(tmp_path / "npu", *flags, "--device", "npu", before=NPU)
+    assert on_npu["loss"] == pytest.approx(first["loss"], rel=1e-4)
 
 
 def test_the_figures_are_those_of_the_clip(clips, tmp_path):
@@ -182,6 +184,41 @@ def test_fine_tuning_keeps_the_keys_and_gives_a_vae(kind, clips, tmp_path, reque
     assert read_frames(tmp_path / "made/0000-a.gif").shape == (3, 16, 16, 3)
     assert "--vae" in refuse(*sample, before=f"import os; os.rename('{tmp_path}/vae', '{tmp_path}/moved')")
     run(*sample, "--vae", tmp_path / "moved")
+
+
+@torch.no_grad()
+def test_each_tile_is_coded_alone():
+    vae, x = TileAutoencoder(TileConfig()), torch.rand(2, 3, 2, 70, 100)
+    torch.nn.init.normal_(vae.draw[-1].weight)
+    z = vae.encode(x, DRAWS)
+    assert z.shape[1:] == vae.latent_shape(2, 70, 100) and error(z.square().mean(1), torch.ones(2, 2, 2, 3)) < 1e-4
+    assert error(vae.decode(z, 2)[..., 32:, 64:], vae(x[..., 32:64, 64:96], DRAWS)[0]) < 1e-5
+
+
+@torch.no_grad()
+def test_noise_and_straightening():
+    """The unfitted patch autoencoder is linear, so what happens to its latents shows in its pictures."""
+    vae, x = PatchAutoencoder(PatchConfig()), torch.rand(1, 3, 4, 64, 64)
+    plain, straight = (vae(x, DRAWS, straighten=choice)[0].unbind(2) for choice in (False, True))
+    want = [plain[0], (plain[0] + plain[2]) / 2, (plain[1] + plain[3]) / 2, plain[3]]
+    assert error(torch.stack(straight), torch.stack(want)) < 1e-5
+    vae.reconstruct = lambda z, frames: z
+    z, noisy = (vae(x, DRAWS, noise)[0] for noise in (0, 0.3))
+    assert ((noisy - z).norm() / z.norm()).item() == pytest.approx(0.3, rel=0.05)
+
+
+def test_the_commands_of_the_demo(tmp_path):
+    """Its autoencoder resumes exactly, and travels inside the model that was trained on it."""
+    here = f"import os; os.chdir({str(tmp_path)!r})"
+    vae, dit, sample = map(str.split, re.findall(r"python (\w+\.py .*)", (ROOT / "Makefile").read_text()))
+    short = ["--batch-size", 2, "--log-every", 1, "--decay-steps", 0, "--sample-every", 0, "--steps"]
+    assert "runs/demo-vae" in refuse("train_dit.py", "--preset", "demo", before=here)
+    for flags in ([2], [4], [4, "--out", "whole"]):
+        run(*vae, *short, *flags, before=here)
+    assert logged(tmp_path / "runs/demo-vae") == logged(tmp_path / "whole")
+    run(*dit, *short, 2, before=here)
+    shutil.rmtree(tmp_path / "runs/demo-vae")
+    assert "score: colour" in run(*sample, "--steps", 1, before=here)
 
 
 def test_the_latent_scale_is_recorded(tmp_path):

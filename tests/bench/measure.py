@@ -25,17 +25,17 @@ def matmul_gflops():
     return 2 * 2048**3 / seconds(lambda: a @ a, repeats=5)[0] / 1e9
 
 
-def saved_bytes(forward):
-    """The distinct storages that a forward pass keeps for the backward pass."""
-    storages = {}
+def saved_bytes(model, forward):
+    """The distinct storages that `forward(model)` keeps for the backward pass, apart from the parameters."""
+    storages, weights = {}, {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
 
     def keep(tensor):
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        forward()
-    return sum(storage.nbytes() for storage in storages.values())
+        forward(model)
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
 
 
 def memory_mb(field="VmRSS", pid="self"):

@@ -18,10 +18,8 @@ def splitting_rank(rank, ranks, folder):
     inputs = (torch.randn(2, 4, 8, 32, 32), torch.ones(2), torch.randn(2, 60, 64), None, torch.ones(2), (256, 256))
     exchange, sent = dist.all_to_all_single, []
     dist.all_to_all_single = lambda output, x, group: (sent.append(x.nbytes), exchange(output, x, group=group))
-    weights = sum(parameter.nbytes for parameter in model.parameters())
-    shared, alone = (
-        saved_bytes(lambda g=group: model(*inputs, group=g)) - weights for group in (dist.group.WORLD, None)
-    )
+    shared = saved_bytes(model, lambda network: network(*inputs, group=dist.group.WORLD))
+    alone = saved_bytes(model, lambda network: network(*inputs))
     activation = 2 * 8 * 256 * 96 * 4 / ranks  # a rank's share of the tokens, in bytes
     figures = {f"exchanged_{ranks}": sum(sent) / 4 / activation, f"saved_times_n_{ranks}": shared / alone * ranks}
     if rank == 0:

@@ -56,7 +56,7 @@ def cost(work):
 
 
 def training_cost(model, loss):
-    return cost(training(model, loss)) | {"saved_bytes": saved_bytes(lambda: loss(model))}
+    return cost(training(model, loss)) | {"saved_bytes": saved_bytes(model, loss)}
 
 
 def switched(model, loss, grad_checkpoint=False, compiled=False):
@@ -72,7 +72,7 @@ def switches(workload):
     """A step with --grad-checkpoint and one with --compile, each over a plain one."""
     built = [workload(), switched(*workload(), grad_checkpoint=True), switched(*workload(), compiled=True)]
     times = seconds(*(training(*each) for each in built), repeats=5)
-    saved = [saved_bytes(lambda model=model, loss=loss: loss(model)) for model, loss in built]
+    saved = [saved_bytes(*each) for each in built]
     figures = {}
     for index, name in enumerate(("grad_checkpoint", "compile"), 1):
         figures |= {f"{name}_time": times[index] / times[0], f"{name}_saved": saved[index] / saved[0]}
@@ -149,9 +149,9 @@ def mar_sampling():
 
 
 def pose_inputs():
-    """The model, sources and poses, in the layout that train_pose.py uses on a CPU."""
+    """The model, sources and poses."""
     model = PoseUNet(PoseConfig(model_channels=32, embed_channels=128, attention_levels=(1, 2, 3), dropout=0))
-    return model, *(torch.rand(2, width, 64, 64).contiguous(memory_format=torch.channels_last) for width in (3, 20))
+    return model, *(torch.rand(2, width, 64, 64) for width in (3, 20))
 
 
 def pose_workload():
