@@ -3,8 +3,8 @@
     python bench_buckets.py buckets.json -o found.json --step-time 0.2                     on a CPU
     torchrun --nproc_per_node 8 bench_buckets.py buckets.json -o found.json --preset xl
 
-Give it the flags of your training run, on the same devices, and then `train_dit.py --buckets found.json`. It needs no
-data. The same command again continues an interrupted search.
+Run it on your training's devices, with the same model and device flags, and then `train_dit.py --buckets found.json`.
+It needs no data. The same command again continues an interrupted search.
 """
 
 import argparse
@@ -88,7 +88,8 @@ def parse_args() -> argparse.Namespace:
     add("--sp-size", type=flags.positive, default=1, help="ranks that split each batch's tokens among them")
     add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for the others within a step")
     args = parser.parse_args()
-    args.preset = args.preset or ("xl" if not args.init and (args.config.suffix == ".py" or args.data_path) else None)
+    if not args.init and (args.config.suffix == ".py" or parser.typed("--data-path")):
+        args.preset = args.preset or "xl"
     if args.output.resolve() == args.config.resolve() or not args.output.parent.is_dir() or args.output.is_dir():
         parser.error(f"-o {args.output} must be a file in a folder that exists, and not the one that is read")
     return args
@@ -236,7 +237,8 @@ def main(args: argparse.Namespace) -> None:
             optimizer.zero_grad(set_to_none=False)
             result = None
             if all(by_key(rank, fitted_here, patient).values()):
-                batch, _ = batch_of(shape, batch_size, usual_tokens), peak_bytes(device)
+                batch = batch_of(shape, batch_size, usual_tokens)
+                peak_bytes(device)  # forget the probe's peak
                 times = [step_seconds(batch) for _ in range(args.warmup_steps + args.active_steps)]
                 own = statistics.median(times[args.warmup_steps :]), peak_bytes(device)
                 result = Trial(*map(max, zip(*by_key(rank, own, patient).values(), strict=True)))

@@ -147,10 +147,11 @@ def main(args: argparse.Namespace) -> None:
 
     # Means over clips. Stills count like clips, but are left out of the error by frame position.
     frames = max(len(row["mse_by_frame"]) for row in rows)
-    means = {name: math.fsum(row[name] for row in rows) / len(rows) for name in (*parts, "psnr", "ssim")}
+    scores = [name for name, value in rows[0].items() if isinstance(value, float) and name != "mse"]
+    means = {name: math.fsum(row[name] for row in rows) / len(rows) for name in scores}
     by_position = {
         name: np.mean([v for row in rows if len(v := row[f"{name}_by_frame"]) == frames], axis=0).tolist()
-        for name in by_frame
+        for name in ("psnr", "ssim", "mse")
     }
     summary = means | {
         "clips": len(rows),
@@ -169,7 +170,7 @@ def main(args: argparse.Namespace) -> None:
     }
     results = protocol | summary | {"by_frame": by_position, "per_clip": rows}
     (args.out / "metrics.json").write_text(json.dumps(results, indent=1))
-    terms = ", ".join(f"{name} {means[name]:.6g}" for name in parts if name != "loss")
+    terms = ", ".join(f"{name} {means[name]:.6g}" for name in means if name not in ("loss", "psnr", "ssim"))
     say(f"test loss: {means['loss']:.6g} ({terms})")
     perceptual = f", LPIPS (VGG) {means['lpips']:.4f}" if lpips else ""
     say(f"PSNR {means['psnr']:.3f} dB, SSIM {means['ssim']:.4f}{perceptual}")

@@ -22,12 +22,13 @@ import torch
 import torch.distributed as dist
 
 from data import flags, shapes
+from data.given import read_given, read_pose_map, read_reference
 from data.loader import to_video
 from data.media import Resize
 from data.open_sora_config import SAMPLING, parse_with_config
 from data.people_scan import keypoints_beside
 from data.pose_map import PoseMap
-from data.requests import for_each, make_requests, read_given, read_pose_map, read_reference
+from data.requests import for_each, make_requests
 from data.resolutions import named_size
 from data.text_files import read_prompts
 from data.writer import FORMATS, ClipWriter, clip_name, clip_path, write_clip
@@ -36,10 +37,11 @@ from models.autoencoder import check_size, to_frames
 from models.checkpoint import Saved
 from models.devices import DTYPES, autocast, choose_device, default_precision
 from models.draws import Draws
-from models.frames_to_video import FramesToVideo
+from models.frames_to_video import FramesToVideo, patch_size
 from models.iddpm import make_objective
 from models.mar import MARConfig
 from models.mar_choices import choose_autoencoder, image_stage
+from models.memory import keep_freed_memory
 from models.messages import InputError, progress, require, say, short_errors
 from models.open_sora import read_dit
 from models.pidm import read_pose
@@ -153,7 +155,8 @@ def text_to_video(args: argparse.Namespace, saved: Saved, device: torch.device) 
     if not prompts and not built_in and not args.image:
         raise InputError("say what to show, with --prompt TEXT or --prompts FILE")
     prompts = prompts or ([""] * len(args.image) if args.image else shapes.CAPTIONS)
-    requests = make_requests(prompts, args.image or args.reference_path, args.mask_strategy, args.loop or 1)
+    files_named = for_each(args.image, len(prompts), "--image") if args.image else args.reference_path
+    requests = make_requests(prompts, files_named, args.mask_strategy, args.loop or 1)
     given = given_flags(args)
     if args.resolution and not args.size:
         given["size"] = named_size(args.resolution, args.aspect_ratio or "9:16")
@@ -203,6 +206,7 @@ def frames_to_video(args: argparse.Namespace, saved: Saved, device: torch.device
         raise InputError("--vae patch is for training; give the autoencoder that the model was trained with")
     vae, sampling = image_stage(loaded).to(device), config["sampling"] | given_flags(args)
     size = sampling.get("size") or uva.square_size(settings, vae)
+    patch_size(settings, vae, size, config["sampling"].get("size"))
     if sampling["frames"] != settings.num_frames:
         raise InputError(f"--frames {sampling['frames']}: these weights predict {settings.num_frames} frames")
     frames = settings.num_frames if config["condition"] == "preceding" else 1
@@ -255,6 +259,7 @@ def new_poses(args: argparse.Namespace, saved: Saved, device: torch.device) -> N
 def main(args: argparse.Namespace) -> None:
     # Ranks share out the work and meet only at the end, so gloo serves on any device.
     device = choose_device(args.device)
+    keep_freed_memory()
     args.precision = args.precision or default_precision(device)
     dist.init_process_group("gloo", timeout=timedelta(days=1), **rendezvous())
     if args.format == "mp4":

@@ -106,7 +106,7 @@ def parse_args() -> argparse.Namespace:
     add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
     add("--lr", type=flags.amount, help="AdamW's highest learning rate")
     add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
-    add("--decay-steps", type=flags.count, help="and falls over these last ones (default: a third, or 0 with --steps)")
+    add("--decay-steps", type=flags.count, help="and falls over these last ones; --steps makes the default 0")
     add("--weight-decay", type=flags.amount, default=0.0, help="AdamW's")
     add("--grad-clip", type=flags.amount, default=1.0, help="the largest gradient norm; 0 turns clipping off")
     add("--ema-decay", type=flags.fraction, default=0.99, help="of the averaged weights that model.pt holds")
@@ -186,7 +186,8 @@ def main(args: argparse.Namespace) -> None:
     args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
     preset = PRESETS[args.preset]
     recipe = start["config"] if start else preset
-    defaults = {"decay_steps": 0 if args.steps else preset["flags"]["steps"] // 3} | preset["flags"]
+    defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
+    defaults |= {"decay_steps": 0} if args.steps else {}
     vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
     masks = parse_masks(args.masks or "")
     if args.lora_rank and not start:
@@ -206,6 +207,7 @@ def main(args: argparse.Namespace) -> None:
     )
     built_in = isinstance(reading.train, shapes.Shapes)
     prompts = read_prompts(args.prompts) if args.prompts else preview_captions(reading.train, 32 if built_in else 8)
+    preview_batch = min(bucket.batch_size for bucket in reading.train.buckets)
     text_encoder = text_encoder_of(recipe, args.text_encoder)
     if rank == 0 and not part.target:
         say(describe_captions(train_sets, text_encoder))
@@ -244,10 +246,11 @@ def main(args: argparse.Namespace) -> None:
         if read_state(resume)["step"] >= args.steps:
             return say(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
     torch.manual_seed(args.seed)
-    model = build(lambda: STDiT3(settings), base_weights(start["model"]), args.init) if start else STDiT3(settings)
+    weights = start and base_weights(start["model"])
+    model = build(lambda: STDiT3(settings), weights, resume or args.init) if weights else STDiT3(settings)
     if start and args.lora_rank:
         add_lora(model, model.blocks(), args.lora_rank, start["model"])
-    del start
+    del start, weights
     model.to(device)
     encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval().to(device)
     for name in preset["frozen"]:
@@ -381,7 +384,7 @@ def main(args: argparse.Namespace) -> None:
                 if due(args.sample_every) and rank == 0:
                     with autocast(device, args.precision):
                         encoders.to(device)
-                        clips = pipeline.previews(prompts, args.seed, Sampling.of(sampling), args.batch_size)
+                        clips = pipeline.previews(prompts, args.seed, Sampling.of(sampling), preview_batch)
                         encoders.to("cpu" if args.cache else device)
                     log.previews(step, clips, prompts, sampling["fps"], shapes.verdict(clips, prompts))
                 dist.barrier(patient)
@@ -394,7 +397,7 @@ def main(args: argparse.Namespace) -> None:
                 f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
                 "try a lower --lr or another --precision"
             )
-        saving = (due(args.save_every) and not skipped) or step == args.steps or stop
+        saving = ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
         if saving or due(args.sample_every):
             log.report()
         if saving:

@@ -101,7 +101,7 @@ def parse_args() -> argparse.Namespace:
     add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
     add("--lr", type=flags.amount, help="AdamW's highest learning rate")
     add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
-    add("--decay-steps", type=flags.count, help="and falls over these last ones (default: a third, or 0 with --steps)")
+    add("--decay-steps", type=flags.count, help="and falls over these last ones; --steps makes the default 0")
     add("--weight-decay", type=flags.amount, help="AdamW's")
     add("--grad-clip", type=flags.amount, help="the largest gradient norm; 0 turns clipping off")
     add("--ema-decay", type=flags.fraction, help="of the averaged weights that model.pt holds")
@@ -169,9 +169,11 @@ def main(args: argparse.Namespace) -> None:
     args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
     preset = PRESETS[args.preset]
     recipe = start["config"] if start else preset
-    defaults = {"decay_steps": 0 if args.steps else preset["flags"]["steps"] // 3} | preset["flags"]
+    defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
+    defaults |= {"decay_steps": 0} if args.steps else {}
     defaults |= {"condition": recipe.get("condition", "first")}
-    defaults |= {key: value for key, value in recipe["sampling"].items() if key in ("size", "frames", "iterations")}
+    inherited = recipe["sampling"].keys() & {"size", "frames", "iterations", "stretch"}
+    defaults |= {flag: recipe["sampling"][flag] for flag in inherited}
     vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
 
     # Data. A short clip repeats its last frame.
@@ -203,7 +205,7 @@ def main(args: argparse.Namespace) -> None:
         settings = settings if start else replace(settings, token_width=channels)
     if args.frames != settings.num_frames:
         raise InputError(f"--frames {args.frames}: these weights predict {settings.num_frames} frames")
-    patch = patch_size(settings, vae, args.size)
+    patch = patch_size(settings, vae, args.size, recipe["sampling"].get("size"))
     sampling = recipe["sampling"] | {"size": args.size, "frames": args.frames, "fps": reading.train.fps}
     sampling |= {"iterations": args.iterations, "stretch": args.stretch}
     vae_config, small_vae = describe_autoencoder(loaded)
@@ -256,7 +258,7 @@ def main(args: argparse.Namespace) -> None:
             (B, _, _, K), R, (rows, places) = tokens.shape, args.noise_draws, settings.mask_shape
             count = hidden_count(places, **preset["mask_ratio"], u=generator(order.seed, "ratio", order.step).random())
             hidden = send(token_indices(draws.permutations(places)[:, :count], rows, places), device)
-            t = (draws.uniform(R, rows * count) * 1000).long().clamp(max=999).transpose(0, 1).flatten(1)
+            t = draws.integers(1000, R, rows * count).transpose(0, 1).flatten(1)
             noise = draws.normal(R, rows * count, K).transpose(0, 1).flatten(1, 2)
             return network(tokens, cond, hidden, t, noise).view(B, -1).mean(1)
 
@@ -356,7 +358,7 @@ def main(args: argparse.Namespace) -> None:
                 f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
                 "try a lower --lr or another --precision"
             )
-        saving = (due(args.save_every) and not skipped) or step == args.steps or stop
+        saving = ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
         if saving or due(args.sample_every):
             log.report()
         if saving:

@@ -81,7 +81,7 @@ def parse_args() -> argparse.Namespace:
     add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
     add("--lr", type=flags.amount, help="AdamW's highest learning rate")
     add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
-    add("--decay-steps", type=flags.count, help="and falls over these last ones (default: a third, or 0 with --steps)")
+    add("--decay-steps", type=flags.count, help="and falls over these last ones; --steps makes the default 0")
     add("--weight-decay", type=flags.amount, default=0.0, help="AdamW's")
     add("--grad-clip", type=flags.amount, default=1.0, help="the largest gradient norm; 0 turns clipping off")
     add("--ema-decay", type=flags.fraction, help="of the averaged weights that model.pt holds")
@@ -123,7 +123,7 @@ def parse_args() -> argparse.Namespace:
 
 def learning_rate(step: int, args: argparse.Namespace) -> float:
     """It rises, stays and falls. Steps count from 1."""
-    rise = 0.04 + 0.96 * (step - 1) / args.warmup_steps if args.warmup_steps else 1
+    rise = 0.04 + 0.96 * (step - 1) / args.warmup_steps if args.warmup_steps else 1  # from 4 %, as in PIDM
     fall = (args.steps - step + 1) / args.decay_steps if args.decay_steps else 1
     return args.lr * min(rise, 1, fall)
 
@@ -154,9 +154,8 @@ def main(args: argparse.Namespace) -> None:
     preset = PRESETS[args.preset]
     recipe = start["config"] if start else preset
     defaults = {"decay_steps": preset["flags"].get("steps", 0) // 3} | preset["flags"]
+    defaults |= {"decay_steps": 0, "steps": None, "epochs": None} if args.steps or args.epochs else {}
     defaults |= {"prediction": recipe["prediction"], "size": recipe["sampling"].get("size", defaults["size"])}
-    if args.steps or args.epochs:
-        defaults |= {"steps": None, "epochs": None, "decay_steps": 0}
     vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
 
     # Data.
@@ -217,7 +216,7 @@ def main(args: argparse.Namespace) -> None:
         order = batch["order"]
         draws = Draws(order.seed, "loss", order.step, order.positions, device)
         source, x, pose = tensors_of(batch)
-        t = (draws.uniform(2) * 1000).long().clamp(max=999).flatten()
+        t = draws.integers(1000, 2).flatten()
         noise = draws.normal(2, *x.shape[1:]).flatten(0, 1)
         keep = draws.uniform(2).view(-1, 1, 1, 1) >= (SOURCE_DROPOUT if network.training else 0)
         x_t = objective.process.add_noise(x, noise, t)
@@ -337,7 +336,7 @@ def main(args: argparse.Namespace) -> None:
                 f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
                 "try a lower --lr or another --precision"
             )
-        saving = (due(args.save_every) and not skipped) or step == args.steps or stop
+        saving = ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
         if saving or due(args.sample_every):
             log.report()
         if saving:

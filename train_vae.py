@@ -94,7 +94,7 @@ def parse_args() -> argparse.Namespace:
     add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
     add("--lr", type=flags.amount, help="AdamW's highest learning rate")
     add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
-    add("--decay-steps", type=flags.count, help="and falls over these last ones (default: a third, or 0 with --steps)")
+    add("--decay-steps", type=flags.count, help="and falls over these last ones; --steps makes the default 0")
     add("--weight-decay", type=flags.amount, default=0.0, help="AdamW's")
     add("--grad-clip", type=flags.amount, default=1.0, help="the largest gradient norm; 0 turns clipping off")
     add("--ema-decay", type=flags.fraction, default=0.99, help="of the averaged weights that model.pt holds")
@@ -148,7 +148,8 @@ def main(args: argparse.Namespace) -> None:
         check_task(start, TASK, resume or args.init)
     args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
     preset = PRESETS[args.preset]
-    defaults = {"decay_steps": 0 if args.steps else preset["flags"]["steps"] // 3} | preset["flags"]
+    defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
+    defaults |= {"decay_steps": 0} if args.steps else {}
     vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
 
     # Data.
@@ -302,7 +303,7 @@ def main(args: argparse.Namespace) -> None:
                 f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
                 "try a lower --lr or another --precision"
             )
-        saving = (due(args.save_every) and not skipped) or step == args.steps or stop
+        saving = ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
         if saving or due(args.sample_every):
             log.report()
         if saving:

@@ -70,6 +70,8 @@ class Mix:
     ) -> tuple[Reading, list[Dataset]]:  # fmt: skip
         """What this data-parallel rank reads, and the training sets of all ranks' files. Rank 0 prints the plan."""
         shares, files = self.shares(ranks), [index for index, part in enumerate(self.parts) if not part.target]
+        if val and not files:
+            raise InputError("--val-data has no use when every dataset is a class: those validate on their own items")
         sources = [self.parts[index].source for index in files]
         found = from_rank_zero(scan(sources, val, out, thorough) if dist.get_rank() == 0 else None, group)
         pairs, train_sets = dict(zip(files, found, strict=True)), list[Dataset](train for train, _ in found)

@@ -1,7 +1,9 @@
 """Reading a mix file. It is the one input that runs code: it imports the modules that it names."""
 
 import importlib
+import inspect
 import math
+import multiprocessing
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -55,6 +57,8 @@ def to_part(setting: dict[str, Any], folder: Path, default: Source) -> Part:
     loader = {key: value for key, value in options.items() if key in LOADER_KEYS and value is not None}
     for key in loader.keys() - {"multiprocessing_context"}:
         loader[key] = number(loader[key], key, int, int(key in ("batch_size", "prefetch_factor")))
+    if loader.get("multiprocessing_context") not in (None, *(methods := multiprocessing.get_all_start_methods())):
+        raise InputError(f"multiprocessing_context must be one of {', '.join(methods)}")
     first, batch_size = default.buckets[0], loader.pop("batch_size", None)
     buckets = one_size(first.sizes[0][1], first.frames, batch_size) if batch_size else default.buckets
     functions = {
@@ -64,6 +68,10 @@ def to_part(setting: dict[str, Any], folder: Path, default: Source) -> Part:
     if setting.get("dataset_target"):
         arguments = functions | mapping(setting.get("dataset_kwargs"), "dataset_kwargs")
         target = imported(str(setting["dataset_target"]))
+        try:
+            inspect.signature(target).bind(partition_id=0, num_partitions=1, **arguments)
+        except TypeError as error:
+            raise InputError(f"{setting['dataset_target']} cannot be called with its arguments: {error}") from None
         return Part(replace(default, path=None, buckets=buckets), weight, loader, target, arguments)
 
     kwargs = mapping(setting.get("dataset_kwargs"), "dataset_kwargs", DATASET_KEYS)
@@ -77,6 +85,8 @@ def to_part(setting: dict[str, Any], folder: Path, default: Source) -> Part:
 
     if configs := kwargs.get("bucket_configs"):
         buckets = read_buckets(folder / configs) if isinstance(configs, str) else to_buckets(to_table(configs))
+    elif batch_size and (len(default.buckets) > 1 or first.min_area):
+        raise InputError("--buckets has a batch size for each bucket, so batch_size has no place in dataloader_kwargs")
     stated = {key: kwargs[key] for key in ("frame_folders", "caption_column") if key in kwargs}
     interval = number(kwargs.get("frame_interval", default.stride.interval), "frame_interval", int, 1)
     source = replace(

@@ -41,9 +41,10 @@ class PoseMap:
         canvas, shapes = np.zeros((height * width, 3)), np.zeros((len(LIMBS), height, width), bool)
         reach = np.arange(-self.radius, self.radius + 1)
         disc = np.argwhere(reach[:, None] ** 2 + reach**2 <= self.radius**2) - self.radius
-        for joint in np.flatnonzero(~np.isnan(joints[:, 0])):
-            x, y = (disc + joints[joint].astype(int)).T
-            canvas[(y * width + x)[(x >= 0) & (x < width) & (y >= 0) & (y < height)]] = COLOURS[joint]
+        present = np.flatnonzero(~np.isnan(joints[:, 0]))
+        x, y = (disc + joints[present, None].astype(int)).reshape(-1, 2).T
+        seen = (x >= 0) & (x < width) & (y >= 0) & (y < height)
+        canvas[(y * width + x)[seen]] = COLOURS[present].repeat(len(disc), axis=0)[seen]  # the last joint is on top
 
         # A limb is an ellipse between its joints, with its centre, length and angle cut to whole numbers.
         a, b = (joints[LIMBS] @ (1, 1j)).T
@@ -51,11 +52,12 @@ class PoseMap:
         turns = np.exp(1j * np.radians(np.trunc(np.angle(a - b, deg=True))))
         ellipses = np.trunc(abs(a - b) / 2)[:, None] * CIRCLE.real + 1j * self.radius * CIRCLE.imag
         outlines = (centres[:, None] + turns[:, None] * ellipses).round()
+        is_corner = np.diff(outlines, prepend=np.inf) != 0
+        is_corner[:, -1] = True  # it closes the outline
         for limb in np.flatnonzero(~np.isnan(centres)):
-            outline, image = outlines[limb], Image.new("1", (width, height))
-            corners = outline[np.append(True, outline[1:] != outline[:-1])]
-            ImageDraw.Draw(image).polygon(np.append(corners, corners[0]).view(float).tolist(), fill=1, outline=1)
-            shapes[limb] = image
+            image, corners = Image.new("L", (width, height)), outlines[limb, is_corner[limb]]
+            ImageDraw.Draw(image).polygon(corners.view(float).tolist(), fill=1, outline=1)
+            shapes[limb] = np.frombuffer(image.tobytes(), bool).reshape(size)
             inside = np.flatnonzero(shapes[limb])
             canvas[inside] = (0.4 * canvas[inside] + 0.6 * COLOURS[limb]).round()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TextIO
 
 from models.messages import InputError
+from models.prompts import prompt_at
 
 MAX_CAPTION = 20_000  # characters
 MAX_SETTINGS_BYTES = 1 << 20
@@ -62,4 +63,6 @@ def read_prompts(path: Path) -> list[str]:
         raise InputError(f"--prompts {path} is empty: write one prompt a line")
     if max(map(len, prompts)) > MAX_CAPTION:
         raise InputError(f"--prompts {path} has a line longer than the limit of {MAX_CAPTION:,} characters")
+    for prompt in prompts:
+        prompt_at(prompt, 0)  # a mistake in its loops shows now, and not at the first preview
     return prompts

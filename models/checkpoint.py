@@ -183,7 +183,8 @@ def save_checkpoint(
                 write_file(partial / frozen, {"format": FORMAT, **about, "model": own_storage(rest)})
             header = {"format": FORMAT, "task": about["task"], "shards": dist.get_world_size(), "frozen": frozen}
             write_file(partial / "state.json", json.dumps(header | state, indent=1))
-            write_file(partial / "model.pt", read_checkpoint(partial))
+            latest = {"config": about["config"]}  # base.pt has that of the first launch
+            write_file(partial / "model.pt", read_checkpoint(partial) | latest)
             sync(partial / frozen, partial / "state.json", partial / "model.pt", partial)
         synced.result()
     dist.barrier(group)

@@ -40,6 +40,10 @@ class Draws:
         """In [0, 1)."""
         return self.stack([g.random(shape, dtype=np.float32) for g in self.generators])
 
+    def integers(self, end: int, *shape: int) -> Tensor:
+        """From 0 to end - 1."""
+        return (self.uniform(*shape) * end).long().clamp(max=end - 1)
+
     def permutations(self, count: int) -> np.ndarray:
         """(B, count), on the CPU."""
         return np.stack([g.permutation(count) for g in self.generators])

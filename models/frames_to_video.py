@@ -12,9 +12,10 @@ from models.draws import Draws
 from models.gaussian import Gaussian
 from models.mar import MAR, MARConfig, from_tokens, to_tokens
 from models.messages import InputError
+from models.stdit import Size
 
 
-def patch_size(settings: MARConfig, vae: Autoencoder, size: tuple[int, int]) -> int:
+def patch_size(settings: MARConfig, vae: Autoencoder, size: Size, trained: Size | None = None) -> int:
     """The side of a token in latents. Fails unless clips of this size give the tokens that the model has."""
     patch = math.isqrt(settings.token_width // vae.channels)
     if patch**2 * vae.channels != settings.token_width:
@@ -26,6 +27,8 @@ def patch_size(settings: MARConfig, vae: Autoencoder, size: tuple[int, int]) -> 
         raise InputError(
             f"--size {size[0]}x{size[1]} does not make the model's {settings.positions} tokens of {side}x{side} pixels"
         )
+    if trained and size[0] * trained[1] != size[1] * trained[0]:
+        raise InputError(f"--size {size[0]}x{size[1]}: the model learned the positions of {trained[0]}x{trained[1]}")
     return patch
 
 

@@ -24,7 +24,7 @@ class IDDPM:
         return Gaussian(self.schedule)
 
     def draw_times(self, draws: Draws, shape: Shape) -> Tensor:
-        return (draws.uniform() * 1000).long().clamp(max=999)
+        return draws.integers(1000)
 
     def add_noise(self, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
         """Given frames are noised to step 0, not left clean."""

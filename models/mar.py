@@ -70,6 +70,11 @@ def token_indices(chosen: np.ndarray, rows: int, places: int) -> Tensor:
     return torch.from_numpy((starts + chosen[:, None]).reshape(-1))
 
 
+def only(x: Tensor, indices: Tensor | None) -> Tensor:
+    """(B, T S, ...) -> (B, n, ...), for the indices of n tokens of each clip."""
+    return x if indices is None else x.flatten(0, 1).index_select(0, indices).unflatten(0, (len(x), -1))
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, config: MARConfig) -> None:
         super().__init__()
@@ -77,8 +82,9 @@ class Attention(nn.Module):
         self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.proj_drop = nn.Dropout(config.proj_dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, wanted: Tensor | None) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        q = only(q, wanted)
         return self.proj_drop(self.proj(attention(q, k, v, dropout=self.dropout * self.training).flatten(2)))
 
 
@@ -91,8 +97,9 @@ class Block(nn.Module):
         layers = [nn.Linear(width, hidden), nn.GELU(), nn.Dropout(drop), nn.Linear(hidden, width), nn.Dropout(drop)]
         self.mlp = nn.Sequential(OrderedDict(zip(("fc1", "act", "drop1", "fc2", "drop2"), layers, strict=True)))
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.attn(self.norm1(x))
+    def forward(self, x: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """With `wanted`, only those tokens come out, and the others serve as keys and values alone."""
+        x = only(x, wanted) + self.attn(self.norm1(x), wanted)
         return x + self.mlp(self.norm2(x))
 
 
@@ -144,8 +151,8 @@ class MAR(nn.Module):
     def blocks(self) -> list[nn.Module]:
         return [*self.encoder_blocks, *self.decoder_blocks]
 
-    def context(self, tokens: Tensor, cond: Tensor, hidden: Tensor) -> Tensor:
-        """tokens and cond (B, T, S, K), and the indices of hidden tokens -> z (B, T S, D)."""
+    def context(self, tokens: Tensor, cond: Tensor, hidden: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """tokens and cond (B, T, S, K), and the indices of hidden tokens -> z (B, T S or those wanted, D)."""
         tokens, cond = tokens.flatten(1, 2), cond.flatten(1, 2)
         mask = tokens.new_zeros(tokens.shape[:2].numel(), 1).index_fill(0, hidden, 1).bool().view(len(tokens), -1, 1)
         joined = torch.cat([torch.where(mask, self.fake_latent_x, self.z_proj(tokens)), self.z_proj_cond(cond)], dim=-1)
@@ -155,8 +162,10 @@ class MAR(nn.Module):
         x = self.z_proj_ln(x + grid(self.temporal_pos_embed, self.spatial_pos_embed))
         x = self.encoder_norm(self.encoder_blocks(x))  # (B, T S, E), hidden tokens included
         x = self.decoder_embed(x) + grid(self.decoder_temporal_pos_embed, self.decoder_spatial_pos_embed)
-        x = self.decoder_norm(self.decoder_blocks(x))
-        return x + grid(self.diffusion_temporal_embed, self.diffusion_spatial_embed)
+        for block in self.decoder_blocks:
+            x = block(x, wanted if block is self.decoder_blocks[-1] else None)
+        table = grid(self.diffusion_temporal_embed, self.diffusion_spatial_embed).expand(len(x), -1, -1)
+        return self.decoder_norm(x) + only(table, wanted)
 
     def forward(self, tokens: Tensor, cond: Tensor, hidden: Tensor, t: Tensor, noise: Tensor) -> Tensor:
         """The loss (M) of the `hidden` tokens, the only ones that the head sees, for t (R, M) and noise (R, M, K)."""
@@ -179,7 +188,7 @@ class MAR(nn.Module):
             if left < count:
                 hidden = send(token_indices(orders[:, :count], rows, places), cond.device)
                 revealed = send(token_indices(orders[:, left:count], rows, places), cond.device)
-                z = self.context(tokens, cond, hidden).flatten(0, 1).index_select(0, revealed)
+                z = self.context(tokens, cond, hidden, wanted=revealed).flatten(0, 1)
                 new = self.head.sample(z, noise.index_select(1, revealed), process, temperature)
                 tokens, count = tokens.reshape(-1, K).index_copy(0, revealed, new).view(cond.shape), left
         return tokens

@@ -20,7 +20,7 @@ TINY: dict[str, Any] = dict(
     vae="patch", previews=8, adam=dict(betas=(0.9, 0.99)),
     mask_ratio=dict(low=0.05, deviation=0.6),  # late iterations, which hide little, need training too
     # The "100" spacing starts at t = 999, where a briefly trained head blows up.
-    sampling=dict(respacing="even50", iterations=48, temperature=0.95),
+    sampling=dict(respacing="even25", iterations=64, temperature=0.7),
     flags=dict(size=(32, 32), frames=4, steps=6000, batch_size=16, lr=2e-3, warmup_steps=100, weight_decay=0.0,
                grad_clip=1.0, ema_decay=0.99, noise_draws=2, window="random", stretch=False, workers=0,
                sample_every=3000, save_every=500),

@@ -31,7 +31,8 @@ def resume_place(old: dict[str, Any], new: dict[str, Any], stream: int) -> tuple
     say(f"resuming from step {old['step']}")
     for flag, value in new["flags"].items():
         if flag != "out" and old["flags"].get(flag, value) != value:
-            say(f"--{flag.replace('_', '-')} changed from {old['flags'][flag]} to {value}")
+            moot = ", but the run continues from its own weights: a new start needs a new --out" * (flag == "init")
+            say(f"--{flag.replace('_', '-')} changed from {old['flags'][flag]} to {value}{moot}")
     was, now = (" + ".join(data["global_batch"] for data in state["data"].values()) for state in (old, new))
     if (was, old["ranks"]) != (now, new["ranks"]):
         say(f"the global batch was {was} on {old['ranks']} rank(s), and is now {now} on {new['ranks']}")

@@ -291,6 +291,8 @@ def test_a_lost_model_pt_comes_back(trainer, reference, copy):
 def test_which_checkpoints_stay(trainer, copy):
     run(*trainer.command(copy, "--steps", 15, "--save-every", 1, "--keep-every", 8))
     assert sorted(os.listdir(copy / "checkpoints")) == ["step-13", "step-14", "step-15", "step-8"]
+    output = run(*trainer.command(copy, "--steps", 17, "--save-every", 0, "--keep-every", 8, "--init", "other.pt"))
+    assert sorted(checkpoints(copy)) == [8, 15, 16, 17] and "continues from its own weights" in output
 
 
 def test_a_newer_format_is_refused(trainer, copy):

@@ -108,3 +108,10 @@ def test_sampling_times_are_sound_at_every_length(shape):
 def test_an_impossible_size_and_a_missing_extra(script, tmp_path):
     assert "32x32" in refuse(script, "--out", tmp_path, "--size", "30x32", "--frames", 1)
     assert "pip install av" in refuse(script, "--out", tmp_path, "--data", INPUTS / "damaged", before=without("av"))
+
+
+@pytest.mark.parametrize("script", ["train_dit.py", "train_vae.py"])
+def test_steps_turn_a_presets_decay_off(script, trained, tmp_path):
+    flags = ["--steps", 1, "--warmup-steps", 0, "--lr", 0.001, "--batch-size", 1, "--sample-every", 0]
+    run(script, "--preset", "demo", "--init", trained, "--out", tmp_path, *flags)
+    assert logged(tmp_path, "lr") == [0.001]

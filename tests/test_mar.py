@@ -149,3 +149,4 @@ def test_sampling_flags(clips, tmp_path):
     for other in (["--iterations", 1], ["--temperature", 0], ["--seed", 1]):
         assert not np.array_equal(made(tmp_path, *flags, *other), plain)
     assert "--guidance" in refuse("sample.py", *flags, "--guidance", 2) and "--image" in refuse("sample.py", *flags[:2])
+    assert "positions of 16x16" in refuse("sample.py", *flags, "--size", "8x32")  # as many tokens, on another grid

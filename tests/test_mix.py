@@ -169,3 +169,17 @@ def test_a_stream_starts_again_and_says_that_a_resume_is_not_exact(tmp_path):
     assert "['collated', 'collated']" in run(*flags, "--steps", 4, before=show)
     assert "not exact" in run(*flags, "--steps", 5)
     assert "--cache" in refuse(*flags, "--steps", 6, "--cache", tmp_path / "cache")
+
+
+def test_what_would_be_ignored_or_crash_is_refused(clips, tmp_path):
+    (tmp_path / "buckets.json").write_text('{"16x16": {"1": [1, 2], "2": [1, 2]}}')
+    own, files = {"dataset_target": "mine.Streamed"}, {"dataset_kwargs": {"data": str(clips)}}
+    mistakes = {
+        "unexpected keyword": ({"dataset_target": "textwrap.TextWrapper"}, []),
+        "--val-data": (own, ["--val-data", clips]),
+        "multiprocessing_context": (files | {"dataloader_kwargs": {"multiprocessing_context": "threads"}}, []),
+        "--buckets": (files | {"dataloader_kwargs": {"batch_size": 2}}, ["--buckets", tmp_path / "buckets.json"]),
+    }
+    for cause, (setting, flags) in mistakes.items():
+        mix = write_mix(tmp_path, [0], setting)
+        assert cause in refuse("train_dit.py", "--mix", mix, "--out", tmp_path / "run", "--dry-run", *flags)

@@ -268,13 +268,11 @@ def test_lora(trained, clips, tmp_path):
     )
     add_lora(adapted, adapted.blocks(), 2, weights)
     inputs = (torch.randn(1, 12, 2, 2, 2), torch.ones(1), torch.randn(1, 3, 64), None, torch.ones(1), (16, 16))
-    assert (
-        error(merged(*inputs), adapted(*inputs).detach())
-        < 1e-5
-        < 1e-3
-        < error(plain(*inputs), adapted(*inputs).detach())
-    )
+    want = adapted(*inputs).detach()
+    assert error(merged(*inputs), want) < 1e-5 < 1e-3 < error(plain(*inputs), want)
     assert "--init" in refuse("train_dit.py", "--out", tmp_path / "none", "--lora-rank", 2)
+    run(*flags, "--out", tmp_path / "run", "--steps", 5, "--size", 24)
+    assert read_model(tmp_path / "run")["config"]["sampling"]["size"] == (24, 24)
 
 
 @pytest.mark.slow

@@ -211,7 +211,7 @@ def test_the_commands_of_the_demo(tmp_path):
     """Its autoencoder resumes exactly, and travels inside the model that was trained on it."""
     here = f"import os; os.chdir({str(tmp_path)!r})"
     vae, dit, sample = map(str.split, re.findall(r"python (\w+\.py .*)", (ROOT / "Makefile").read_text()))
-    short = ["--batch-size", 2, "--log-every", 1, "--decay-steps", 0, "--sample-every", 0, "--steps"]
+    short = ["--batch-size", 2, "--log-every", 1, "--sample-every", 0, "--steps"]
     assert "runs/demo-vae" in refuse("train_dit.py", "--preset", "demo", before=here)
     for flags in ([2], [4], [4, "--out", "whole"]):
         run(*vae, *short, *flags, before=here)

@@ -30,7 +30,7 @@ DIT = STDiTConfig(hidden_size=384, depth=4, num_heads=6, caption_channels=512, m
 
 
 def training(model, loss):
-    """A whole step around `loss(ddp)`, put together as in the trainers."""
+    """A step around `loss(ddp)`, put together as in the trainers. The DiT's also clips and updates the EMA."""
     keep_freed_memory()
     if not dist.is_initialized():
         dist.init_process_group(dist.get_default_backend_for_device(next(model.parameters()).device), **rendezvous())
@@ -38,12 +38,15 @@ def training(model, loss):
         list(model.parameters()), torch.optim.AdamW, parameters_as_bucket_view=True, lr=1e-4, fused=True
     )
     ddp, ema = DistributedDataParallel(model, gradient_as_bucket_view=True), EMA(model, optimizer.optim, 0.99)
+    whole = isinstance(model, STDiT3)
 
     def step():
         loss(ddp).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+        if whole:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
         optimizer.step()
-        ema.update(1000)
+        if whole:
+            ema.update(1000)
         optimizer.zero_grad()
 
     return step
@@ -135,7 +138,7 @@ def mar_workload():
 
     def loss(ddp):
         draws, count = Draws(0, "loss", 0, range(2), CPU), 222  # the mean number of hidden positions
-        hidden, t = token_indices(draws.permutations(256)[:, :count], 4, 256), (draws.uniform(4 * count) * 1000).long()
+        hidden, t = token_indices(draws.permutations(256)[:, :count], 4, 256), draws.integers(1000, 4 * count)
         noise = draws.normal(4 * count, 16).view(1, -1, 16)
         return ddp(tokens, tokens[:, :1].expand_as(tokens), hidden, t.view(1, -1), noise).mean()
 
@@ -143,6 +146,7 @@ def mar_workload():
 
 
 def mar_sampling():
+    keep_freed_memory()
     model, cond, draws = mar_model().eval(), torch.randn(1, 4, 256, 16), Draws(0, "sample", 0, [0], CPU)
     process = Gaussian("cosine", respacing="25")
     return lambda: model.sample_tokens(cond, draws.permutations(256), draws.normal(25, 1024, 16)[0], process, 8, 0.95)
@@ -159,7 +163,7 @@ def pose_workload():
 
     def loss(ddp):
         draws, x = Draws(0, "loss", 0, range(2), CPU), source.flip(0)
-        t, noise = (draws.uniform() * 1000).long(), draws.normal(3, 64, 64)
+        t, noise = draws.integers(1000), draws.normal(3, 64, 64)
         x_t = objective.process.add_noise(x, noise, t)
         return sum(objective.losses(ddp(x_t, pose, t, source), x, x_t, noise, t)).mean()
 
@@ -167,6 +171,7 @@ def pose_workload():
 
 
 def pose_sampling():
+    keep_freed_memory()
     (model, source, pose), draws = pose_inputs(), Draws(0, "sample", 0, range(2), CPU)
     return lambda: PoseDiffusion().sample(model.eval(), source, pose, PoseSampling(steps=5), draws)
 
