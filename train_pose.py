@@ -274,7 +274,7 @@ def main(args: argparse.Namespace) -> None:
         batches = [next(loader) for _ in range(args.grad_accum)]
         data_seconds = time.perf_counter() - began
 
-        seed_dropout(args.seed, step, rank)
+        seed_dropout(args.seed, step, rank, device)
         mean_loss = torch.zeros((), device=device)
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():

@@ -22,12 +22,13 @@ from data.clips import Clips
 from data.loader import to_video
 from data.probe import UnreadableError
 from data.reading import Reading
+from data.scan import MEMORY_BYTES
 from data.shapes import Shapes
 from models.autoencoder import Autoencoder
 from models.checkpoint import FORMAT
 from models.draws import Draws
 from models.messages import InputError, progress, say
-from models.weights import own_storage, read_file
+from models.weights import own_storage
 
 Window = tuple[int, Shape, float]  # a row, a shape, and a start in [0, 1)
 
@@ -42,7 +43,7 @@ class Cache:
 
     def path(self, kind: str, key: str) -> Path:
         name = hashlib.sha256(f"{key} {self.precision}".encode()).hexdigest()[:32]
-        return self.folder / kind / name[:2] / f"{name}.pt"
+        return self.folder / f"{kind}/{name[:2]}/{name}.pt"
 
 
 class Cached:
@@ -52,6 +53,8 @@ class Cached:
         self.dataset, self.cache = dataset, cache
         self.sizes, self.buckets, self.fingerprint = dataset.sizes, dataset.buckets, dataset.fingerprint
         self.fps, self.caption = dataset.fps, dataset.caption
+        self.kept: dict[Window, dict[str, Any]] = {}
+        self.memory = MEMORY_BYTES  # left for kept samples: for a small model, opening a file is much of a step
 
     def starts(self, row: int, shape: Shape) -> list[float]:
         """Evenly spread, and no more than the clip has room for."""
@@ -68,12 +71,17 @@ class Cached:
 
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         starts = self.starts(row, shape)
-        start = starts[rng.integers(len(starts))]
-        if not (path := self.latent_path(row, shape, start)).exists():
-            self.dataset.window(row, shape, start)  # a file that could not be cached fails again, and is replaced
-        text = self.dataset.text(row, shape, start)
-        entries = [read_entry(path), *([read_entry(self.text_path(text))] if self.cache.text else [])]
-        return {"text": text} | {key: value for entry in entries for key, value in entry.items() if key != "format"}
+        window = row, shape, starts[rng.integers(len(starts))]
+        if window in self.kept:
+            return self.kept[window]
+        if not (path := self.latent_path(*window)).exists():
+            self.dataset.window(*window)  # a file that could not be cached fails again, and is replaced
+        text = self.dataset.text(*window)
+        paths = [path, self.text_path(text)] if self.cache.text else [path]
+        sample = {"text": text} | {key: value for each in paths for key, value in read_entry(each).items()}
+        if self.memory > 0:
+            self.kept[window], self.memory = sample, self.memory - sum(each.stat().st_size for each in paths)
+        return sample
 
     def __getitem__(self, window: Window) -> tuple[Path, dict[str, Any] | None]:
         """For the loader that fills the cache."""
@@ -128,10 +136,11 @@ def write_entry(path: Path, entry: dict[str, Any]) -> None:
 
 def read_entry(path: Path) -> dict[str, Any]:
     try:
-        return read_file(path, mmap=False)
-    except InputError as error:
+        entry = torch.load(path, weights_only=True)
+        return {key: value for key, value in entry.items() if key != "format"}
+    except Exception:  # a damaged pickle can raise anything
         path.unlink(missing_ok=True)
-        raise InputError(f"--cache: {error}. The same command again makes the entry anew and resumes") from None
+        raise InputError(f"--cache: {path} is missing or damaged. The same command again makes it anew") from None
 
 
 def through_cache(

@@ -52,6 +52,7 @@ class Draws:
         return send(torch.from_numpy(np.stack(samples)), self.device)
 
 
-def seed_dropout(seed: int, step: int, rank: int) -> None:
+def seed_dropout(seed: int, step: int, rank: int, device: torch.device) -> None:
     """Dropout alone draws from torch's own generator, and so depends on the rank."""
-    torch.manual_seed(generator(seed, "dropout", step, rank).integers(2**32))
+    seeded = torch.default_generator if device.type == "cpu" else torch  # torch seeds every device, in a millisecond
+    seeded.manual_seed(int(generator(seed, "dropout", step, rank).integers(2**32)))

@@ -9,7 +9,7 @@ TINY: dict[str, Any] = dict(
     # The released map's radius and distances are for 256 pixels, and say too little at 32.
     pose_map=dict(radius=1, distance_scale=8.0), prediction="v",
     sampling=dict(steps=10, guidance=1.5, clip=True), adam=dict(betas=(0.9, 0.99)),
-    flags=dict(size=(32, 32), steps=1200, batch_size=4, lr=2e-3, warmup_steps=100, ema_decay=0.99, workers=0),
+    flags=dict(size=(32, 32), steps=1200, batch_size=4, lr=2e-3, warmup_steps=100, ema_decay=0.99, workers=1),
 )
 SMALL: dict[str, Any] = TINY | dict(
     model=TINY["model"] | dict(model_channels=64, embed_channels=256, channel_mult=(1, 2, 2, 4),

@@ -123,8 +123,7 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor, rotation: Tensor | None) -> Tensor:
         """(B, G, N, D): each of the G groups attends over its own N tokens."""
         q, k, v = self.qkv(x).flatten(0, 1).unflatten(-1, (3, self.heads, -1)).unbind(2)  # (B G, N, heads, d)
-        q = recomputed(norm_and_rotate, q, self.q_norm, rotation)
-        k = recomputed(norm_and_rotate, k, self.k_norm, rotation)
+        q, k = norm_and_rotate(q, self.q_norm, rotation), norm_and_rotate(k, self.k_norm, rotation)
         return self.proj(attention(q, k, v).reshape(x.shape))
 
 

@@ -60,10 +60,10 @@ class Inert:
         pass
 
 
-def read_file(path: Path, mmap: bool = True) -> Any:
+def read_file(path: Path) -> Any:
     """Open a torch or safetensors file, importing and running nothing that it names.
 
-    With `mmap`, tensors stay on the disk until they are used.
+    Tensors stay on the disk until they are used.
     """
     if not path.is_file():
         raise InputError(f"{path}: no such file")
@@ -82,7 +82,7 @@ def read_file(path: Path, mmap: bool = True) -> Any:
             ((lambda *_: {}) if name == "collections.defaultdict" else Inert, name) for name in names
         ]
         with torch.serialization.safe_globals(stand_ins):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # a damaged pickle can raise anything
         raise InputError(f"{path} is damaged, or holds something other than weights ({type(error).__name__})") from None
 

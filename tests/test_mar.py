@@ -142,7 +142,8 @@ def test_conditions_and_the_cache(tmp_path, condition):
 
 def test_sampling_flags(clips, tmp_path):
     vae = write_autoencoder(VIDEO, tmp_path / "vae")
-    run("train_mar.py", *SMALL, "--data", clips, "--size", 16, "--steps", 2, "--vae", vae, "--out", tmp_path / "run")
+    quick = ["--steps", 4, "--warmup-steps", 0]  # enough for the head, which starts at zero, to heed the transformer
+    run("train_mar.py", *SMALL, "--data", clips, "--size", 16, "--vae", vae, "--out", tmp_path / "run", *quick)
     flags = ["--ckpt", tmp_path / "run", "--steps", 5, "--image", PHOTO, clips / "clip0x.gif"]
     plain = np.array(made(tmp_path, *flags))
     assert plain.shape == (2, 4, 16, 16, 3) and np.abs(made(tmp_path, *flags, "--batch-size", 2) - plain).max() <= 1

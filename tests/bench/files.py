@@ -128,8 +128,8 @@ def load_batches(*args, **options):
         marks.append(time.perf_counter())
         yield batch
 def report():
-    busy = sum(ended - began for began, ended in zip(marks[20::2], marks[21::2]))
-    print("overhead", 1 - busy / (marks[-1] - marks[20]))
+    busy = sum(ended - began for began, ended in zip(marks[100::2], marks[101::2]))
+    print("overhead", 1 - busy / (marks[-1] - marks[100]))
     end()
 data.loader.load_batches, dist.destroy_process_group = load_batches, report
 models.ema.EMA.update = lambda *args: (update(*args), marks.append(time.perf_counter()))
@@ -138,13 +138,14 @@ models.ema.EMA.update = lambda *args: (update(*args), marks.append(time.perf_cou
 
 def overhead(folder):
     """The share of each trainer's loop, at its defaults, that is not between a batch's arrival and the EMA's update."""
+    code = f"{STOPWATCH}import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    cached = ["--data", gif_folder(folder / "data", clips=32, frames=12), "--cache", folder / "cache"]
+    runs = {"dit": [], "mar": [], "pose": [], "dit_cached": cached, "mar_cached": cached}
     figures = {}
-    for task in ("dit", "mar", "pose"):
-        cached = ["--cache", folder / "cache"] if task != "pose" else []
-        command = [f"train_{task}.py", "--out", folder / task, "--steps", 200, *cached]
-        code = f"{STOPWATCH}import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
-        done = subprocess.run([sys.executable, "-c", code, *map(str, command)], capture_output=True, check=True)
-        figures[task] = float(done.stdout.split()[-1])
+    for name, flags in runs.items():
+        command = [f"train_{name.removesuffix('_cached')}.py", "--out", folder / name, "--steps", 150, *flags]
+        output = subprocess.check_output([sys.executable, "-c", code, *map(str, command)], stderr=subprocess.DEVNULL)
+        figures[name] = float(output.split()[-1])
     return figures
 
 
