@@ -42,7 +42,7 @@ from models.frame_masks import draw_masks, parse_masks
 from models.layers import recompute
 from models.lora import add_lora
 from models.memory import is_out_of_memory, keep_freed_memory, memory_margin, peak_bytes
-from models.messages import InputError, say, short_errors
+from models.messages import InputError, counted, say, short_errors
 from models.open_sora import read_dit
 from models.patch_vae import PatchAutoencoder, PatchConfig
 from models.pretrained import read_weights
@@ -254,7 +254,7 @@ def main(args: argparse.Namespace) -> None:
     for entry in sorted(entries, key=lambda entry: entry is not base):
         if not entry.sizes:
             continue
-        say(f"{entry.resolution}, {entry.frames} frames")
+        say(f"{entry.resolution}, {counted(entry.frames, 'frame')}")
         found, stated = explore(partial(trial, entry.shape), *entry.sizes, target), entry.batch_size or 0
         entry.batch_size = None if not found else nearest(found, target) if target < math.inf else fastest(found)
         row = f"{entry.resolution:>10} {entry.frames:>6} "

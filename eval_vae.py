@@ -48,6 +48,7 @@ SHOWN = 4  # of the best clips, and of the worst
 DEFAULTS = {"size": (32, 32), "frames": 8, "frame_interval": 1}
 RELEASED = {"size": (256, 256), "frames": 17}  # how Open-Sora scores its autoencoder
 ORIGINAL = {"size": (256, 256), "frames": 16, "frame_interval": 3}  # its evaluation script, which --data-path selects
+LABELS = {name: name.upper() for name in ("nll", "kl", "lpips", "psnr", "ssim")}
 
 
 def parse_args() -> argparse.Namespace:
@@ -177,7 +178,7 @@ def main(args: argparse.Namespace) -> None:
     say(f"{len(rows):,} clips, compressed {summary['compression_ratio']:.4g} times. Report: {args.out / 'report.html'}")
 
     # The report.
-    body = tiles({name.replace("_", " "): value for name, value in summary.items()})
+    body = tiles({LABELS.get(name, name.replace("_", " ").capitalize()): value for name, value in summary.items()})
     curves = (chart(name.upper(), list(enumerate(values, 1)), "frame") for name, values in by_position.items())
     body += charts("By frame position", curves)
     ranked, (height, width) = sorted(rows, key=lambda row: row["psnr"]), args.size

@@ -1,6 +1,6 @@
 """Train a text-to-video diffusion transformer (STDiT3).
 
-    python train_dit.py --out runs/shapes                      the built-in clips, in five minutes on a CPU
+    python train_dit.py --out runs/shapes                      the built-in clips, in minutes on a CPU
     python train_dit.py --data my_clips --out runs/mine        your own: a folder or a manifest
     torchrun --nproc_per_node 8 train_dit.py --preset base --data clips.csv --out runs/base
 

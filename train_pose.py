@@ -36,7 +36,7 @@ from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read
 from models.devices import DTYPES, autocast, choose_device, default_precision, send
 from models.draws import Draws, seed_dropout
 from models.ema import EMA
-from models.layers import recompute
+from models.layers import compile_for_fixed_sizes, recompute
 from models.memory import keep_freed_memory, peak_bytes
 from models.messages import InputError, require, say, short_errors
 from models.metrics import WINDOW, on_unit_range, psnr, ssim
@@ -198,7 +198,7 @@ def main(args: argparse.Namespace) -> None:
         if args.grad_checkpoint:
             recompute(block)
         if args.compile:
-            block.compile()  # in place, so that keys keep their names
+            compile_for_fixed_sizes(block)  # in place, so that keys keep their names
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     counts = [sum(parameter.numel() for parameter in group) for group in (model.parameters(), trained)]
     say(f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}")

@@ -40,7 +40,7 @@ from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read
 from models.devices import DTYPES, autocast, choose_device, default_precision
 from models.draws import Draws
 from models.ema import EMA
-from models.layers import recompute
+from models.layers import compile_for_fixed_sizes, recompute
 from models.lpips import load_lpips
 from models.memory import keep_freed_memory, peak_bytes
 from models.messages import InputError, require, say, short_errors
@@ -197,7 +197,7 @@ def main(args: argparse.Namespace) -> None:
         if args.grad_checkpoint:
             recompute(block)
         if args.compile:
-            block.compile()  # in place, so that keys keep their names
+            compile_for_fixed_sizes(block)  # in place, so that keys keep their names
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     counts = [sum(parameter.numel() for parameter in group) for group in (model.parameters(), trained)]
     say(f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}")

@@ -8,7 +8,7 @@ from typing import Any
 from data.buckets import NEVER, Shape, chances, reachable
 from data.loader import Dataset
 from data.sampler import Epoch
-from models.messages import InputError
+from models.messages import InputError, counted
 from models.text import TextEncoder
 
 NAMED = 20  # files that the plan names; data.jsonl has all
@@ -36,7 +36,7 @@ class Tally:
 
     def __str__(self) -> str:
         bare = f" ({self.uncaptioned:,} without a caption)" * bool(self.uncaptioned)
-        lines = [f"{self.path}: {self.used:,} files used{bare}, {self.skipped:,} skipped", *self.named]
+        lines = [f"{self.path}: {counted(self.used, 'file')} used{bare}, {self.skipped:,} skipped", *self.named]
         if self.kinds.total() > len(self.named):
             lines += [f"  {count:,} in all {kind}" for kind, count in self.kinds.most_common(NAMED)]
         return "\n".join(lines)
@@ -62,11 +62,13 @@ def describe_plan(train: Dataset, val: Dataset, seed: int, ranks: int, accumulat
         if (clips := chance.sum()) > NEVER:
             kind = getattr(train, "noun", "stills") if bucket.frames == 1 else f"clips of {bucket.frames} frames"
             amount = f"{clips:,.0f}" if abs(clips - round(clips)) < 1e-6 else f"about {clips:,.1f}"
+            kind = re.sub(r"s\b", "", kind, count=1) if amount == "1" else kind
             lines.append(f"  bucket {bucket.resolution}: {amount} {kind}, batch size {bucket.batch_size}")
     steps = max(1, len(Epoch(train.sizes, train.buckets, seed, 0)) // (ranks * accumulate))
     batch = describe_batch(train, ranks * accumulate)
     held = "on training files" if val.sizes is train.sizes else f"on {len(val.sizes):,} held-out samples"
-    lines.append(f"global batch {batch} ({ranks} rank(s), {accumulate} batch(es) each), {steps:,} steps per epoch")
+    parts = counted(ranks, "rank") + f", {accumulate} batches each" * (accumulate > 1)
+    lines.append(f"global batch {batch} ({parts}), {counted(steps, 'step')} per epoch")
     return "\n".join([*lines, f"validation {held}"])
 
 

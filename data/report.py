@@ -43,10 +43,10 @@ th { font-weight: normal; width: 40% } .settings { columns: 20rem; column-gap: 2
 
 def short(value: float) -> str:
     """Three or four figures, and a prefix for large numbers."""
-    for prefix, unit in {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3}.items():
+    for prefix, unit in {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6}.items():
         if unit <= abs(value) < 1000 * unit:
             return f"{value / unit:.4g}{prefix}"
-    return f"{value:.4g}" if abs(value) >= 1 else f"{value:.3g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.{4 if abs(value) >= 1 else 3}g}"
 
 
 def scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -59,7 +59,7 @@ def chart(title: str, points: list[tuple[float, float]], axis: str = "step") -> 
         return ""
     each = -(-len(points) // MAX_POINTS)
     x, y = np.array([np.mean(points[start : start + each], axis=0) for start in range(0, len(points), each)]).T
-    log = y.min() > 0 and y.max() > 10 * y.min()
+    log = y.min() > 0 and y.max() > 10 * y.min() and title != TITLES["lr"]
     height = np.log(y) if log else y
     across, up = scaled(x, 60, 352), scaled(height, 160, 10)
     levels = (np.geomspace if log else np.linspace)(y.min(), y.max(), 4 if np.ptp(y) else 1)

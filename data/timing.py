@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import profiler
 
-from models.messages import say
+from models.messages import counted, say
 
 SETTLING, TRACED = 5, 3  # the first steps allocate, compile and start workers, so they are passed over
 
@@ -15,7 +15,7 @@ def start_trace(path: Path, steps: int) -> profiler.profile:
 
     def write(trace: profiler.profile) -> None:
         trace.export_chrome_trace(str(path))
-        say(f"a trace of {min(steps, TRACED)} step(s) is in {path}")
+        say(f"a trace of {counted(min(steps, TRACED), 'step')} is in {path}")
 
     def action(done: int) -> profiler.ProfilerAction:
         left = min(steps, SETTLING + TRACED) - done

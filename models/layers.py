@@ -61,3 +61,12 @@ def recompute(block: nn.Module) -> None:
     dropout = any(getattr(module, "p", 0) or getattr(module, "dropout", 0) for module in block.modules())
     options = {"use_reentrant": False, "preserve_rng_state": dropout}
     block.forward = functools.partial(checkpoint, block.forward, **options)  # type: ignore[arg-type]
+
+
+def compile_for_fixed_sizes(block: nn.Module) -> None:
+    """A convolutional network's blocks share their code, but not their widths and sizes, so each gets its own graph.
+
+    Left alone, torch would stop at 8 graphs, and try symbolic sizes, on which its code generator fails for the UNet.
+    """
+    torch._dynamo.config.recompile_limit = 256
+    block.compile(dynamic=False)

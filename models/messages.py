@@ -46,6 +46,10 @@ def some(names: Iterable[object], shown: int = 5) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 class MissingExtraError(InputError):
     """An optional package is absent. Unlike a damaged file, that is never a reason to skip something."""
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from models.checkpoint import Saved
-from models.messages import InputError, say, some
+from models.messages import InputError, counted, say, some
 
 # Entries of a config that do not change what the weights mean. A large encoder may move; its fingerprint may not.
 FREE = ("sampling", "source", "latent_scale")
@@ -35,7 +35,7 @@ def resume_place(old: dict[str, Any], new: dict[str, Any], stream: int) -> tuple
             say(f"--{flag.replace('_', '-')} changed from {old['flags'][flag]} to {value}{moot}")
     was, now = (" + ".join(data["global_batch"] for data in state["data"].values()) for state in (old, new))
     if (was, old["ranks"]) != (now, new["ranks"]):
-        say(f"the global batch was {was} on {old['ranks']} rank(s), and is now {now} on {new['ranks']}")
+        say(f"the global batch was {was} on {counted(old['ranks'], 'rank')}, and is now {now} on {new['ranks']}")
     changed = [
         key for key, data in new["data"].items() if data["fingerprint"] != old["data"].get(key, {}).get("fingerprint")
     ]

@@ -196,7 +196,7 @@ def test_another_cluster(trainer, tmp_path):
         for part in ("weight", "ema", "exp_avg", "exp_avg_sq", "step"):
             assert error(*(torch.cat([s[name][part].flatten() for name in want]) for s in (got, want))) < 1e-3
     output = run(*trainer.command(tmp_path / "smaller", "--steps", 4, "--batch-size", 3))
-    assert "global batch was 6 on 2 rank(s), and is now 3 on 1" in output
+    assert "global batch was 6 on 2 ranks, and is now 3 on 1" in output
 
 
 SAVE_GRADIENTS = "torch.save([p.grad.clone() for p in args[0]], {path!r} + str(RANK))"  # as they reach clipping

@@ -57,7 +57,7 @@ def test_commands(page, desk):
     for ranks, (script, *flags) in commands(page):
         flags = [SMALLER.get(flag, flag) for flag in flags] + SHORT[script].split()
         output = run(script, *flags, ranks=ranks, before=f"import os; os.chdir({str(desk)!r})")
-        assert re.search("Report: |the samples are in|Wrote |steps per epoch", output), output
+        assert re.search("Report: |the samples are in|Wrote | per epoch", output), output
 
 
 def test_every_script_has_a_command_in_the_readme():

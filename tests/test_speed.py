@@ -65,6 +65,19 @@ def test_compiling_over_buckets(tmp_path):
 
 
 @pytest.mark.slow
+def test_compiling_a_unet_of_several_levels(tmp_path):
+    """It needs more graphs than torch allows unasked, and none of them may have symbolic sizes."""
+    before = "import functools, torch\n"
+    before += "def backend(graph, inputs):\n"
+    before += "    print('symbolic' if any(isinstance(x, torch.SymInt) for x in inputs) else 'fixed')\n"
+    before += "    return graph\n"
+    before += "torch.compile = functools.partial(torch.compile, backend=backend, fullgraph=True)\n"
+    flags = ["--preset", "small", "--size", 16, "--batch-size", 1, "--workers", 0, "--steps", 1, "--compile"]
+    output = run("train_pose.py", "--out", tmp_path, *flags, "--sample-every", 0, "--val-every", 0, before=before)
+    assert output.count("fixed") > 8 and "symbolic" not in output
+
+
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_a_cpu():
     """All of it but the choice of the device, on a small model."""
     code = "import json, torch; from tests.bench.steps import CPU, STDiTConfig, throughput\n"

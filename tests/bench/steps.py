@@ -13,7 +13,7 @@ from models.draws import Draws
 from models.ema import EMA
 from models.gaussian import Gaussian
 from models.kl_vae import KLAutoencoder, KLConfig
-from models.layers import recompute
+from models.layers import compile_for_fixed_sizes, recompute
 from models.mar import MAR, MARConfig, token_indices
 from models.mar_presets import sized
 from models.memory import keep_freed_memory, peak_bytes
@@ -67,7 +67,7 @@ def switched(model, loss, grad_checkpoint=False, compiled=False):
         if grad_checkpoint:
             recompute(block)
         if compiled:
-            block.compile()
+            compile_for_fixed_sizes(block) if isinstance(model, PoseUNet) else block.compile()
     return model, loss
 
 
