@@ -83,8 +83,8 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("loss").add_argument
     add("--pixel-loss", choices=("l1", "l2"), help="the absolute error, as in the original, or the squared one")
     add("--kl-weight", type=flags.amount, default=1e-6, help="of the posterior's KL, if there is one")
-    add("--latent-noise", type=flags.fraction, help="such as 0.1: the decoder learns to mend generated latents")
-    add("--straighten", action=argparse.BooleanOptionalAction, help="decode frames from their neighbours' latents")
+    add("--latent-noise", type=flags.fraction, help="noise on the latents, as a share of their size, such as 0.1")
+    add("--straighten", action=argparse.BooleanOptionalAction, help="make steady motion linear in the latents")
     add("--lpips", type=Path, nargs="+", help="VGG16's weights and the LPIPS heads: two files, or their folder")
     add("--perceptual-weight", type=flags.amount, default=0.1, help="of LPIPS, if --lpips is given")
 

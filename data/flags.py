@@ -16,7 +16,7 @@ MAX_FRAMES = 100_000
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, description: str | None) -> None:
-        super().__init__(description=description, formatter_class=Help, allow_abbrev=False)
+        super().__init__(usage="%(prog)s [flags]", description=description, formatter_class=Help, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (--help lists the flags)")
