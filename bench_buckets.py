@@ -24,32 +24,56 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from data import flags
 from data.buckets import Shape
-from data.loader import Batch, to_video
-from data.sampler import Order
-from data.search_file import add_trial, choose_base, read_entries, read_trials, write_entries
-from models.autoencoder import Autoencoder, check_size
-from models.batch_search import Trial, explore, fastest, idle_share, nearest
-from models.devices import DTYPES, autocast, choose_device, default_precision, send
-from models.dit_choices import choose_autoencoder, choose_objective, choose_settings
-from models.dit_presets import PRESETS
-from models.draws import Draws
-from models.ema import EMA
-from models.encoding import encode_text, encode_video
-from models.exchange import Group, Rehearsal
-from models.frame_masks import draw_masks, parse_masks
+from data.cli import flags
+from data.cli.bucket_search import (
+    Trial,
+    add_trial,
+    choose_base,
+    explore,
+    fastest,
+    idle_share,
+    memory_margin,
+    nearest,
+    read_entries,
+    read_trials,
+    write_entries,
+)
+from data.loader import Batch, Order, to_video
+from models.diffusion import draw_masks, parse_masks
 from models.layers import recompute
 from models.lora import add_lora
-from models.memory import is_out_of_memory, keep_freed_memory, memory_margin, peak_bytes
-from models.messages import InputError, counted, say, short_errors
-from models.open_sora import read_dit
-from models.patch_vae import PatchAutoencoder, PatchConfig
-from models.pretrained import read_weights
-from models.ranks import by_key, from_rank_zero, rendezvous
+from models.presets.dit import (
+    PRESETS,
+    choose_autoencoder,
+    choose_objective,
+    choose_settings,
+    load_text_encoder,
+    read_dit,
+    text_encoder_of,
+)
+from models.runtime.checkpoint import EMA
+from models.runtime.console import InputError, counted, is_out_of_memory, say, short_errors
+from models.runtime.distributed import (
+    DTYPES,
+    autocast,
+    by_key,
+    choose_device,
+    default_precision,
+    from_rank_zero,
+    keep_freed_memory,
+    peak_bytes,
+    rendezvous,
+    send,
+)
+from models.runtime.pretrained import read_weights
+from models.runtime.rng import Draws
+from models.runtime.weights import build
+from models.sequence_parallel import Group, Rehearsal
 from models.stdit import STDiT3
-from models.text import load_text_encoder, pad_features, text_encoder_of
-from models.weights import build
+from models.text_encoder import encode_text, pad_features
+from models.vae.base import Autoencoder, check_size, encode_video
+from models.vae.patch import PatchAutoencoder, PatchConfig
 
 
 def parse_args() -> argparse.Namespace:

@@ -20,29 +20,25 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from data import flags
 from data.buckets import one_size
-from data.clips import Source
+from data.cli import flags
+from data.cli.log import claim
+from data.cli.report import chart, charts, gallery, tiles, write_page
+from data.clips import FirstWindows, Source
+from data.formats.manifest import Layout
+from data.formats.media import Resize
+from data.formats.probe import Stride
+from data.formats.writer import clip_path, write_clip
 from data.loader import fitting_clips, to_video
-from data.manifest import Layout
-from data.media import Resize
-from data.probe import Stride
-from data.report import chart, charts, gallery, tiles, write_page
-from data.run import claim
 from data.scan import scan
-from data.windows import FirstWindows
-from data.writer import clip_path, write_clip
-from models.autoencoder import check_size
-from models.devices import DTYPES, autocast, choose_device
-from models.draws import Draws
-from models.lpips import load_lpips
-from models.messages import InputError, progress, say, short_errors
-from models.metrics import comparisons, on_unit_range, psnr, ssim
-from models.patch_vae import PatchConfig, fitted
-from models.ranks import by_key, from_rank_zero, rendezvous
-from models.vae_files import build_autoencoder, read_autoencoder
-from models.vae_loss import VAELoss
-from models.weights import fingerprint
+from models.metrics import VAELoss, comparisons, load_lpips, on_unit_range, psnr, ssim
+from models.presets.vae import build_autoencoder, read_autoencoder
+from models.runtime.console import InputError, progress, say, short_errors
+from models.runtime.distributed import DTYPES, autocast, by_key, choose_device, from_rank_zero, rendezvous
+from models.runtime.rng import Draws
+from models.runtime.weights import fingerprint
+from models.vae.base import check_size
+from models.vae.patch import PatchConfig, fitted
 
 SHOWN = 4  # of the best clips, and of the worst
 DEFAULTS = {"size": (32, 32), "frames": 8, "frame_interval": 1}

@@ -21,39 +21,41 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from data import flags, shapes
-from data.given import read_given, read_pose_map, read_reference
+from data import shapes
+from data.buckets import named_size
+from data.cli import flags
+from data.cli.flags import SAMPLING, parse_with_config
+from data.cli.sample_inputs import for_each, make_requests, read_given, read_pose_map, read_prompts, read_reference
+from data.formats.media import Resize
+from data.formats.writer import FORMATS, ClipWriter, clip_name, clip_path, write_clip
+from data.keypoints import PoseMap
 from data.loader import to_video
-from data.media import Resize
-from data.open_sora_config import SAMPLING, parse_with_config
-from data.people_scan import keypoints_beside
-from data.pose_map import PoseMap
-from data.requests import for_each, make_requests
-from data.resolutions import named_size
-from data.text_files import read_prompts
-from data.writer import FORMATS, ClipWriter, clip_name, clip_path, write_clip
-from models import uva
-from models.autoencoder import check_size, to_frames
-from models.checkpoint import Saved
-from models.devices import DTYPES, autocast, choose_device, default_precision
-from models.draws import Draws
-from models.frames_to_video import FramesToVideo, patch_size
-from models.iddpm import make_objective
-from models.mar import MARConfig
-from models.mar_choices import choose_autoencoder, image_stage
-from models.memory import keep_freed_memory
-from models.messages import InputError, progress, require, say, short_errors
-from models.open_sora import read_dit
-from models.pidm import read_pose
-from models.pose_diffusion import PoseDiffusion, PoseSampling
-from models.pose_unet import PoseConfig, PoseUNet
-from models.pretrained import read_weights, task_of
-from models.ranks import by_key, rendezvous
+from data.people import keypoints_beside
+from models.diffusion import make_objective
+from models.mar import FramesToVideo, MARConfig, patch_size
+from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
+from models.presets import mar as uva
+from models.presets.dit import load_text_encoder, read_dit, text_encoder_of
+from models.presets.mar import choose_autoencoder, image_stage
+from models.presets.pose import read_pose
+from models.presets.vae import autoencoder_of
+from models.runtime.checkpoint import Saved
+from models.runtime.console import InputError, progress, require, say, short_errors
+from models.runtime.distributed import (
+    DTYPES,
+    autocast,
+    by_key,
+    choose_device,
+    default_precision,
+    keep_freed_memory,
+    rendezvous,
+)
+from models.runtime.pretrained import read_weights, task_of
+from models.runtime.rng import Draws
+from models.runtime.weights import build
 from models.stdit import STDiT3, STDiTConfig
-from models.text import load_text_encoder, text_encoder_of
 from models.text_to_video import Sampling, TextToVideo
-from models.vae_files import autoencoder_of
-from models.weights import build
+from models.vae.base import check_size, to_frames
 
 # The flags that only some models have a use for.
 TASK_FLAGS = {

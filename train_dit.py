@@ -23,44 +23,74 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from data import flags, shapes
-from data.bucket_file import read_buckets
-from data.buckets import one_size
+from data import shapes
+from data.buckets import one_size, read_buckets
 from data.cache import Cache, through_cache
+from data.cli import flags
+from data.cli.flags import TRAINING, parse_with_config
+from data.cli.log import RunLog, claim
+from data.cli.sample_inputs import read_prompts
 from data.clips import Source
-from data.loader import Batch, fitting_clips, load_batch, load_batches, to_video
-from data.manifest import Layout
-from data.media import Resize
-from data.mix import Mix, Part
-from data.mix_file import read_mix
-from data.open_sora_config import TRAINING, parse_with_config
-from data.plan import describe_captions, preview_captions, preview_shape
-from data.probe import Stride
-from data.run import RunLog, claim
-from data.text_files import read_prompts
-from models.autoencoder import check_size
-from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
-from models.devices import DTYPES, autocast, choose_device, default_precision, send
-from models.dit_choices import choose_autoencoder, choose_objective, choose_settings
-from models.dit_presets import PRESETS
-from models.draws import Draws
-from models.ema import EMA
-from models.encoding import encode_text, encode_video
-from models.frame_masks import draw_masks, parse_masks
+from data.formats.manifest import Layout
+from data.formats.media import Resize
+from data.formats.probe import Stride
+from data.loader import (
+    Batch,
+    describe_captions,
+    fitting_clips,
+    load_batch,
+    load_batches,
+    preview_captions,
+    preview_shape,
+    to_video,
+)
+from data.mix import Mix, Part, read_mix
+from models.diffusion import draw_masks, parse_masks
 from models.layers import recompute
 from models.lora import add_lora, base_weights
-from models.memory import keep_freed_memory, peak_bytes
-from models.messages import InputError, require, say, short_errors
-from models.open_sora import read_dit
-from models.patch_vae import PatchConfig, fitted
-from models.pretrained import read_weights
-from models.ranks import StopSignal, by_key, from_rank_zero, mean_over_ranks, rendezvous
-from models.resume import check_same_model, check_task, resume_place
+from models.presets.dit import (
+    PRESETS,
+    choose_autoencoder,
+    choose_objective,
+    choose_settings,
+    load_text_encoder,
+    read_dit,
+    text_encoder_of,
+)
+from models.runtime.checkpoint import (
+    EMA,
+    check_same_model,
+    check_task,
+    find_resume,
+    load_optimizer,
+    read_checkpoint,
+    read_state,
+    resume_place,
+    save_checkpoint,
+)
+from models.runtime.console import InputError, require, say, short_errors
+from models.runtime.distributed import (
+    DTYPES,
+    StopSignal,
+    autocast,
+    by_key,
+    choose_device,
+    default_precision,
+    from_rank_zero,
+    keep_freed_memory,
+    mean_over_ranks,
+    peak_bytes,
+    rendezvous,
+    send,
+)
+from models.runtime.pretrained import read_weights
+from models.runtime.rng import Draws
+from models.runtime.weights import build
 from models.stdit import STDiT3
-from models.text import load_text_encoder, pad_features, text_encoder_of
+from models.text_encoder import encode_text, pad_features
 from models.text_to_video import Sampling, TextToVideo
-from models.vae_files import describe_autoencoder
-from models.weights import build
+from models.vae.base import check_size, describe_autoencoder, encode_video
+from models.vae.patch import PatchConfig, fitted
 
 TASK = "dit"
 MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale

@@ -22,37 +22,51 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from data import flags
 from data.buckets import one_size
 from data.cache import Cache, through_cache
+from data.cli import flags
+from data.cli.log import RunLog, claim
 from data.clips import Source
-from data.loader import Batch, first_videos, fitting_clips, load_batch, load_batches, to_video
-from data.manifest import Layout
-from data.media import Resize
-from data.plan import describe_plan
-from data.probe import Stride
-from data.reading import Reading
-from data.run import RunLog, claim
+from data.formats.manifest import Layout
+from data.formats.media import Resize
+from data.formats.probe import Stride
+from data.loader import Batch, Reading, describe_plan, first_videos, fitting_clips, load_batch, load_batches, to_video
 from data.scan import scan
-from models import uva
-from models.autoencoder import check_size
-from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
-from models.devices import DTYPES, autocast, choose_device, default_precision, send
-from models.draws import Draws, generator, seed_dropout
-from models.ema import EMA
-from models.frames_to_video import FramesToVideo, patch_size
 from models.layers import recompute
-from models.mar import MAR, MARConfig, hidden_count, to_tokens, token_indices
-from models.mar_choices import choose_autoencoder, image_stage
-from models.mar_presets import PRESETS
-from models.memory import keep_freed_memory, peak_bytes
-from models.messages import InputError, require, say, short_errors
-from models.patch_vae import PatchConfig, fitted
-from models.pretrained import read_weights
-from models.ranks import StopSignal, by_key, from_rank_zero, mean_over_ranks, rendezvous
-from models.resume import check_same_model, check_task, resume_place
-from models.vae_files import describe_autoencoder
-from models.weights import fingerprint
+from models.mar import MAR, FramesToVideo, MARConfig, hidden_count, patch_size, to_tokens, token_indices
+from models.presets import mar as uva
+from models.presets.mar import PRESETS, choose_autoencoder, image_stage
+from models.runtime.checkpoint import (
+    EMA,
+    check_same_model,
+    check_task,
+    find_resume,
+    load_optimizer,
+    read_checkpoint,
+    read_state,
+    resume_place,
+    save_checkpoint,
+)
+from models.runtime.console import InputError, require, say, short_errors
+from models.runtime.distributed import (
+    DTYPES,
+    StopSignal,
+    autocast,
+    by_key,
+    choose_device,
+    default_precision,
+    from_rank_zero,
+    keep_freed_memory,
+    mean_over_ranks,
+    peak_bytes,
+    rendezvous,
+    send,
+)
+from models.runtime.pretrained import read_weights
+from models.runtime.rng import Draws, generator, seed_dropout
+from models.runtime.weights import fingerprint
+from models.vae.base import check_size, describe_autoencoder
+from models.vae.patch import PatchConfig, fitted
 
 TASK = "mar"
 ORIGINAL_FLAGS = (

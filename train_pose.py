@@ -23,31 +23,45 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from data import flags
-from data.loader import Batch, load_batch, load_batches, single_batches, to_video
-from data.people_scan import scan_people
-from data.plan import describe_plan
-from data.pose_map import PoseMap
-from data.reading import Reading
-from data.run import RunLog, claim
-from data.timing import EpochTimes
-from models.autoencoder import to_frames
-from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
-from models.devices import DTYPES, autocast, choose_device, default_precision, send
-from models.draws import Draws, seed_dropout
-from models.ema import EMA
+from data.cli import flags
+from data.cli.log import EpochTimes, RunLog, claim
+from data.keypoints import PoseMap
+from data.loader import Batch, Reading, describe_plan, load_batch, load_batches, single_batches, to_video
+from data.people import scan_people
 from models.layers import compile_for_fixed_sizes, recompute
-from models.memory import keep_freed_memory, peak_bytes
-from models.messages import InputError, require, say, short_errors
 from models.metrics import WINDOW, on_unit_range, psnr, ssim
-from models.pidm import read_pose
-from models.pose_diffusion import PoseDiffusion, PoseSampling
-from models.pose_presets import PRESETS
-from models.pose_unet import PoseConfig, PoseUNet
-from models.pretrained import read_weights
-from models.ranks import StopSignal, by_key, from_rank_zero, mean_over_ranks, rendezvous
-from models.resume import check_same_model, check_task, resume_place
-from models.weights import build
+from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
+from models.presets.pose import PRESETS, read_pose
+from models.runtime.checkpoint import (
+    EMA,
+    check_same_model,
+    check_task,
+    find_resume,
+    load_optimizer,
+    read_checkpoint,
+    read_state,
+    resume_place,
+    save_checkpoint,
+)
+from models.runtime.console import InputError, require, say, short_errors
+from models.runtime.distributed import (
+    DTYPES,
+    StopSignal,
+    autocast,
+    by_key,
+    choose_device,
+    default_precision,
+    from_rank_zero,
+    keep_freed_memory,
+    mean_over_ranks,
+    peak_bytes,
+    rendezvous,
+    send,
+)
+from models.runtime.pretrained import read_weights
+from models.runtime.rng import Draws, seed_dropout
+from models.runtime.weights import build
+from models.vae.base import to_frames
 
 TASK = "pose"
 SOURCE_DROPOUT = 0.1  # the share of samples that learn without a source, which guidance needs

@@ -23,35 +23,47 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from data import flags
-from data.augment import Augmented
 from data.buckets import one_size
-from data.clips import Source
-from data.loader import Batch, first_videos, fitting_clips, load_batch, load_batches, to_video
-from data.manifest import Layout
-from data.media import Resize
-from data.plan import describe_plan
-from data.probe import Stride
-from data.reading import Reading
-from data.run import RunLog, claim
+from data.cli import flags
+from data.cli.log import RunLog, claim
+from data.clips import Augmented, Source
+from data.formats.manifest import Layout
+from data.formats.media import Resize
+from data.formats.probe import Stride
+from data.loader import Batch, Reading, describe_plan, first_videos, fitting_clips, load_batch, load_batches, to_video
 from data.scan import scan
-from models.autoencoder import check_size
-from models.checkpoint import find_resume, load_optimizer, read_checkpoint, read_state, save_checkpoint
-from models.devices import DTYPES, autocast, choose_device, default_precision
-from models.draws import Draws
-from models.ema import EMA
 from models.layers import compile_for_fixed_sizes, recompute
-from models.lpips import load_lpips
-from models.memory import keep_freed_memory, peak_bytes
-from models.messages import InputError, require, say, short_errors
-from models.metrics import comparisons
-from models.patch_vae import PatchAutoencoder, PatchConfig, fitted
-from models.ranks import StopSignal, by_key, from_rank_zero, mean_over_ranks, rendezvous
-from models.resume import check_same_model, check_task, resume_place
-from models.tile_vae import TileAutoencoder, TileConfig
-from models.vae_files import build_autoencoder, original_keys, read_autoencoder
-from models.vae_loss import VAELoss
-from models.vae_presets import PRESETS
+from models.metrics import VAELoss, comparisons, load_lpips
+from models.presets.vae import PRESETS, build_autoencoder, original_keys, read_autoencoder
+from models.runtime.checkpoint import (
+    EMA,
+    check_same_model,
+    check_task,
+    find_resume,
+    load_optimizer,
+    read_checkpoint,
+    read_state,
+    resume_place,
+    save_checkpoint,
+)
+from models.runtime.console import InputError, require, say, short_errors
+from models.runtime.distributed import (
+    DTYPES,
+    StopSignal,
+    autocast,
+    by_key,
+    choose_device,
+    default_precision,
+    from_rank_zero,
+    keep_freed_memory,
+    mean_over_ranks,
+    peak_bytes,
+    rendezvous,
+)
+from models.runtime.rng import Draws
+from models.vae.base import check_size
+from models.vae.patch import PatchAutoencoder, PatchConfig, fitted
+from models.vae.tile import TileAutoencoder, TileConfig
 
 TASK = "vae"
 MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale

@@ -1,12 +1,22 @@
 """Buckets: the sizes and lengths that a run trains at, and the chance that each takes a given clip."""
 
+import functools
 import hashlib
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+from data.formats.parsers import no_repeats, read_settings
+from models.runtime.console import InputError
+
+MAX_SIDE = 16384
+MAX_FRAMES = 100_000
 
 Size = tuple[int, int]  # height, width
 Shape = tuple[int, int, int]  # frames, height, width
@@ -72,3 +82,143 @@ def reachable(sizes: np.ndarray, buckets: list[Bucket]) -> Iterator[tuple[Bucket
     for bucket, chance in chances(sizes, buckets):
         for shape, rows in by_shape(sizes, np.flatnonzero(chance > NEVER), bucket):
             yield bucket, shape, rows
+
+
+# Open-Sora's resolution names and the sizes that each stands for. Its released weights were trained at these.
+
+
+VIDEO = {"144p": 36864, "240p": 102240, "360p": 230400, "480p": 409920, "720p": 921600, "1080p": 2073600}
+VIDEO |= {"2k": 3686400, "4k": 8294400}
+RESOLUTIONS = VIDEO | {str(side): side**2 for side in (256, 512, 1024, 2048, 2880)}  # areas in pixels
+FRAME_NAMES = {name: 51 * 2**k for k in range(5) for name in (f"{2 * 2**k}s", f"{2**k}x")}
+
+# H / W under the original's labels. Its "50:27" is really 1 / 0.48.
+ASPECTS = {"3:8": 3 / 8, "9:21": 9 / 21, "12:25": 0.48, "1:2": 1 / 2, "9:17": 9 / 17, "27:50": 1 / 1.85, "9:16": 9 / 16}
+ASPECTS |= {"5:8": 5 / 8, "2:3": 2 / 3, "3:4": 3 / 4, "1:1": 1, "4:3": 4 / 3, "3:2": 3 / 2, "16:9": 16 / 9}
+ASPECTS |= {"17:9": 17 / 9, "2:1": 2, "50:27": 1 / 0.48}
+NARROWER = {("240p", 0.67), ("480p", 0.48), ("480p", 1.33)}  # by one pixel than the formula gives
+
+# The wide half of the square family, in sixteenths of the side, and in units of 64 pixels for 2880.
+WIDE = (
+    "8x32 8x31 8x30 8x29 9x28 9x27 9x26 10x25 10x24 11x23 11x22 11x21 12x21 12x20 13x19 13x18 14x18 14x17 15x17 15x16"
+)
+WIDE_2880 = (
+    "22x90 22x87 22x84 22x81 25x78 25x75 25x73 28x70 28x67 30x64 30x61 30x59 33x60 33x56 36x53 36x50 39x50 39x47 "
+    "42x47 42x45"
+)
+
+
+def video_size(name: str, aspect: float) -> Size:
+    def whole(side: float) -> int:
+        return math.floor(side + 1e-4) if name == "144p" else 2 * (math.ceil(side + 1e-4) // 2)
+
+    height = whole(math.sqrt(VIDEO[name] * aspect))
+    return height, whole(height / aspect) - ((name, round(aspect, 2)) in NARROWER)
+
+
+def square_sizes(side: int) -> list[tuple[float, Size]]:
+    text, unit = (WIDE_2880, 64) if side == 2880 else (WIDE, side // 16)
+    wide = [(int(h) * unit, int(w) * unit) for h, w in (pair.split("x") for pair in text.split())]
+    tall = [(w, h) for h, w in reversed(wide) if (h, w) != wide[11]]  # that one has no transpose
+    sizes = [*wide, (side, side), *tall]
+    keys = [round(h / w, 2) for h, w in sizes]
+    if side == 2880:
+        keys[:4], keys[-1] = [0.25, 0.26, 0.27, 0.28], 4.0
+    return list(zip(keys, sizes, strict=True))
+
+
+@functools.cache
+def aspect_table(name: str) -> tuple[int, tuple[tuple[float, Size], ...]]:
+    """The area of a resolution name or an exact HxW, and its sizes under their two-decimal H / W keys."""
+    if name in VIDEO:
+        return VIDEO[name], tuple((round(aspect, 2), video_size(name, aspect)) for aspect in ASPECTS.values())
+    if name in RESOLUTIONS:
+        return RESOLUTIONS[name], tuple(square_sizes(int(name)))
+    height, width = map(int, name.split("x"))
+    return height * width, ((height / width, (height, width)),)
+
+
+def named_size(resolution: str, aspect_ratio: str) -> Size:
+    """The size of a resolution name at an aspect ratio H:W."""
+    if resolution.lower() not in RESOLUTIONS or aspect_ratio not in ASPECTS:
+        raise InputError(
+            f"--resolution is one of {', '.join(RESOLUTIONS)}; --aspect-ratio (H:W) of {', '.join(ASPECTS)}"
+        )
+    return min(aspect_table(resolution.lower())[1], key=lambda entry: abs(entry[0] - ASPECTS[aspect_ratio]))[1]
+
+
+# Bucket files, {resolution: {frames: [probability, batch size]}}, as JSON or in an Open-Sora config.
+
+
+MAX_BATCH, MAX_BUCKETS = 65536, 1000
+EXAMPLE = '{"240p": {"51": [1.0, 8]}}'
+Table = dict[str, dict[int, Any]]  # the entries as written, under checked names
+
+
+def resolution_name(key: object) -> str:
+    name = re.sub(r"\s", "", str(key).lower().replace("×", "x"))
+    exact = re.fullmatch(r"([1-9][0-9]{0,4})x([1-9][0-9]{0,4})", name)
+    if name in RESOLUTIONS or (exact and max(map(int, exact.groups())) <= MAX_SIDE):
+        return name
+    raise InputError(f"{key!r} is not a resolution: use HxW up to {MAX_SIDE:,} a side, or {', '.join(RESOLUTIONS)}")
+
+
+def frame_count(key: object) -> int:
+    name = str(key).strip().lower()
+    frames = FRAME_NAMES.get(name) or (int(name) if re.fullmatch("[0-9]{1,9}", name) else 0)
+    if not 1 <= frames <= MAX_FRAMES:
+        raise InputError(
+            f"{key!r} is not a number of frames from 1 to {MAX_FRAMES:,}, nor one of {', '.join(FRAME_NAMES)}"
+        )
+    return frames
+
+
+def to_table(content: Any) -> Table:
+    content = content.get("bucket_config", content) if isinstance(content, dict) else None
+    if not content or not isinstance(content, dict) or not all(isinstance(v, dict) for v in content.values()):
+        raise InputError(f"expected a bucket_config such as {EXAMPLE}")
+    if sum(map(len, content.values())) > MAX_BUCKETS:
+        raise InputError(f"more than the limit of {MAX_BUCKETS:,} buckets")
+    return no_repeats(
+        [
+            (resolution_name(key), no_repeats([(frame_count(frames), entry) for frames, entry in entries.items()]))
+            for key, entries in content.items()
+        ]
+    )
+
+
+def to_bucket(name: str, frames: int, entry: Any) -> Bucket:
+    match entry:
+        case [[keep, take], batch]:
+            pass
+        case [keep, batch]:
+            take = 1
+        case _:
+            keep = take = batch = -1
+    chances_fit = all(type(p) in (int, float) and 0 <= p <= 1 for p in (keep, take))
+    batch_fits = batch is None or (type(batch) in (int, float) and bool(keep) <= batch <= MAX_BATCH and batch % 1 == 0)
+    if not (chances_fit and batch_fits):
+        raise InputError(
+            f"{name}, {frames} frames: {str(entry)[:60]} is not [probability from 0 to 1, batch size from 1 to "
+            f"{MAX_BATCH:,} or null]. bench_buckets.py turns ranges into batch sizes"
+        )
+    area, sizes = aspect_table(name)
+    lengths = (1, 1) if frames == 1 else (frames, math.inf)
+    return Bucket(name, frames, int(batch or 1), sizes, lengths, 0.8 * area, float(keep if batch else 0), float(take))
+
+
+def to_buckets(table: Table) -> list[Bucket]:
+    """From the largest resolution to the smallest, and within each from long to short."""
+    names = sorted(table, key=lambda name: -aspect_table(name)[0])
+    buckets = [to_bucket(name, n, table[name][n]) for name in names for n in sorted(table[name], reverse=True)]
+    if not any(bucket.keep * bucket.take for bucket in buckets):
+        raise InputError("no bucket has both a probability above 0 and a batch size")
+    return buckets
+
+
+def read_buckets(path: Path) -> list[Bucket]:
+    content = read_settings(path, ("bucket_config",))
+    try:
+        return to_buckets(to_table(content))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -19,16 +19,15 @@ from torch.utils.data import DataLoader
 
 from data.buckets import Shape, reachable
 from data.clips import Clips
-from data.loader import to_video
-from data.probe import UnreadableError
-from data.reading import Reading
+from data.formats.probe import UnreadableError
+from data.loader import Reading, to_video
 from data.scan import MEMORY_BYTES
 from data.shapes import Shapes
-from models.autoencoder import Autoencoder
-from models.checkpoint import FORMAT
-from models.draws import Draws
-from models.messages import InputError, progress, say
-from models.weights import own_storage
+from models.runtime.checkpoint import FORMAT
+from models.runtime.console import InputError, progress, say
+from models.runtime.rng import Draws
+from models.runtime.weights import own_storage
+from models.vae.base import Autoencoder
 
 Window = tuple[int, Shape, float]  # a row, a shape, and a start in [0, 1)
 

@@ -1,22 +1,27 @@
 """The dataset of the user's files. Its rows stay on the disk, in the run's data.jsonl, so workers copy nothing."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, default_collate
 
-from data.buckets import Bucket, Shape
-from data.manifest import Layout, locate
-from data.media import Resize, probe, read_window
-from data.probe import Probe, Stride, UnreadableError
-from models.messages import printable
+from data.buckets import Bucket, Shape, reachable
+from data.formats.manifest import Layout, locate
+from data.formats.media import Resize, probe, read_window
+from data.formats.probe import Probe, Stride, UnreadableError
+from data.loader import Dataset
+from data.shapes import Shapes
+from models.runtime.console import printable
 from models.stdit import STILL_FPS
 
 
@@ -144,3 +149,55 @@ class Clips:
 
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         return self.window(row, shape, rng.random())
+
+
+# More varied pixels from few clips. It suits autoencoders: captions would no longer be true.
+
+
+ZOOMS = (1, 1.5, 2)
+
+
+class Augmented:
+    """A random crop at a random zoom, with flips and a shuffle of the colour channels."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset, self.sizes, self.buckets = dataset, dataset.sizes, dataset.buckets
+        self.fingerprint, self.fps, self.caption = dataset.fingerprint, dataset.fps, dataset.caption
+
+    def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
+        (frames, height, width), zoom = shape, rng.choice(ZOOMS)
+        sample = self.dataset.sample(row, (frames, int(height * zoom), int(width * zoom)), rng)
+        video = sample["video"]
+        top, left = rng.integers(video.shape[2] - height + 1), rng.integers(video.shape[3] - width + 1)
+        video = video[rng.permutation(3).tolist(), :, top : top + height, left : left + width]
+        return sample | {"video": video.flip([axis for axis in (2, 3) if rng.random() < 0.5])}
+
+
+# One fixed window of every clip, each exactly once, for evaluation.
+
+
+class FirstWindows(torch.utils.data.Dataset[dict[str, Any] | None]):
+    """Batches of the clips' first frames. A file that fails is named and left out, never replaced."""
+
+    def __init__(self, dataset: Clips | Shapes) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, batch: tuple[Shape, list[int]]) -> dict[str, Any] | None:
+        (shape, rows), samples = batch, []
+        for row in rows:
+            path = self.dataset.record(row)["path"] if isinstance(self.dataset, Clips) else self.dataset.identity(row)
+            # The key of its noise is the file's own name, so it holds when the set moves or grows.
+            key = zlib.crc32(Path(path).name.encode(errors="replace"))
+            with contextlib.suppress(UnreadableError):
+                video = self.dataset.window(row, shape, 0)["video"]
+                samples.append({"video": video, "row": row, "path": path, "key": key})
+        return default_collate(samples) if samples else None
+
+    def batches(self, batch_size: int, workers: int, rank: int, ranks: int) -> Iterator[dict[str, Any]]:
+        """This rank's share. The last batch of a shape is short, not padded or dropped."""
+        shares = [
+            (shape, rows[rank::ranks].tolist())
+            for _, shape, rows in reachable(self.dataset.sizes, self.dataset.buckets)
+        ]
+        plan = [(shape, rows[i : i + batch_size]) for shape, rows in shares for i in range(0, len(rows), batch_size)]
+        return filter(None, DataLoader(self, sampler=plan, batch_size=None, num_workers=workers))

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from data.buckets import Shape, Size, one_size
-from data.pose_map import PoseMap
+from data.keypoints import PoseMap
 from data.shapes import BACKGROUND
-from models.draws import generator
+from models.runtime.rng import generator
 
 SKIN = (225, 185, 150)
 # In drawing order: the joints that each part runs between, and its half-width in 32nds of the picture.

@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,12 +14,99 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from data.buckets import Bucket, Shape
-from data.probe import UnreadableError
-from data.sampler import Order, fixed_orders, orders
-from models.devices import send
-from models.draws import generator
-from models.messages import InputError, some
+from data.buckets import NEVER, Bucket, Shape, by_shape, chances, reachable
+from data.formats.probe import UnreadableError
+from models.runtime.console import InputError, counted, some
+from models.runtime.distributed import send
+from models.runtime.rng import generator
+from models.text_encoder import TextEncoder
+
+# The order of the data: a function of the seed alone, so all ranks agree and a run can start anywhere in it.
+
+
+Place = tuple[int, int]  # an epoch, and how many of its batches have been consumed
+
+
+@dataclass(frozen=True)
+class Order:
+    """One batch for one rank: what to load, and the keys of its random draws."""
+
+    rows: list[int]
+    shape: Shape
+    seed: int
+    step: int
+    positions: range  # in the step's global batch
+    place: Place  # once this step is done
+
+
+class Epoch:
+    """One shuffled pass, cut into batches of one shape each. It does not depend on the number of ranks."""
+
+    def __init__(self, sizes: np.ndarray, buckets: list[Bucket], seed: int, epoch: int, stream: int = 0) -> None:
+        rng = generator(seed, "epoch", epoch, stream)
+        shuffled, luck = rng.permutation(len(sizes)), rng.random(len(sizes))
+        self.groups: list[tuple[Shape, int, np.ndarray]] = []
+        for bucket, chance in chances(sizes, buckets):
+            chosen = (luck >= 0) & (luck < chance)
+            luck -= chance
+            for shape, rows in by_shape(sizes, shuffled[chosen[shuffled]], bucket):
+                self.groups.append((shape, bucket.batch_size, rows))
+        # A remainder is cut after the shuffle, so it is another one each epoch. Too few rows repeat to fill a batch.
+        self.counts = [max(1, len(rows) // batch_size) for _, batch_size, rows in self.groups]
+        self.labels = rng.permutation(np.repeat(np.arange(len(self.groups)), self.counts))
+        self.turns = np.empty_like(self.labels)  # 0 for a group's first batch, 1 for its second, ...
+        self.turns[self.labels.argsort(kind="stable")] = [turn for count in self.counts for turn in range(count)]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batch(self, index: int) -> tuple[Shape, list[int]]:
+        """Past the end, the groups go round again: that fills the one step of a set too small for all ranks."""
+        lap, index = divmod(index, len(self))
+        shape, batch_size, rows = self.groups[self.labels[index]]
+        start = (self.turns[index] + lap * self.counts[self.labels[index]]) * batch_size
+        return shape, rows[(start + np.arange(batch_size)) % len(rows)].tolist()
+
+
+def orders(
+    sizes: np.ndarray,
+    buckets: list[Bucket],
+    seed: int,
+    rank: int = 0,
+    ranks: int = 1,
+    accumulate: int = 1,
+    step: int = 0,
+    place: Place = (0, 0),
+    stream: int = 0,
+) -> Iterator[Order]:
+    """This rank's batches without end, `accumulate` for each step after `step`."""
+    (first, done), per_step, empty = place, ranks * accumulate, 0
+    for number in itertools.count(first):
+        epoch = Epoch(sizes, buckets, seed, number, stream)
+        empty = 0 if len(epoch) else empty + 1
+        if empty > 1000:
+            raise InputError("the buckets kept no clip in 1,000 epochs: raise their probabilities")
+        while len(epoch) and done + per_step <= max(len(epoch), per_step):
+            step, position = step + 1, stream << 20  # the datasets of a mix never share a position
+            for index in range(per_step):
+                shape, rows = epoch.batch(done + index)
+                if index % ranks == rank:
+                    positions = range(position, position + len(rows))
+                    yield Order(rows, shape, seed, step, positions, place=(number, done + per_step))
+                position += len(rows)
+            done += per_step
+        done = 0
+
+
+def fixed_orders(sizes: np.ndarray, buckets: list[Bucket], samples: int) -> list[Order]:
+    """At least `samples` samples that are the same in every run, for validation and for fitting."""
+    found = []
+    for order in orders(sizes, buckets, seed=0, accumulate=samples):
+        found.append(order)
+        if order.positions.stop >= samples:
+            break
+    return found
+
 
 Batch = dict[str, Any]  # the samples' entries, stacked, and the "order"
 
@@ -122,3 +211,87 @@ def fitting_clips(dataset: Dataset) -> Iterator[Tensor]:
         yield to_video(batch["video"], torch.device("cpu"))
         if (values := values + batch["video"].numel()) > 3e8:
             return
+
+
+# What one data-parallel rank reads: its datasets, and its place among the ranks that share them.
+
+
+VAL_SAMPLES = 64
+
+
+@dataclass
+class Reading:
+    train: Dataset
+    val: Dataset
+    rank: int
+    ranks: int
+    accumulate: int
+    stream: int = 0  # in a mix, ranks with one number share out one sequence of batches
+
+    def orders(self, seed: int, step: int, place: Place) -> Iterator[Order]:
+        sizes, buckets = self.train.sizes, self.train.buckets
+        return orders(sizes, buckets, seed, self.rank, self.ranks, self.accumulate, step, place, self.stream)
+
+    def val_orders(self) -> list[Order]:
+        """Those of all ranks of this stream."""
+        return fixed_orders(self.val.sizes, self.val.buckets, VAL_SAMPLES)
+
+    def describe(self) -> dict[str, Any]:
+        """What a resume compares. A place counts batches, so it is converted if --batch-size has changed."""
+        bucket = self.train.buckets[0]
+        return {
+            "fingerprint": self.train.fingerprint,
+            "batch_size": 1 if bucket.min_area else bucket.batch_size,
+            "global_batch": describe_batch(self.train, self.ranks * self.accumulate),
+            "exact": not getattr(self.train, "streamed", False),
+        }
+
+
+# The lines that say what a run will train on, before any model is built.
+
+
+def describe_batch(dataset: Dataset, batches: int) -> str:
+    """The samples in a step of that many batches: one number, or a range if buckets differ."""
+    sizes = {b.batch_size * batches for b, chance in chances(dataset.sizes, dataset.buckets) if chance.max() > NEVER}
+    return " to ".join(map(str, sorted({min(sizes), max(sizes)})))
+
+
+def describe_plan(train: Dataset, val: Dataset, seed: int, ranks: int, accumulate: int) -> str:
+    """Clips per bucket, the global batch, and the steps of the first epoch."""
+    lines = []
+    for bucket, chance in chances(train.sizes, train.buckets):
+        if (clips := chance.sum()) > NEVER:
+            kind = getattr(train, "noun", "stills") if bucket.frames == 1 else f"clips of {bucket.frames} frames"
+            amount = f"{clips:,.0f}" if abs(clips - round(clips)) < 1e-6 else f"about {clips:,.1f}"
+            kind = re.sub(r"s\b", "", kind, count=1) if amount == "1" else kind
+            lines.append(f"  bucket {bucket.resolution}: {amount} {kind}, batch size {bucket.batch_size}")
+    steps = max(1, len(Epoch(train.sizes, train.buckets, seed, 0)) // (ranks * accumulate))
+    batch = describe_batch(train, ranks * accumulate)
+    held = "on training files" if val.sizes is train.sizes else f"on {len(val.sizes):,} held-out samples"
+    parts = counted(ranks, "rank") + f", {accumulate} batches each" * (accumulate > 1)
+    lines.append(f"global batch {batch} ({parts}), {counted(steps, 'step')} per epoch")
+    return "\n".join([*lines, f"validation {held}"])
+
+
+def preview_captions(dataset: Dataset, count: int) -> list[str]:
+    """The first few that differ."""
+    return list(dict.fromkeys(dataset.caption(row) for row in range(min(len(dataset.sizes), 256))))[:count]
+
+
+def preview_shape(dataset: Dataset) -> Shape:
+    """The shape that most clips can have, or most stills if there are no clips."""
+    options = reachable(dataset.sizes, dataset.buckets)
+    return max(options, key=lambda option: (option[1][0] > 1, len(option[2])))[1]
+
+
+def describe_captions(datasets: list[Dataset], encoder: TextEncoder) -> str:
+    """How many captions the text encoder will cut. Of many rows, an even sample of 20,000 is counted."""
+    step, limit = -(-sum(len(dataset.sizes) for dataset in datasets) // 20_000), encoder.max_length
+    captions = Counter(dataset.caption(row) for dataset in datasets for row in range(0, len(dataset.sizes), step))
+    try:
+        long = step * sum(count for caption, count in captions.items() if encoder.count_tokens(caption) > limit)
+    except InputError as error:  # a dry run can do without the tokenizer; a real one stops when it loads the weights
+        return f"captions were not counted: {error}"
+    if not long:
+        return f"captions fit in {limit} tokens"
+    return f"{'about ' * (step > 1)}{long:,} captions are longer than {limit} tokens, and will be cut"

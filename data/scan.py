@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import struct
 from collections import Counter
@@ -18,14 +19,50 @@ import numpy as np
 
 from data.buckets import NEVER, buckets_key, chances
 from data.clips import Clips, Source, mismatch, probe_of, stamp
-from data.json_lines import read_lines
-from data.manifest import Row, locate, read_manifest
-from data.media import probe
-from data.plan import Tally
-from data.probe import DEFAULT_FPS, MAX_PIXELS, UnreadableError
+from data.formats.manifest import Row, locate, read_manifest
+from data.formats.media import probe
+from data.formats.parsers import MAX_CAPTION, read_lines
+from data.formats.probe import DEFAULT_FPS, MAX_PIXELS, UnreadableError
 from data.shapes import Shapes
-from data.text_files import MAX_CAPTION
-from models.messages import InputError, progress, say
+from models.runtime.console import InputError, counted, progress, say
+
+NAMED = 20  # files that the plan names; data.jsonl has all
+
+
+class Tally:
+    """Counts a source's lines of data.jsonl as they are written."""
+
+    def __init__(self, path: Path | None, captioned: bool = True) -> None:
+        self.path, self.captioned, self.used, self.skipped, self.uncaptioned = path, captioned, 0, 0, 0
+        self.kinds = Counter[str]()
+        self.named: list[str] = []
+        self.example: dict[str, str] = {}
+
+    def add(self, record: dict[str, Any]) -> None:
+        used = record["status"] == "used"
+        self.used, self.skipped = self.used + used, self.skipped + (not used)
+        self.uncaptioned += used and self.captioned and not record["caption"]
+        if record["reason"]:
+            kind = f"{record['status']}, {re.split('[:;]', record['reason'])[0]}"
+            self.kinds[kind] += 1
+            self.example.setdefault(kind, record["reason"])
+            if len(self.named) < NAMED * (2 if self.kinds[kind] == 1 else 1):  # a rare reason is named too
+                self.named.append(f"  {record['status']} {record['path']}: {record['reason']}")
+
+    def __str__(self) -> str:
+        bare = f" ({self.uncaptioned:,} without a caption)" * bool(self.uncaptioned)
+        lines = [f"{self.path}: {counted(self.used, 'file')} used{bare}, {self.skipped:,} skipped", *self.named]
+        if self.kinds.total() > len(self.named):
+            lines += [f"  {count:,} in all {kind}" for kind, count in self.kinds.most_common(NAMED)]
+        return "\n".join(lines)
+
+    def nothing_left(self, out: Path) -> str:
+        if not self.skipped:
+            return f"{self.path} is empty of clips and stills: it needs files such as .mp4, .gif, .png or .jpg"
+        reason = self.example[self.kinds.most_common(1)[0][0]]
+        hint = "; paths are relative to the manifest, or to --root" * (reason == "no such file")
+        return f"nothing in {self.path} can be used. Mostly: {reason}{hint}. {out / 'data.jsonl'} has each file"
+
 
 TRUST_ABOVE = 10_000  # rows. A longer manifest's stated sizes are taken at their word until a file is read
 HOLD_OUT_FROM = 50  # files

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from data.buckets import Bucket, Shape, buckets_key
-from models.draws import generator
+from models.runtime.rng import generator
 from models.stdit import STILL_FPS
 
 COLOURS = {"red": (230, 60, 60), "green": (60, 200, 80), "blue": (70, 110, 240), "yellow": (240, 210, 60)}

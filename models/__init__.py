@@ -1,1 +1,3 @@
-"""Networks, diffusion maths, exchanges between ranks and checkpoint files."""
+"""Networks and diffusion maths, with their presets and the runtime that trains them."""
+
+from . import compat  # noqa: F401  (release 0.1's import paths)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.weights import Weights
+from models.runtime.weights import Weights
 
 
 class Adapted(nn.Module):

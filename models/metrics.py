@@ -1,12 +1,19 @@
 """How far a picture or clip (B, C, T, H, W) is from the true one: PSNR and SSIM, and the two side by side."""
 
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from models.autoencoder import Autoencoder, to_frames
-from models.draws import Draws
-from models.messages import InputError
+from models.runtime.console import InputError
+from models.runtime.rng import Draws
+from models.runtime.weights import Weights, build, read_file
+from models.vae.base import Autoencoder, mean_and_logvar, to_frames
 
 WINDOW = 11  # SSIM's
 
@@ -50,3 +57,81 @@ def comparisons(
         clips.append(to_frames(torch.cat([x, y], dim=4))[0])
         captions.append(f"{psnr(on_unit_range(x), on_unit_range(y)).mean():.2f} dB")
     return clips, captions
+
+
+# LPIPS (VGG16, version 0.1): a distance between images that follows human judgements. Keys are those of its files.
+
+
+STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # width, convolutions
+SHIFT, SCALE = (-0.030, -0.088, -0.188), (0.458, 0.448, 0.450)
+MIN_SIDE = 16
+
+
+class LPIPS(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.features, self.taps, inputs = nn.Sequential(), {}, 3
+        for stage, (width, convolutions) in enumerate(STAGES):
+            self.features.extend([nn.MaxPool2d(2)] if stage else [])
+            for _ in range(convolutions):
+                self.features.extend([nn.Conv2d(inputs, width, 3, padding=1), nn.ReLU()])
+                inputs = width
+            head = nn.Sequential(nn.Identity(), nn.Conv2d(width, 1, 1, bias=False))
+            self.add_module(f"lin{stage}", nn.ModuleDict({"model": head}))
+            self.taps[len(self.features) - 1] = head
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        """Images (N, 3 or 1, H, W) in [-1, 1] -> (N)."""
+        if min(a.shape[2:]) < MIN_SIDE:
+            raise InputError(f"LPIPS needs a --size of at least {MIN_SIDE}")
+        shift, scale = (torch.tensor(values, device=a.device)[:, None, None] for values in (SHIFT, SCALE))
+        a, b, distance = (a - shift) / scale, (b - shift) / scale, torch.zeros(len(a), device=a.device)
+        for index, layer in enumerate(self.features):
+            a, b = layer(a), layer(b)
+            if index in self.taps:
+                unit_a, unit_b = (F.normalize(x.float(), dim=1, eps=1e-10) for x in (a, b))
+                distance = distance + self.taps[index]((unit_a - unit_b).square()).float().mean((1, 2, 3))
+        return distance
+
+
+def load_lpips(paths: list[Path]) -> LPIPS:
+    """From torchvision's VGG16 and the lpips package's vgg.pth, a folder with both, or a saved LPIPS module."""
+    weights: Weights = {}
+    suffixes = (".pth", ".pt", ".bin", ".safetensors")
+    files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
+    files = [file for file in files if file in paths or file.suffix in suffixes]
+    for content in map(read_file, files):
+        for key, value in content.items() if isinstance(content, dict) else []:
+            if torch.is_tensor(value) and not key.startswith(("classifier.", "scaling_layer.", "lins.")):
+                weights[re.sub(r"^net\.slice\d\.", "features.", key)] = value
+    source = f"--lpips (torchvision's vgg16-397923af.pth and the lpips package's vgg.pth): {' '.join(map(str, paths))}"
+    return build(LPIPS, weights, source).requires_grad_(False).eval()
+
+
+# Open-Sora's autoencoder loss. Clips are (B, C, T, H, W).
+
+
+@dataclass(frozen=True)
+class VAELoss:
+    kl_weight: float = 1e-6
+    perceptual_weight: float = 0.1
+    reduction: str = "clip"  # the error is summed over a "clip", as in the original's evaluation, or a "frame"
+    logvar: float = 0.0
+    squared: bool = False  # not in the original: the squared error in place of the absolute one
+
+    def elements(self, x: Tensor) -> int:
+        return x[0].numel() // (1 if self.reduction == "clip" else x.shape[2])
+
+    def __call__(self, x: Tensor, y: Tensor, moments: Tensor | None, lpips: LPIPS | None) -> dict[str, Tensor]:
+        """The loss of each clip and its parts, (B) in float32. Without `lpips`, that term is left out."""
+        difference = x.float() - y.float()
+        error = (difference.square() if self.squared else difference.abs()).flatten(1).mean(1)
+        parts = {"l2" if self.squared else "l1": error, "kl": torch.zeros_like(error)}
+        if lpips:
+            parts["lpips"] = torch.stack([lpips(a, b) for a, b in zip(x.unbind(2), y.unbind(2), strict=True)]).mean(0)
+            error = error + self.perceptual_weight * parts["lpips"]
+        if moments is not None:
+            mean, logvar = mean_and_logvar(moments)
+            parts["kl"] = 0.5 * (mean.square() + logvar.exp() - 1 - logvar).flatten(1).sum(1)
+        nll = self.elements(x) * (error / math.exp(self.logvar) + self.logvar)
+        return {"loss": nll + self.kl_weight * parts["kl"], "nll": nll} | parts

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.exchange import Group, gather, split, switch
 from models.layers import ScalarEmbedder, attention, modulate, recomputed, sinusoid
+from models.sequence_parallel import Group, gather, split, switch
 
 Size = tuple[int, int]  # height and width in pixels
 STILL_FPS = 120.0  # the frame rate by which the model knows a still

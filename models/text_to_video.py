@@ -1,24 +1,124 @@
 """Prompts to pixels. sample.py and the previews of train_dit.py both come through here."""
 
+import html
+import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote_plus
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from models.autoencoder import Autoencoder, to_frames
-from models.conditioning import Paste, paste_into
-from models.devices import send
-from models.draws import Draws
-from models.exchange import Group
-from models.iddpm import Objective
-from models.messages import InputError
-from models.prompts import clean, prompt_at, with_scores
-from models.rflow import Predict
+from models.diffusion import Objective, Predict
+from models.runtime.console import InputError
+from models.runtime.distributed import send
+from models.runtime.rng import Draws
+from models.sequence_parallel import Group
 from models.stdit import STILL_FPS, Size, STDiT3
-from models.text import TextEncoder, pad_features
+from models.text_encoder import TextEncoder, pad_features
+from models.vae.base import Autoencoder, to_frames
+
+# Open-Sora's mask strategies: which latent frames of which reference go where, and how far they may change.
+
+
+class Paste(NamedTuple):
+    """Starts and lengths count latent frames, and negative starts count from the end."""
+
+    loop: int = 0
+    reference: int = 0
+    source: int = 0
+    target: int = 0
+    length: int = 1
+    edit: float = 0  # 0 keeps the frames, and 1 generates them anew
+
+
+def parse_strategy(text: str, references: int, loops: int) -> list[Paste]:
+    """Pastes separated by semicolons, each `loop,reference,source,target,length,edit` or the first few of those."""
+    pastes = []
+    for part in filter(str.strip, text.split(";")):
+        try:
+            values = part.split(",")
+            paste = Paste(*map(int, values[:5]), *map(float, values[5:]))  # type: ignore[arg-type]
+        except (ValueError, TypeError):
+            raise InputError(f"--mask-strategy {part!r} is not up to six numbers: {','.join(Paste._fields)}") from None
+        exists = 0 <= paste.loop < loops and 0 <= paste.reference < references
+        if not (exists and paste.length > 0 and 0 <= paste.edit <= 1):
+            raise InputError(
+                f"--mask-strategy {part!r} needs a loop below {loops}, a reference below {references} (the number "
+                "of files in --reference-path), a length of 1 or more, and an edit ratio from 0 to 1"
+            )
+        pastes.append(paste)
+    return pastes
+
+
+def aligned(start: int, frames: int, align: int) -> int:
+    """The nearest start of a chunk, but a later one only if that chunk is whole."""
+    if not -frames <= start < frames:
+        raise InputError(f"--mask-strategy: the start {start} is outside a clip of {frames} latent frames")
+    chunk, offset = divmod(start % frames, align)
+    return align * (chunk + (offset > align / 2 and (chunk + 2) * align <= frames))
+
+
+def paste_into(z: Tensor, edit: Tensor, reference: Tensor, paste: Paste, align: int) -> None:
+    """Change one sample's latents z (C, T, H, W) and edit ratios (T) in place."""
+    source, target = aligned(paste.source, reference.shape[1], align), aligned(paste.target, z.shape[1], align)
+    length = min(paste.length, reference.shape[1] - source, z.shape[1] - target)
+    z[:, target : target + length] = reference[:, source : source + length]
+    edit[target : target + length] = paste.edit
+
+
+# Prompts as Open-Sora's weights expect them: with scores appended, cleaned like its captions, and changing by loop.
+
+
+REPLACEMENTS = {
+    r"<person>": "person",
+    r"(https?://|www\.)\S+|\b[\w-]{1,63}\.(com|co|ru|net|org|edu|gov|it)\b\S*": "",  # addresses
+    r"</?[a-z][^<>]*>|@\w+": "",  # HTML and @names
+    r"[\u31c0-\u9fff]+": "",  # CJK ideographs
+    r"[\u058a\u05be\u2010-\u2015\u2e17\u2e3a\u2e3b\u301c\u3030\ufe58\ufe63\uff0d]+": "-",
+    r"[`´«»“”¨]": '"',
+    r"[‘’]": "'",
+    r"\b\d{1,3}(\.\d{1,3}){3}\b|#\d{1,3}\b|#\d{5,}\b|\b\d{6,}\b": "",  # IP addresses and long numbers
+    r"(?<!\S)\S+\.(png|jpg|jpeg|bmp|webp|eps|pdf|apk|mp4)\b": "",
+    r"\b([a-z]{1,3}\d{3,15}|[a-z]+\d+[a-z]+|\d+[a-z]+\d+)\b": "",  # codes such as jc6640
+    r"(worldwide )?(free )?shipping|(free )?download( free)?|\bclick (for|on) \w+|\bpage \d+\b": "",
+    r"[#®•©™&@·º½¾¿¡§~()\[\]{}|\\/*]+|\.{2,}|\s\.\s": " ",
+    r"(?<=\D[,.])(?=\w)": " ",
+}
+
+
+def clean(text: str) -> str:
+    """Plain English prose is only lower-cased."""
+    text = unicodedata.normalize("NFC", html.unescape(unquote_plus(text))).lower()
+    for pattern, replacement in REPLACEMENTS.items():
+        text = re.sub(pattern, replacement, text)
+    if len(re.findall("[-_]", text)) > 3:  # words joined as in a file name
+        text = re.sub("[-_]", " ", text)
+    return " ".join(text.split())
+
+
+def with_scores(prompt: str, aes: float | None, flow: float | None, camera_motion: str | None) -> str:
+    """A score that the prompt already states is not added again."""
+    numbers = {"aesthetic score": aes, "motion score": flow}
+    scores = {name: f"{value:.1f}" for name, value in numbers.items() if value} | {"camera motion": camera_motion}
+    return prompt + "".join(
+        f" {name}: {value}." for name, value in scores.items() if value and f"{name}:" not in prompt
+    )
+
+
+def prompt_at(prompt: str, loop: int) -> str:
+    """In |0|a cat|2|a dog, the cat is for loops 0 and 1, and the dog from loop 2 on."""
+    if not prompt.startswith("|0|"):
+        return prompt
+    parts = re.split(r"\|([0-9]{1,9})\|", prompt)[1:]
+    starts = [int(start) for start in parts[::2]]
+    if starts != sorted(set(starts)):
+        raise InputError(f"the loops of the prompt {prompt[:60]!r} must rise, as in |0|a cat|2|a dog")
+    return parts[1::2][sum(start <= loop for start in starts) - 1].strip()
+
 
 Condition = tuple[list[Tensor], list[Paste]]  # one prompt's reference clips (1, 3, T, H, W), and what to do with them
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from data import figures
-from data.writer import write_clip
+from data.formats.writer import write_clip
 
 RED, GREEN, BLUE = (200, 40, 40), (40, 180, 60), (40, 60, 200)
 

@@ -14,12 +14,12 @@ import numpy as np
 from PIL import Image
 
 from data import figures, shapes
-from data.media import Resize, read_frames
-from data.writer import write_clip
-from models.checkpoint import read_model, read_shards
+from data.formats.media import Resize, read_frames
+from data.formats.writer import write_clip
+from models.runtime.checkpoint import read_model, read_shards
 from tests.footage import write_person
 from tests.launch import REAL, ROOT, Job, logged, run, torchrun
-from tests.test_contract import TRAINERS, Trainer, assert_same_run
+from tests.scripts.test_contract import TRAINERS, Trainer, assert_same_run
 
 RUNS = ROOT / "runs" / "learn"
 REAL_CAPTIONS = {

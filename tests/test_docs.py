@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from data.media import read_frames
-from models.checkpoint import read_model, read_shards
+from data.formats.media import read_frames
+from models.runtime.checkpoint import read_model, read_shards
 from tests.footage import gif_folder, people_folder
 from tests.launch import ROOT, logged, run
 from tests.reference import error

@@ -10,10 +10,12 @@ import pytest
 from tests.footage import gif_folder, people_folder
 from tests.launch import ROOT, free_port, run, without
 
+SOURCE = [*ROOT.glob("*.py"), *ROOT.glob("data/**/*.py"), *ROOT.glob("models/**/*.py")]
+
 
 def imported(path):
     nodes = list(ast.walk(ast.parse(path.read_text())))
-    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
 
@@ -21,8 +23,8 @@ def imported(path):
 def test_imports():
     """Five packages; no script imports another; models/ does not import data/."""
     allowed = {"torch", "numpy", "PIL", "tqdm", "einops", "models"}
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("data/*.py"), *ROOT.glob("models/*.py")]:
-        assert imported(path) <= (allowed if path.parent.name == "models" else allowed | {"data"}), path
+    for path in SOURCE:
+        assert imported(path) <= (allowed if path.is_relative_to(ROOT / "models") else allowed | {"data"}), path
 
 
 def every_script(folder):

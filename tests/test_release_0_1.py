@@ -10,7 +10,7 @@ import subprocess
 import pytest
 import torch
 
-from models.checkpoint import read_model
+from models.runtime.checkpoint import read_model
 from tests.footage import gif_folder, people_folder
 from tests.launch import ROOT, lines, logged, run
 

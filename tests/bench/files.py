@@ -16,17 +16,14 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from data.buckets import one_size
 from data.clips import Source
-from data.loader import load_batches
-from data.media import probe, read_window
-from data.plan import describe_plan
-from data.sampler import orders
+from data.formats.media import probe, read_window
+from data.loader import describe_plan, load_batches, orders
 from data.scan import scan
-from models.checkpoint import save_checkpoint
-from models.ema import EMA
+from models.runtime.checkpoint import EMA, save_checkpoint
 from tests.bench.measure import in_a_new_process, memory_mb, seconds, working_mb
 from tests.footage import gif_folder, noisy_frames, write_video
 from tests.launch import REAL, logged, run
-from tests.test_contract import on_call
+from tests.scripts.test_contract import on_call
 
 BUCKETS = one_size((32, 32), 4, 4)
 
@@ -100,12 +97,12 @@ def workers(folder):
 
 
 WHOLE_FILES = """
-import data.clips, data.scan, data.videos
+import data.clips, data.scan, data.formats.videos
 data.scan.MEMORY_BYTES = 0
 def decode_all(path, keyframes, first):
-    with data.videos.open_video(path) as stream:
-        yield from list(enumerate(data.videos.decode(stream)))
-data.videos.decode_from = decode_all
+    with data.formats.videos.open_video(path) as stream:
+        yield from list(enumerate(data.formats.videos.decode(stream)))
+data.formats.videos.decode_from = decode_all
 """
 
 
@@ -121,8 +118,9 @@ def cache(folder):
 
 
 STOPWATCH = """
-import time, data.loader, models.ema, torch.distributed as dist
-marks, load, update, end = [], data.loader.load_batches, models.ema.EMA.update, dist.destroy_process_group
+import time, data.loader, torch.distributed as dist
+from models.runtime.checkpoint import EMA
+marks, load, update, end = [], data.loader.load_batches, EMA.update, dist.destroy_process_group
 def load_batches(*args, **options):
     for batch in load(*args, **options):
         marks.append(time.perf_counter())
@@ -132,7 +130,7 @@ def report():
     print("overhead", 1 - busy / (marks[-1] - marks[100]))
     end()
 data.loader.load_batches, dist.destroy_process_group = load_batches, report
-models.ema.EMA.update = lambda *args: (update(*args), marks.append(time.perf_counter()))
+EMA.update = lambda *args: (update(*args), marks.append(time.perf_counter()))
 """
 
 

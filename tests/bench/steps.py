@@ -8,21 +8,17 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from models.devices import autocast, choose_device, send
-from models.draws import Draws
-from models.ema import EMA
-from models.gaussian import Gaussian
-from models.kl_vae import KLAutoencoder, KLConfig
+from models.diffusion import Gaussian, RectifiedFlow
 from models.layers import compile_for_fixed_sizes, recompute
 from models.mar import MAR, MARConfig, token_indices
-from models.mar_presets import sized
-from models.memory import keep_freed_memory, peak_bytes
-from models.pose_diffusion import PoseDiffusion, PoseSampling
-from models.pose_unet import PoseConfig, PoseUNet
-from models.ranks import rendezvous
-from models.rflow import RectifiedFlow
+from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
+from models.presets.mar import sized
+from models.runtime.checkpoint import EMA
+from models.runtime.distributed import autocast, choose_device, keep_freed_memory, peak_bytes, rendezvous, send
+from models.runtime.rng import Draws
 from models.stdit import STDiT3, STDiTConfig
-from models.text import pad_features
+from models.text_encoder import pad_features
+from models.vae.kl import KLAutoencoder, KLConfig
 from tests.bench.measure import in_a_new_process, matmul_gflops, saved_bytes, seconds, working_mb
 
 CPU = torch.device("cpu")

@@ -1,0 +1,129 @@
+"""Types for command-line values, each with a message that says what it accepts."""
+
+import argparse
+import math
+import re
+import shlex
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from data.buckets import FRAME_NAMES, MAX_FRAMES, MAX_SIDE
+from data.formats.parsers import read_settings
+from models.runtime.console import InputError, say
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None) -> None:
+        super().__init__(usage="%(prog)s [flags]", description=description, formatter_class=Help, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (--help lists the flags)")
+
+    def typed(self, *names: str) -> bool:
+        """Whether the command line has any of these spellings."""
+        return any(word.partition("=")[0] in names for word in sys.argv[1:])
+
+
+class Help(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        plain = action.default in (None, argparse.SUPPRESS) or action.nargs == 0
+        return (action.help or "") + ("" if plain else " (default: %(default)s)")
+
+
+def number(kind: type, low: float, high: float = 2**32 - 1) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            limits = f"of {low:g} or more" if high >= 2**32 - 1 and not value > high else f"from {low:g} to {high:,}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {limits}")
+        return value
+
+    return parse
+
+
+positive = number(int, 1)
+count = number(int, 0)
+amount = number(float, 0, 1e38)
+fraction = number(float, 0, 1)
+rate = number(float, 0.01, 1000)
+
+
+def length(text: str) -> int:
+    """Frames, or one of Open-Sora's names for a length, such as 2s."""
+    return FRAME_NAMES.get(text.lower()) or number(int, 1, MAX_FRAMES)(text)
+
+
+def size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]{1,9})(?:\s*[xX×]\s*([0-9]{1,9}))?\s*", text)
+    height, width = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
+        raise argparse.ArgumentTypeError(f"{text!r} is not N or HxW, such as 32 or 32x48, of 1 to {MAX_SIDE:,} pixels")
+    return height, width
+
+
+def as_json(flags: dict[str, Any]) -> dict[str, Any]:
+    """Flag values as they are saved and shown: paths and sizes become text."""
+    plain = (bool, int, float, str, type(None))
+    sizes = {key: "x".join(map(str, value)) for key, value in flags.items() if isinstance(value, tuple)}
+    lists = {key: " ".join(map(str, value)) for key, value in flags.items() if isinstance(value, list)}
+    return {key: value if isinstance(value, plain) else str(value) for key, value in flags.items()} | sizes | lists
+
+
+# An Open-Sora config in a command line. It is read, never run, and its settings become flags.
+
+
+def same_names(names: str) -> dict[str, str]:
+    return {name: "--" + name.replace("_", "-") for name in names.split()}
+
+
+SHARED = {
+    "seed": "--seed",
+    "batch_size": "--batch-size",
+    "dtype": "--precision",
+    "vae.from_pretrained": "--vae",
+    "text_encoder.from_pretrained": "--text-encoder",
+}
+TRAINING = SHARED | {
+    "model.from_pretrained": "--init",
+    "dataset.data_path": "--data",
+    "dataset.frame_interval": "--frame-interval",
+    "bucket_config": "--buckets",
+    "mask_ratios": "--masks",
+    "scheduler.type": "--objective",
+    "num_workers": "--workers",
+    "ckpt_every": "--save-every",
+    "outputs": "--out",
+    **same_names("lr warmup_steps ema_decay grad_clip log_every sp_size"),
+}
+SAMPLING = SHARED | {
+    "model.from_pretrained": "--ckpt",
+    "scheduler.num_sampling_steps": "--steps",
+    "scheduler.cfg_scale": "--guidance",
+    **same_names("resolution aspect_ratio num_frames fps save_dir prompt_path loop condition_frame_length"),
+    **same_names("align aes flow"),
+}
+
+
+def parse_with_config(parser: argparse.ArgumentParser, known: dict[str, str]) -> argparse.Namespace:
+    """Flags on the command line override the config's. Its settings that are not `known` have no effect."""
+    args = parser.parse_args()
+    if not args.config:
+        return args
+    settings, flags = read_settings(args.config, tuple(name.partition(".")[0] for name in known)), []
+    for name, flag in known.items():
+        value = settings
+        for key in name.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        if isinstance(value, dict):
+            value = args.config if flag == "--buckets" else ",".join(f"{key}={entry}" for key, entry in value.items())
+        if value is not None:
+            flags.append(f"{flag}={value}")
+    if not flags:
+        raise InputError(f"{args.config} has none of the settings of an Open-Sora config")
+    args = parser.parse_args([*flags, *sys.argv[1:]])
+    say(f"{args.config} is read as {shlex.join(flags)}")
+    return args

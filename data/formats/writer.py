@@ -1,0 +1,82 @@
+"""Writing clips as GIF, MP4 or PNG, a few frames at a time, so that a long one is never held whole."""
+
+import re
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import GifImagePlugin, Image
+
+from models.runtime.console import require
+
+FORMATS = ("gif", "mp4", "png")
+
+
+def clip_name(position: int, caption: str) -> str:
+    """0007-a-red-square: only letters and digits of the caption reach the file name."""
+    words = "-".join(re.findall(r"[^\W_]+", caption.lower()))
+    return f"{position:04}-{words.encode()[:60].decode(errors='ignore')}".rstrip("-")
+
+
+class ClipWriter:
+    """The format follows the suffix. A path without one is a folder of numbered PNG frames."""
+
+    def __init__(self, path: Path, fps: float) -> None:
+        self.path, self.fps, self.count = path, fps, 0
+        self.file: Any = None
+        (path.parent if path.suffix else path).mkdir(parents=True, exist_ok=True)
+
+    def write(self, frames: np.ndarray) -> None:
+        """uint8 (T, H, W, 3)."""
+        for frame in frames:
+            if self.path.suffix == ".gif":
+                self.write_gif(Image.fromarray(frame).quantize())
+            elif self.path.suffix == ".mp4":
+                self.write_mp4(frame)
+            else:
+                Image.fromarray(frame).save(self.path if self.path.suffix else self.path / f"{self.count:05}.png")
+            self.count += 1
+
+    def write_gif(self, image: Image.Image) -> None:
+        # Frame by frame, because Image.save keeps all frames in memory and merges equal ones.
+        if self.file is None:
+            self.file = self.path.open("wb")
+            self.file.writelines(GifImagePlugin.getheader(image.copy(), info={"loop": 0})[0])
+        start, end = (round(100 * frame / self.fps) for frame in (self.count, self.count + 1))  # in hundredths
+        delay = 10 * max(end - start, 2)  # viewers slow down anything shorter
+        self.file.writelines(GifImagePlugin.getdata(image, duration=delay, include_color_table=True))
+
+    def write_mp4(self, frame: np.ndarray) -> None:
+        av = require("av", "video", "writing MP4")
+        if self.file is None:
+            self.file = av.open(str(self.path.absolute()), "w")
+            stream = self.file.add_stream("libx264", Fraction(self.fps).limit_denominator(1001), {"crf": "17"})
+            stream.height, stream.width = frame.shape[:2]
+            stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"  # 4:2:0 is even only
+            stream.codec_context.colorspace = 1  # BT.709, said outright so that no player has to guess
+        stream = self.file.streams.video[0]
+        picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")
+        picture = picture.reformat(format=stream.pix_fmt, dst_colorspace="ITU709", dst_color_range="MPEG")
+        picture.pts = self.count
+        self.file.mux(stream.encode(picture))
+
+    def close(self) -> None:
+        if self.file is not None:
+            if self.path.suffix == ".mp4":
+                self.file.mux(self.file.streams.video[0].encode())
+            else:
+                self.file.write(b";")
+            self.file.close()
+
+
+def clip_path(folder: Path, name: str, frames: int, format: str | None = None) -> Path:
+    """By default a GIF, or a PNG for a still. Several frames as PNG make a folder."""
+    format = format or ("png" if frames == 1 else "gif")
+    return folder / (name if format == "png" and frames > 1 else f"{name}.{format}")
+
+
+def write_clip(path: Path, frames: np.ndarray, fps: float) -> None:
+    writer = ClipWriter(path, fps)
+    writer.write(frames)
+    writer.close()

@@ -1,0 +1,1 @@
+"""For each task: its table of presets, and a configured model from a preset or a checkpoint."""

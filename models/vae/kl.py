@@ -1,0 +1,142 @@
+"""The image autoencoder of Stable Diffusion, SDXL and MAR (kl16), frame by frame. Attribute names are diffusers'."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.layers import attention
+from models.runtime.rng import Draws
+from models.vae.base import Autoencoder, frame_by_frame
+
+
+@dataclass(frozen=True)
+class KLConfig:
+    """The defaults are Stable Diffusion's."""
+
+    widths: tuple[int, ...] = (128, 256, 512, 512)
+    res_blocks: int = 2
+    latent_channels: int = 4
+    groups: int = 32
+    encoder_attention: tuple[int, ...] = ()  # levels, from 0 at full resolution
+    decoder_attention: tuple[int, ...] = ()
+    scale: float = 0.18215
+
+
+def conv(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1)
+
+
+class ResBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = nn.GroupNorm(groups, inputs, eps=1e-6), conv(inputs, outputs)
+        self.norm2, self.conv2 = nn.GroupNorm(groups, outputs, eps=1e-6), conv(outputs, outputs)
+        self.conv_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.conv1(F.silu(self.norm1(x), inplace=True))
+        return self.conv_shortcut(x) + self.conv2(F.silu(self.norm2(h), inplace=True))
+
+
+class Attention(nn.Module):
+    """One head over all positions."""
+
+    def __init__(self, width: int, groups: int) -> None:
+        super().__init__()
+        self.group_norm = nn.GroupNorm(groups, width, eps=1e-6)
+        self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
+        self.to_out = nn.Sequential(nn.Linear(width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.group_norm(x).flatten(2).transpose(1, 2)[:, :, None]  # (N, H W, 1, C)
+        h = self.to_out(attention(self.to_q(h), self.to_k(h), self.to_v(h)))
+        return x + h[:, :, 0].transpose(1, 2).unflatten(2, x.shape[2:])
+
+
+class Downsample(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(width, width, 3, stride=2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv(F.pad(x, (0, 1, 0, 1)))  # on the right and at the bottom only
+
+
+class Upsample(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = conv(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv(F.interpolate(x, scale_factor=2.0))
+
+
+class Level(nn.Module):
+    """Residual blocks, the first `attentions` of them followed by attention, and then perhaps a change of size."""
+
+    def __init__(self, inputs: int, width: int, blocks: int, attentions: int, groups: int, resize: str = "") -> None:
+        super().__init__()
+        self.resnets = nn.ModuleList(ResBlock(width if i else inputs, width, groups) for i in range(blocks))
+        self.attentions = nn.ModuleList(Attention(width, groups) for _ in range(attentions))
+        self.downsamplers = nn.Sequential(*[Downsample(width)] if resize == "down" else [])
+        self.upsamplers = nn.Sequential(*[Upsample(width)] if resize == "up" else [])
+
+    def forward(self, x: Tensor) -> Tensor:
+        for index, resnet in enumerate(self.resnets):
+            x = self.attentions[index](resnet(x)) if index < len(self.attentions) else resnet(x)
+        return self.upsamplers(self.downsamplers(x))
+
+
+class Encoder(nn.Sequential):
+    def __init__(self, config: KLConfig) -> None:
+        super().__init__()
+        widths, blocks, groups = config.widths, config.res_blocks, config.groups
+        self.conv_in = conv(3, widths[0])
+        self.down_blocks = nn.Sequential()
+        for level, width in enumerate(widths):
+            attentions, resize = blocks * (level in config.encoder_attention), "down" * (level < len(widths) - 1)
+            self.down_blocks.append(Level(widths[max(level - 1, 0)], width, blocks, attentions, groups, resize))
+        self.mid_block = Level(widths[-1], widths[-1], 2, 1, groups)
+        self.conv_norm_out, self.activation = nn.GroupNorm(groups, widths[-1], eps=1e-6), nn.SiLU()
+        self.conv_out = conv(widths[-1], 2 * config.latent_channels)
+
+
+class Decoder(nn.Sequential):
+    def __init__(self, config: KLConfig) -> None:
+        super().__init__()
+        widths, blocks, groups = config.widths, config.res_blocks + 1, config.groups
+        self.conv_in = conv(config.latent_channels, widths[-1])
+        self.mid_block = Level(widths[-1], widths[-1], 2, 1, groups)
+        self.up_blocks = nn.Sequential()
+        for level, width in reversed(list(enumerate(widths))):
+            inputs, attentions = widths[min(level + 1, len(widths) - 1)], blocks * (level in config.decoder_attention)
+            self.up_blocks.append(Level(inputs, width, blocks, attentions, groups, "up" * (level > 0)))
+        self.conv_norm_out, self.activation = nn.GroupNorm(groups, widths[0], eps=1e-6), nn.SiLU()
+        self.conv_out = conv(widths[0], 3)
+
+
+class KLAutoencoder(Autoencoder):
+    kind = "kl"
+
+    def __init__(self, config: KLConfig) -> None:
+        super().__init__()
+        self.config, self.channels, self.scale = config, config.latent_channels, config.scale
+        self.stride = 2 ** (len(config.widths) - 1)
+        self.encoder, self.quant_conv = Encoder(config), nn.Conv2d(2 * self.channels, 2 * self.channels, 1)
+        self.post_quant_conv, self.decoder = nn.Conv2d(self.channels, self.channels, 1), Decoder(config)
+
+    def blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, (ResBlock, Attention))]
+
+    def each_frame(self, first: nn.Module, second: nn.Module, x: Tensor) -> Tensor:
+        if x.device.type == "cpu":  # a CPU gains nothing from more frames at once, and much from this layout
+            return frame_by_frame(lambda images: second(first(images.to(memory_format=torch.channels_last))), x, 1)
+        return frame_by_frame(lambda images: second(first(images)), x, 4)
+
+    def encode(self, video: Tensor, draws: Draws) -> Tensor:
+        return self.each_frame(self.encoder, self.quant_conv, video)
+
+    def reconstruct(self, z: Tensor, frames: int) -> Tensor:
+        return self.each_frame(self.post_quant_conv, self.decoder, z)

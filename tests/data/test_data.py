@@ -1,0 +1,166 @@
+"""The plan, data.jsonl, files that fail in mid-run, and the cache."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from data import scan as scanning
+from data.buckets import one_size
+from data.clips import Source
+from data.loader import fixed_orders, load_batch
+from data.scan import scan
+from models.runtime.console import InputError
+from tests.footage import gif_folder, noisy_frames, write_video
+from tests.launch import INPUTS, Job, lines, logged, refuse, run
+from tests.scripts.test_contract import KILL, at_steps, on_call
+
+SMALL = ["--size", 16, "--frames", 4, "--batch-size", 2, "--log-every", 1, "--sample-every", 0, "--val-every", 0]
+FROM_DISK = "import data.scan; data.scan.MEMORY_BYTES = 0\n"
+
+
+def scanned(path, out, frames=4, thorough=False):
+    out.mkdir(exist_ok=True)
+    [(train, val)] = scan([Source(path, one_size((16, 16), frames, 2))], None, out, thorough)
+    return train, val, {Path(line["path"]).name: line for line in lines(out / "data.jsonl")}
+
+
+def test_damaged_files_are_each_named_once(tmp_path):
+    output = run("train_dit.py", "--data", INPUTS / "damaged", "--out", tmp_path, *SMALL, "--steps", 3, ranks=2)
+    assert [output.count(name) for name in ("zero_bytes", "no_index", "truncated_tail", "._good")] == [1, 1, 1, 0]
+    found = {Path(line["path"]).stem: (line["status"], line["frames"]) for line in lines(tmp_path / "data.jsonl")}
+    skipped = dict.fromkeys(["zero_bytes", "truncated_no_index"], ("skipped", None))
+    assert found == {"good": ("used", 24), "truncated_tail": ("used", 12)} | skipped
+
+
+def test_a_dry_run_prints_the_plan_and_builds_nothing(clips, tmp_path):
+    output = run("train_dit.py", "--data", clips, "--out", tmp_path, *SMALL, "--grad-accum", 2, "--dry-run")
+    for part in ("13 files used, 0 skipped", "9 clips of 4 frames", "4 stills", "global batch 4", "3 steps per epoch"):
+        assert part in output
+    assert sorted(os.listdir(tmp_path)) == ["data.jsonl", "run.lock"]
+
+
+def test_a_dry_run_decodes_everything(tmp_path):
+    path = write_video(tmp_path / "a.mp4", noisy_frames(200), options={"g": "20"})
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2] + b"\xff" * 6000 + content[len(content) // 2 + 6000 :])
+    assert scanned(path, tmp_path / "out")[2]["a.mp4"]["frames"] == 200
+    assert "damaged" in scanned(path, tmp_path / "out", thorough=True)[2]["a.mp4"]["reason"]
+
+
+def test_wrong_manifests(tmp_path, capsys):
+    _, _, records = scanned(INPUTS / "manifests/stale_num_frames.csv", tmp_path)
+    assert [(r["frames"], r["height"]) for r in records.values()] == [(24, 144), (8, 144), (24, 256)]
+    assert [r["reason"][:8] for r in records.values()] == ["mismatch", "", "mismatch"]
+    assert len(scanned(INPUTS / "manifests/missing_file.csv", tmp_path)[0].sizes) == 2
+    assert "moved_away.mp4: no such file" in capsys.readouterr().out
+
+
+def test_names_and_captions_as_people_type_them(clips, tmp_path):
+    (tmp_path / "m.csv").write_text(f"path,text\n{clips}/CLIP0X.GIF,a\n{clips}/clip1x.gif,{'x' * 20_001}\n,lost\n")
+    train, _, records = scanned(tmp_path / "m.csv", tmp_path / "out")
+    assert len(train.sizes) == 1 and records["clip0x.gif"]["frames"] == 6 and "limit" in records["clip1x.gif"]["reason"]
+    assert len(records) == 3
+
+
+def test_nothing_left_names_the_setting(clips, tmp_path):
+    (tmp_path / "b.json").write_text('{"240p": {"4": [1, 2]}}')
+    message = refuse("train_dit.py", "--data", clips, "--out", tmp_path / "run", "--buckets", tmp_path / "b.json")
+    assert "too small" in message and "--buckets" in message
+
+
+def test_a_long_manifest_is_trusted_until_a_file_is_read(tmp_path, capsys):
+    rows = [f"{INPUTS}/media/phone_rotated.mp4,x,240,144,256"] + [f"absent{n}.mp4,x,24,144,256" for n in range(10_000)]
+    (tmp_path / "m.csv").write_text("path,text,num_frames,height,width\n" + "\n".join(rows))
+    train, val, records = scanned(tmp_path / "m.csv", tmp_path / "out")
+    assert len(train.sizes) + len(val.sizes) == 10_001 and not any("probe" in record for record in records.values())
+    for _ in range(2):
+        assert train.window(0, (4, 16, 16), 0.99)["fps"] == 30
+    assert capsys.readouterr().out.count("frames 240 but the file has 24") == 1
+
+
+def test_held_out_files_depend_on_their_names_only(tmp_path):
+    data = gif_folder(tmp_path / "data", clips=0, stills=49)
+    train, val, _ = scanned(data, tmp_path / "out")
+    assert train is val
+    train, val, records = scanned(gif_folder(data, clips=0, stills=75), tmp_path / "out")
+    held = {name for name, record in records.items() if record["split"] == "valid"}
+    assert (len(train.sizes), len(held)) == (72, 3) and held == {Path(val.record(r)["path"]).name for r in range(3)}
+    _, _, records = scanned(data.rename(tmp_path / "moved"), tmp_path / "out")
+    assert held == {name for name, record in records.items() if record["split"] == "valid"}
+
+
+def test_a_second_start_probes_only_what_changed(tmp_path, monkeypatch):
+    data = gif_folder(tmp_path / "data", clips=3)
+    first = scanned(data, tmp_path / "out")[2]
+    shutil.copy(INPUTS / "media/animated.webp", data / "clip1x.gif")
+    probe, probed = scanning.probe, []
+    monkeypatch.setattr(scanning, "probe", lambda path, thorough: probed.append(path.name) or probe(path, thorough))
+    second = scanned(data, tmp_path / "out")[2]
+    assert (
+        probed == ["clip1x.gif"] and second["clip1x.gif"]["frames"] == 8 and second["clip0x.gif"] == first["clip0x.gif"]
+    )
+
+
+def test_clips_kept_in_memory_equal_clips_from_the_disk(tmp_path):
+    train, _, _ = scanned(INPUTS / "layouts/sidecars", tmp_path)
+    order = fixed_orders(train.sizes, train.buckets[:1], 2)[0]
+    kept = load_batch(train, order)["video"]
+    assert train.kept
+    train.memory, train.kept = 0, {}
+    assert torch.equal(kept, load_batch(train, order)["video"])
+
+
+def test_a_file_that_fails_in_mid_run_is_named_once_and_replaced(tmp_path):
+    data = gif_folder(tmp_path / "data", clips=4, stills=1)
+    spoil = at_steps([1], f"open('{data}/clip1x.gif', 'w').write('GIF89a'); os.remove('{data}/clip4x.png')")
+    flags = ["--data", data, "--out", tmp_path / "run", *SMALL, "--steps", 12, "--workers", 2]
+    output = run("train_dit.py", *flags, ranks=2, before=FROM_DISK + spoil)
+    assert (output.count("clip1x.gif"), output.count("clip4x.png")) == (1, 1) and len(logged(tmp_path / "run")) == 12
+    assert "clip1x.gif" in (tmp_path / "run/report.html").read_text()
+
+
+def test_when_every_file_is_gone(tmp_path):
+    train, _, _ = scanned(gif_folder(tmp_path / "data", clips=2), tmp_path / "out")
+    shutil.rmtree(tmp_path / "data")
+    with pytest.raises(InputError, match="no file could be read"):
+        load_batch(train, fixed_orders(train.sizes, train.buckets, 1)[0])
+
+
+def entries(cache):
+    return {kind: len(list(cache.glob(f"{kind}/*/*.pt"))) for kind in ("latents", "text")}
+
+
+def test_the_cache(tmp_path):
+    data, cache = gif_folder(tmp_path / "data", clips=5, stills=1, frames=4), tmp_path / "cache"
+
+    def command(name, *flags):
+        return ["train_dit.py", "--data", data, "--out", tmp_path / name, *SMALL, "--steps", 4, *flags]
+
+    run(*command("plain"), ranks=2)
+    cached = ["--cache", cache]
+    assert Job(*command("cached", *cached), before=on_call("data.cache.write_entry", [4], KILL)).wait() != 0
+    assert "9 entries added" in run(*command("cached", *cached), ranks=2)
+    assert entries(cache) == {"latents": 6, "text": 6}
+    assert logged(tmp_path / "cached") == pytest.approx(logged(tmp_path / "plain"), rel=1e-5)
+
+    cached += ["--init", tmp_path / "plain"]
+    no_decoding = on_call("data.clips.read_window", [1], "raise KeyError")
+    assert " 0 entries added" in run(*command("warm", *cached), before=no_decoding)
+    (data / "clip0x.txt").write_text("another caption")
+    shutil.copy(INPUTS / "media/animated.webp", data / "clip1x.gif")  # 8 frames: room for several windows
+    next(cache.glob("text/*/*.pt")).write_text("cut short")
+    run(*command("changed", *cached, "--cache-windows", 3))
+    assert entries(cache) == {"latents": 9, "text": 7}
+    assert "9 entries added" in run(*command("resized", *cached, "--size", 8))
+    assert "9 entries added" in run(*command("refitted", "--cache", cache))
+
+
+def test_files_of_one_name_have_their_own_entries(tmp_path):
+    flags = ["--data", INPUTS / "layouts/gif_tree", "--cache", tmp_path / "cache", "--cache-windows", 1, "--frames", 3]
+    run("train_dit.py", "--out", tmp_path / "run", *SMALL, *flags, "--steps", 1, "--sample-every", 1)
+    a, b = (torch.load(path)["moments"] for path in (tmp_path / "cache").glob("latents/*/*.pt"))
+    assert not np.allclose(a, b)

@@ -1,0 +1,179 @@
+"""Every layout, and tables as people save them."""
+
+import contextlib
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data.formats.manifest import Layout, read_manifest
+from models.runtime.console import InputError
+from tests.launch import INPUTS
+
+PAIR = [("a.mp4", "first, with é"), ("b.mp4", "second")]
+PLAIN = 'path,text\na.mp4,"first, with é"\nb.mp4,second\n'
+
+
+def pairs(path, **layout):
+    return [(Path(row.path).name, row.caption) for row in read_manifest(path, Layout(**layout)) if not row.problem]
+
+
+def make(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+SAMPLES = {
+    "manifests/excel_semicolons.csv": [("plain.mp4", "red, green, blue"), ("bt709.mp4", "one; two")],
+    "manifests/multiline_caption.csv": [
+        ("plain.mp4", 'First line, with a comma.\nSecond line says "hello".'),
+        ("bt709.mp4", "one line"),
+    ],
+    "manifests/empty_caption.csv": [("plain.mp4", ""), ("bt709.mp4", "None"), ("bt601.mp4", "007")],
+    "manifests/non_ascii.csv": [("海边 café.mp4", "海边的日落 — très beau 🌅")],
+    "manifests/other_columns.csv": [("plain.mp4", "first"), ("bt709.mp4", "second")],
+    "manifests/spaces_after_commas.csv": [("plain.mp4", "first")],
+    "layouts/sidecars": [("a.mp4", "first"), ("b.v2.mp4", "second"), ("c.png", "")],
+    "layouts/metadata": [("a.mp4", "first"), ("b.mp4", "second")],
+    "layouts/two_lists": [("b.mp4", "second"), ("a.mp4", "first")],
+    "layouts/two_lists/videos.txt": [("b.mp4", "second"), ("a.mp4", "first")],
+    "layouts/gif_tree": [("0.gif", ""), ("0.gif", "")],
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_samples(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert pairs(INPUTS / name) == SAMPLES[name]
+    assert all(Path(row.path).is_file() for row in read_manifest(INPUTS / name))
+
+
+def test_stated_sizes(tmp_path):
+    make(tmp_path, {"m.csv": "path;num_frames;height;width;fps\na.mp4;24.000;1.080;1 920;29,970\n"})
+    assert next(read_manifest(tmp_path / "m.csv")).stated == (None, 1080, 1920, 29.97)
+    assert next(read_manifest(INPUTS / "manifests/excel_semicolons.csv")).stated == (24, 144, 256, 24)
+    assert next(read_manifest(INPUTS / "manifests/spaces_after_commas.csv")).stated == (24, 144, 256, None)
+
+
+FORMS = {
+    "tabs.txt": "Path\tText\r\na.mp4\tfirst, with é\r\nb.mp4\tsecond".encode("utf-16"),
+    "no-mark.csv": PLAIN.encode("utf-16-le"),
+    "windows.csv": PLAIN.encode("cp1252"),
+    "mac.csv": PLAIN.replace("\n", "\r"),
+    "title.csv": "Video\nexported today,,\n,,\n\n" + PLAIN + ",\n\n",
+    "sep.csv": "sep=;\nFile Name;PROMPT;;\na.mp4;first, with é;;\n;;;\nb.mp4;second;;",
+    "padded.csv": 'path , text\na.mp4 , "first, with é" \nb.mp4 , second ',
+    "joined.csv": PLAIN.replace("b.mp4", "path,text\nb.mp4"),
+    "any-name.csv": PLAIN.replace("text", "what_happens"),
+    "backslash.csv": PLAIN.replace("a.mp4", "clips\\a.mp4"),
+    "mixed.jsonl": '{"video_path": "/x/a.mp4", "caption": "first, with é"}\n\n'
+    '{"image_path": "b.mp4", "caption": "second"}',
+    "list.json": json.dumps([{"video": name, "prompt": text} for name, text in PAIR], indent=1),
+    "lines.json": "\n".join(json.dumps({"image": name, "prompt": text}) for name, text in PAIR),
+    "videos2caption.json": json.dumps([{"path": name, "cap": [text], "resolution": {}} for name, text in PAIR]),
+    "captions.json": json.dumps(dict(PAIR)),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_forms(tmp_path, name):
+    assert pairs(make(tmp_path, {name: FORMS[name]}) / name) == PAIR
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        ("path,text\na.mp4,one, two\n", "line 2.*quotes"),
+        ('path,text\na.mp4,"open\nb.mp4,"shut"\n', "line 2"),
+        ("a.mp4,first\n", "header"),
+        ("", "empty"),
+        ("path,text,text\na.mp4,x,y\n", "more than one"),
+        ("path,en,de\na.mp4,x,y\n", "--caption-column"),
+        ("path,text\na.mp4,закат на море\n".encode("cp1251"), "UTF-8"),
+        ("path,text\na.mp4," + "x" * (1 << 21), "limit"),
+    ],
+    ids=range(8),
+)
+def test_ambiguous_tables_name_the_cause(tmp_path, content, cause):
+    with pytest.raises(InputError, match=cause):
+        pairs(make(tmp_path, {"m.csv": content}) / "m.csv")
+
+
+def test_parquet_root_and_chosen_column(tmp_path):
+    pq.write_table(pa.table({"path": ["a.mp4"], "en": ["x"], "de": ["007"], "num_frames": [5]}), tmp_path / "m.parquet")
+    [row] = read_manifest(tmp_path / "m.parquet", Layout(root=INPUTS, caption_column="DE"))
+    assert (row.path, row.caption, row.stated[0]) == (str(INPUTS / "a.mp4"), "007", 5)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.TXT": "first, with é\r\n".encode("utf-8-sig"), "b.mp4.txt": "second", "._a.mp4": "x", "notes.md": "x"},
+        {"captions.json": json.dumps({name: [text] for name, text in PAIR})},
+        {"My Captions.csv": PLAIN},
+        {"Video.txt": "a.mp4\n\nb.mp4\n", "caption.txt": "first, with é\nsecond\n\n"},
+    ],
+)
+def test_folders(tmp_path, files):
+    assert pairs(make(tmp_path, files | {"a.mp4": "x", "b.mp4": "x"})) == PAIR
+
+
+def test_every_file_of_a_folder_is_accounted_for(tmp_path):
+    make(tmp_path, {"train/metadata.csv": PLAIN, "train/a.mp4": "x", "train/b.mp4": "x", "train/more/c.mp4": "x"})
+    make(tmp_path, {"run/run.lock": "", "run/preview.gif": "x"})
+    shutil.copy(INPUTS / "media/plain.mp4", tmp_path / "no_suffix")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    found = {row.name: bool(row.problem) for row in read_manifest(tmp_path)}
+    assert found == {"no_suffix": False, "train/a.mp4": False, "train/b.mp4": False, "train/more/c.mp4": True}
+
+
+def test_lists_of_unequal_length(tmp_path):
+    make(tmp_path, {"videos.txt": "a.mp4\nb.mp4\nc.mp4\n", "prompts.txt": "first\n\nthird\n"})
+    assert pairs(tmp_path) == [("a.mp4", "first"), ("b.mp4", ""), ("c.mp4", "third")]
+    with pytest.raises(InputError, match="3 files.*2 captions"):
+        pairs(make(tmp_path, {"prompts.txt": "first\nthird\n"}))
+
+
+def test_frame_folders(tmp_path, capsys):
+    shutil.copytree(INPUTS / "frames", tmp_path / "set")
+    assert len(pairs(tmp_path)) == 12 and "--frame-folders" in capsys.readouterr().out
+    assert pairs(make(tmp_path, {"set/clip.txt": "rising"}), frame_folders=True) == [("clip", "rising")]
+
+
+CAPTIONS = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n\t",;|'), max_size=30)
+
+
+@given(
+    st.lists(CAPTIONS, min_size=1, max_size=5),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, captions, separator, encoding):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows(
+        [("path", "text"), *((f"{i}.gif", c) for i, c in enumerate(captions))]
+    )
+    path = make(tmp_path_factory.getbasetemp(), {"written.csv": text.getvalue().encode(encoding)}) / "written.csv"
+    assert pairs(path) == [(f"{i}.gif", caption.strip()) for i, caption in enumerate(captions)]
+
+
+PIECES = st.sampled_from(
+    ['"path"', "path", "text", "a.gif", "height", "1e999", "null", "NaN", "\\ud800", *'{}[]:,;"\n\0 ']
+)
+NONSENSE = st.binary(max_size=60) | st.lists(PIECES, max_size=25).map(lambda pieces: "".join(pieces).encode())
+
+
+@given(NONSENSE, st.sampled_from([".csv", ".json", ".jsonl", ".parquet"]))
+def test_any_bytes_give_rows_or_our_error(tmp_path_factory, content, suffix):
+    with contextlib.suppress(InputError):
+        rows = list(read_manifest(make(tmp_path_factory.getbasetemp(), {f"m{suffix}": content}) / f"m{suffix}"))
+        assert all(isinstance(row.caption, str) for row in rows)

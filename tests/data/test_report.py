@@ -1,0 +1,72 @@
+"""report.html of every script, in a real browser."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from data.cli.report import write_report
+from tests.footage import gif_folder, people_folder
+from tests.launch import run
+
+BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+MARKUP = "<img src=x onerror=document.write('ran')><b>&amp;"
+# The report itself has no scripts, so this page looks at it in two frames.
+VIEWER = """<!doctype html>
+<iframe width=1280 src="run/report.html"></iframe><iframe width=360 src="run/report.html"></iframe>
+<pre></pre><script>onload = () => { document.querySelector("pre").textContent = JSON.stringify([0, 1].map(index => {
+  const page = frames[index].document;
+  page.querySelectorAll("details").forEach(details => details.open = true);
+  return {
+    loaded: [...page.images].map(image => image.naturalWidth > 0), text: page.body.innerText,
+    tags: [...page.querySelectorAll("*")].map(element => element.localName),
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+  };
+}))}</script>"""
+
+
+def browse(folder):
+    (folder / "viewer.html").write_text(VIEWER)
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    flags += ["--allow-file-access-from-files", f"--user-data-dir={folder / 'profile'}", "--dump-dom"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)  # it refuses to start as root with its sandbox
+    command = [BROWSER, *flags, (folder / "viewer.html").as_uri()]
+    page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    return json.loads(html.unescape(re.search("(?s)<pre>(.*?)</pre>", page)[1]))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome on the PATH")
+@pytest.mark.parametrize("script", ["train_dit.py", "train_mar.py", "train_pose.py", "train_vae.py", "eval_vae.py"])
+def test_in_a_browser(script, tmp_path):
+    data, flags = tmp_path / "data", ["--size", 16, *["--steps", 2, "--log-every", 1] * script.startswith("train")]
+    if script == "train_pose.py":
+        people_folder(data, people=1)
+    else:
+        gif_folder(data, clips=2, frames=8)
+        (data / "clip0x.txt").write_text(f"a caption {MARKUP} {'long' * 50}")
+    (data / f"a file {MARKUP}.png").write_text("")
+    run(script, "--data", data, "--out", tmp_path / "run", *flags)
+    for seen in browse(tmp_path):
+        assert seen["loaded"] and all(seen["loaded"]) and seen["overflow"] <= 0
+        assert f"a file {MARKUP}.png" in seen["text"] and not {"b", "script"} & set(seen["tags"])
+        assert script != "train_dit.py" or f"a caption {MARKUP}" in seen["text"]
+
+
+def test_it_stays_small(trained, tmp_path):
+    """100,000 steps, each logged in full, and a thousand sets of previews."""
+    record = json.loads((trained / "metrics.jsonl").read_text().splitlines()[-1])
+    with (tmp_path / "metrics.jsonl").open("w") as file:
+        file.writelines(json.dumps(record | {"step": n, "loss": 1 / n}) + "\n" for n in range(1, 100_001))
+    index = json.loads((trained / "samples/step-12/index.jsonl").read_text())
+    for step in range(100, 100_001, 100):
+        (tmp_path / f"samples/step-{step}").mkdir(parents=True)
+        (tmp_path / f"samples/step-{step}/index.jsonl").write_text(json.dumps(index | {"step": step}) + "\n")
+    write_report(tmp_path, {"steps": 100_000})
+    page = (tmp_path / "report.html").read_text()
+    assert len(page) < 100_000 and "samples/step-100/" in page and "samples/step-100000/" in page

@@ -1,0 +1,117 @@
+"""train_dit.py and sample.py as a user runs them. What all trainers share is in test_contract.py."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFilter
+
+from data import shapes
+from data.buckets import one_size
+from data.formats.media import read_frames
+from models.diffusion import RectifiedFlow
+from models.runtime.checkpoint import read_checkpoint
+from tests.footage import gif_folder
+from tests.launch import INPUTS, lines, logged, refuse, run, without
+
+
+def test_the_run_folder(trained):
+    records = lines(trained / "metrics.jsonl")
+    assert [record["step"] for record in records] == [10, 12]
+    assert records[1].keys() >= {"loss", "grad_norm", "lr", "step_seconds", "data_seconds", "val_loss"}
+    saved = torch.load(trained / "model.pt", weights_only=True)
+    assert (saved["format"], saved["task"], saved["config"]["preset"]) == (1, "dit", "tiny")
+    key = "final_layer.linear.weight"
+    ema, raw = (read_checkpoint(trained / "checkpoints/step-12", which)["model"][key] for which in ("ema", "weight"))
+    assert torch.equal(saved["model"][key], ema) and 0 < (ema - raw).norm() < 0.1 * raw.norm()
+
+
+def test_previews_are_what_sample_makes_from_model_pt_alone(trained, tmp_path):
+    run(
+        "sample.py",
+        "--ckpt",
+        shutil.copy(trained / "model.pt", tmp_path),
+        "--out",
+        tmp_path / "made",
+        "--batch-size",
+        8,
+    )
+    made = {path.name: path.read_bytes() for path in (tmp_path / "made").iterdir()}
+    assert len(made) == 32 and made == {p.name: p.read_bytes() for p in trained.glob("samples/step-12/*.gif")}
+
+
+def test_sampling_flags(trained, tmp_path):
+    def sample(*flags):
+        out = tmp_path / str(len(list(tmp_path.iterdir())))
+        run("sample.py", "--ckpt", trained, "--out", out, "--prompt", "a red circle", "--format", "png", *flags)
+        [path] = out.iterdir()
+        return read_frames(path)
+
+    plain = sample()
+    assert np.array_equal(plain, sample("--ckpt", trained / "checkpoints/step-12"))
+    for flags in (["--steps", 3], ["--guidance", 5], ["--seed", 1], ["--ckpt", trained / "checkpoints/step-6"]):
+        assert not np.array_equal(plain, sample(*flags))
+    assert sample("--size", "24x40", "--frames", 5, "--format", "mp4").shape == (5, 24, 40, 3)
+    assert sample("--frames", 1).shape == (1, 16, 16, 3)
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [(["--ckpt", "absent"], "absent"), (["--size", 12], "--size"), (["--format", "mp4"], "pip install av")],
+)
+def test_sampling_mistakes(trained, tmp_path, flags, cause):
+    assert cause in refuse("sample.py", "--ckpt", trained, "--out", tmp_path, *flags, before=without("av"))
+
+
+def test_the_rate_and_the_fixed_noise_loss(tmp_path):
+    flags = ["--size", 16, "--frames", 2, "--steps", 6, "--log-every", 1, "--val-every", 2, "--sample-every", 0]
+    run("train_dit.py", "--out", tmp_path / "a", *flags, "--lr", 0.003, "--warmup-steps", 2, "--decay-steps", 3)
+    assert logged(tmp_path / "a", "lr") == pytest.approx([0.0015, 0.003, 0.003, 0.003, 0.002, 0.001])
+    assert np.all(np.diff(logged(tmp_path / "a", "val_loss")) < 0)
+    run("train_dit.py", "--out", tmp_path / "b", *flags, "--lr", 0)
+    assert len(set(logged(tmp_path / "b", "val_loss"))) == 1 and len(set(logged(tmp_path / "b"))) == 6
+
+
+def test_the_report_keeps_text_as_text(tmp_path):
+    data, out = gif_folder(tmp_path / "data", clips=2), tmp_path / "run"
+    (data / "clip0x.txt").write_text('<script>alert("x")</script>')
+    (data / "<img src=x>.gif").write_text("")
+    run("train_dit.py", "--data", data, "--out", out, "--size", 16, "--frames", 2, "--steps", 2)
+    page = (out / "report.html").read_text()
+    assert "&lt;script&gt;" in page and "&lt;img src=x&gt;.gif" in page and "<script" not in page and "http" not in page
+    assert [(out / source).exists() for source in re.findall('<img src="(.*?)"', page)] == [True, True]
+
+
+def test_the_scorer():
+    dataset = shapes.Shapes("val", 32, one_size((32, 32), 8, 1))
+    clips = [dataset.window(row, (8, 32, 32), 0)["video"].permute(1, 2, 3, 0).numpy() for row in range(32)]
+    assert shapes.score(clips, shapes.CAPTIONS) == {"colour": 32, "shape": 32, "direction": 32}
+    assert shapes.score([clip[::-1] for clip in clips], shapes.CAPTIONS)["direction"] == 0
+    assert shapes.score([clip[[0] * 8] for clip in clips], shapes.CAPTIONS)["direction"] == 0
+    assert shapes.score(clips[12:] + clips[:12], shapes.CAPTIONS) == {"colour": 0, "shape": 0, "direction": 32}
+    blurred = [np.stack([Image.fromarray(f).filter(ImageFilter.GaussianBlur(2)) for f in clip]) for clip in clips]
+    assert shapes.score(blurred, shapes.CAPTIONS)["shape"] <= 16
+    noise = np.random.default_rng(0).integers(0, 256, (32, 8, 32, 32, 3), np.uint8)
+    assert not any(shapes.score(list(noise), shapes.CAPTIONS).values())
+
+
+@pytest.mark.parametrize("shape", [(1, 166, 221), (2, 64, 64), (16, 256, 256), (51, 240, 426)])
+def test_sampling_times_are_sound_at_every_length(shape):
+    times = RectifiedFlow().sampling_times(30, shape)
+    assert times[0] == pytest.approx(1000) and times[-1] == 0 and np.all(np.diff(times) < 0)
+    assert shape[0] != 51 or times[15] == pytest.approx(707.49, abs=0.01)
+
+
+@pytest.mark.parametrize("script", ["train_dit.py", "train_mar.py", "train_vae.py"])
+def test_an_impossible_size_and_a_missing_extra(script, tmp_path):
+    assert "32x32" in refuse(script, "--out", tmp_path, "--size", "30x32", "--frames", 1)
+    assert "pip install av" in refuse(script, "--out", tmp_path, "--data", INPUTS / "damaged", before=without("av"))
+
+
+@pytest.mark.parametrize("script", ["train_dit.py", "train_vae.py"])
+def test_steps_turn_a_presets_decay_off(script, trained, tmp_path):
+    flags = ["--steps", 1, "--warmup-steps", 0, "--lr", 0.001, "--batch-size", 1, "--sample-every", 0]
+    run(script, "--preset", "demo", "--init", trained, "--out", tmp_path, *flags)
+    assert logged(tmp_path, "lr") == [0.001]
