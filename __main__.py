@@ -13,7 +13,9 @@ def main() -> None:
         asked = name in ("-h", "--help")
         print(f"usage: nanoreel {{{','.join(scripts)}}} [flags]", file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
-    sys.path.insert(0, str(folder))  # the scripts import `models` and `data` by those names, as in a checkout
+    sys.path.insert(
+        0, str(folder)
+    )  # the scripts import `models` and `data` by those names, as in a checkout
     del sys.argv[0]
     runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")
 

@@ -24,8 +24,15 @@ import torch.distributed as dist
 from data import shapes
 from data.buckets import named_size
 from data.cli import flags
-from data.cli.flags import SAMPLING, parse_with_config
-from data.cli.sample_inputs import for_each, make_requests, read_given, read_pose_map, read_prompts, read_reference
+from data.cli.flags import OPEN_SORA_SAMPLING_KEYS, parse_with_config
+from data.cli.sample_inputs import (
+    broadcast_flag,
+    make_requests,
+    read_cond_frames,
+    read_pose_map,
+    read_prompts,
+    read_reference,
+)
 from data.formats.media import Resize
 from data.formats.writer import FORMATS, ClipWriter, clip_name, clip_path, write_clip
 from data.keypoints import PoseMap
@@ -35,24 +42,24 @@ from models.diffusion import make_objective
 from models.mar import FramesToVideo, MARConfig, patch_size
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.presets import mar as uva
-from models.presets.dit import load_text_encoder, read_dit, text_encoder_of
+from models.presets.dit import choose_text_encoder, load_text_encoder, read_dit
 from models.presets.mar import choose_autoencoder, image_stage
 from models.presets.pose import read_pose
-from models.presets.vae import autoencoder_of
-from models.runtime.checkpoint import Saved
-from models.runtime.console import InputError, progress, require, say, short_errors
+from models.presets.vae import autoencoder_from_checkpoint
+from models.runtime.checkpoint import Checkpoint
+from models.runtime.console import InputError, import_extra, print0, progress_bar, short_errors
 from models.runtime.distributed import (
     DTYPES,
+    all_gather_dict,
     autocast,
-    by_key,
     choose_device,
     default_precision,
     keep_freed_memory,
     rendezvous,
 )
-from models.runtime.pretrained import read_weights, task_of
-from models.runtime.rng import Draws
-from models.runtime.weights import build
+from models.runtime.pretrained import detect_task, read_weights
+from models.runtime.rng import BatchRNG
+from models.runtime.weights import build_with_weights
 from models.stdit import STDiT3, STDiTConfig
 from models.text_to_video import Sampling, TextToVideo
 from models.vae.base import check_size, to_frames
@@ -69,7 +76,11 @@ TASK_FLAGS = {
 def parse_args() -> argparse.Namespace:
     parser = flags.Parser(__doc__)
     add = parser.add_argument_group("model").add_argument
-    add("--ckpt", "--ckpt-path", help="a run folder, one of its checkpoints, a model.pt, or an original's weights")
+    add(
+        "--ckpt",
+        "--ckpt-path",
+        help="a run folder, one of its checkpoints, a model.pt, or an original's weights",
+    )
     add("--vae", help="another autoencoder, or where the model's own has moved to")
     add("--text-encoder", help="likewise: a T5's hub name or folder, or words")
     add("config", nargs="?", type=Path, help="an Open-Sora inference config, which is read but never run")
@@ -78,12 +89,22 @@ def parse_args() -> argparse.Namespace:
     add("--prompt", nargs="+", action="extend", help="what to show; '|0|a cat|2|a dog' changes at loop 2")
     add("--prompts", "--prompt-path", type=Path, help="a file with one prompt a line")
     add("--negative-prompt", help="what to steer away from")
-    add("--aes", type=flags.amount, help="an aesthetic score to append, as in Open-Sora's captions; 0 is none")
+    add(
+        "--aes",
+        type=flags.amount,
+        help="an aesthetic score to append, as in Open-Sora's captions; 0 is none",
+    )
     add("--flow", type=flags.amount, help="likewise a motion score")
     add("--camera-motion", help="likewise a camera motion, such as 'pan left'")
 
     add = parser.add_argument_group("output").add_argument
-    add("--out", "--save-dir", type=Path, default=Path("samples"), help="the folder for 0000*.gif, 0001*.gif, ...")
+    add(
+        "--out",
+        "--save-dir",
+        type=Path,
+        default=Path("samples"),
+        help="the folder for 0000*.gif, 0001*.gif, ...",
+    )
     add("--format", choices=FORMATS, help="default: gif, and png for stills")
     add("--size", type=flags.size, help="N or HxW, in pixels")
     add("--resolution", help="or a name such as 240p, at the --aspect-ratio")
@@ -91,17 +112,35 @@ def parse_args() -> argparse.Namespace:
     add("--frames", "--num-frames", type=flags.length, help="the clip's length; 1 is a still")
     add("--fps", type=flags.rate, help="the frame rate")
 
-    add = parser.add_argument_group("given frames and long clips; docs/sampling.md has examples").add_argument
-    add("--image", nargs="+", action="extend", help="a picture to animate or a person to draw: one, or one for each")
-    add("--reference-path", nargs="+", help="pictures or clips, separated by ';', for all prompts or for each")
-    add("--mask-strategy", nargs="+", help="what to do with them: loop,reference,source,target,length,edit;...")
+    add = parser.add_argument_group(
+        "given frames and long clips; docs/sampling.md has examples"
+    ).add_argument
+    add(
+        "--image",
+        nargs="+",
+        action="extend",
+        help="a picture to animate or a person to draw: one, or one for each",
+    )
+    add(
+        "--reference-path",
+        nargs="+",
+        help="pictures or clips, separated by ';', for all prompts or for each",
+    )
+    add(
+        "--mask-strategy",
+        nargs="+",
+        help="what to do with them: loop,reference,source,target,length,edit;...",
+    )
     add("--loop", type=flags.positive, help="clips to join, each of which continues the last")
     add("--condition-frame-length", type=flags.positive, help="the latent frames that two loops share")
     add("--align", type=flags.positive, help="starts are rounded to multiples of this (default: a chunk)")
 
     add = parser.add_argument_group("poses").add_argument
     add("--pose", type=Path, nargs="+", action="extend", help="keypoint files; a picture is drawn for each")
-    add("--pose-frame", help="HxW that the keypoints refer to, or deepfashion (default: their own photo, or --image)")
+    add(
+        "--pose-frame",
+        help="HxW that the keypoints refer to, or deepfashion (default: their own photo, or --image)",
+    )
     add("--reference", type=Path, help="a photo to edit: within --mask, it gets the looks of --image")
     add("--mask", type=Path, help="a picture that is white where the reference is to be redrawn")
     add("--sampler", choices=("ddim", "ddpm"), help="ddpm takes 1,000 steps unless --steps says otherwise")
@@ -109,15 +148,29 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("sampler and device").add_argument
     add("--seed", type=flags.count, default=0, help="with a prompt's position, decides its noise")
     add("--steps", "--num-sampling-steps", type=flags.number(int, 1, 10_000), help="denoising steps")
-    add("--guidance", "--cfg-scale", type=flags.amount, help="1 is none; more follows the prompt more closely")
-    add("--iterations", "--num-iter", type=flags.positive, help="MAR: rounds in which its tokens are revealed")
+    add(
+        "--guidance",
+        "--cfg-scale",
+        type=flags.amount,
+        help="1 is none; more follows the prompt more closely",
+    )
+    add(
+        "--iterations",
+        "--num-iter",
+        type=flags.positive,
+        help="MAR: rounds in which its tokens are revealed",
+    )
     add("--temperature", type=flags.amount, help="MAR: scales the noise of each denoising step")
-    add("--num-heads", type=flags.positive, help="MAR: of an original's weights that are not of a released size")
+    add(
+        "--num-heads",
+        type=flags.positive,
+        help="MAR: of an original's weights that are not of a released size",
+    )
     add("--batch-size", type=flags.positive, default=1, help="prompts at a time on each rank")
     add("--sp-size", type=flags.positive, help="ranks that split each clip's tokens among them")
     add("--device", choices=("cuda", "npu", "cpu", "mps"), help="default: cuda, else npu, else cpu")
     add("--precision", "--dtype", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
-    args = parse_with_config(parser, SAMPLING)
+    args = parse_with_config(parser, OPEN_SORA_SAMPLING_KEYS)
     if not args.ckpt:
         parser.error("--ckpt is required: a run folder, a model.pt, or an original's weights")
     if args.image and (args.reference_path or args.mask_strategy):
@@ -134,13 +187,13 @@ def given_flags(args: argparse.Namespace) -> dict[str, Any]:
 def batches(count: int, batch_size: int, rank: int, ranks: int) -> Iterator[range]:
     """The positions that this rank makes, with a progress bar."""
     share = range(count)[rank::ranks]
-    with progress("sampling", len(share), unit="sample", delay=2) as bar:
+    with progress_bar("sampling", len(share), unit="sample", delay=2) as bar:
         for start in range(0, len(share), batch_size):
             yield share[start : start + batch_size]
             bar.update(len(share[start : start + batch_size]))
 
 
-def text_to_video(args: argparse.Namespace, saved: Saved, device: torch.device) -> None:
+def text_to_video(args: argparse.Namespace, saved: Checkpoint, device: torch.device) -> None:
     # Groups of --sp-size ranks share out the prompts.
     rank, world_size, sp_size = dist.get_rank(), dist.get_world_size(), args.sp_size or 1
     if world_size % sp_size:
@@ -157,34 +210,49 @@ def text_to_video(args: argparse.Namespace, saved: Saved, device: torch.device) 
     if not prompts and not built_in and not args.image:
         raise InputError("say what to show, with --prompt TEXT or --prompts FILE")
     prompts = prompts or ([""] * len(args.image) if args.image else shapes.CAPTIONS)
-    files_named = for_each(args.image, len(prompts), "--image") if args.image else args.reference_path
+    files_named = broadcast_flag(args.image, len(prompts), "--image") if args.image else args.reference_path
     requests = make_requests(prompts, files_named, args.mask_strategy, args.loop or 1)
     given = given_flags(args)
     if args.resolution and not args.size:
         given["size"] = named_size(args.resolution, args.aspect_ratio or "9:16")
     sampling = Sampling.of(config["sampling"] | given)
-    if not config["sampling"]["masks"] and (sampling.loop > 1 or any(request.pastes for request in requests)):
-        say("this model was trained without --masks, so it will not follow given frames well")
+    if not config["sampling"]["masks"] and (
+        sampling.loop > 1 or any(request.pastes for request in requests)
+    ):
+        print0("this model was trained without --masks, so it will not follow given frames well")
 
     # The encoders and the model.
-    vae = autoencoder_of(saved, args.vae).to(device)
+    vae = autoencoder_from_checkpoint(saved, args.vae).to(device)
     check_size(sampling.size, vae.stride, exact=bool(args.size))
-    text_encoder = text_encoder_of(config, args.text_encoder)
+    text_encoder = choose_text_encoder(config, args.text_encoder)
     load_text_encoder(text_encoder, args.precision, saved, args.text_encoder)
     lengths = [text_encoder.count_tokens(sampling.caption(request.prompt, 0)) for request in requests]
     if long := sum(length > text_encoder.max_length for length in lengths):
-        say(f"{long} prompt(s) are longer than {text_encoder.max_length} tokens, and will be cut")
-    model = build(lambda: STDiT3(STDiTConfig(**config["model"])), saved.pop("model"), args.ckpt).to(device).eval()
-    pipeline = TextToVideo(model, vae, text_encoder.to(device), make_objective(**config["objective"]), sp_group)
+        print0(f"{long} prompt(s) are longer than {text_encoder.max_length} tokens, and will be cut")
+    model = (
+        build_with_weights(lambda: STDiT3(STDiTConfig(**config["model"])), saved.pop("model"), args.ckpt)
+        .to(device)
+        .eval()
+    )
+    pipeline = TextToVideo(
+        model, vae, text_encoder.to(device), make_objective(**config["objective"]), sp_group
+    )
 
     # Each loop's frames are written as they are made.
     score = Counter[str]()
     scored = built_in and sampling.loop == 1 and set(prompts) <= set(shapes.CAPTIONS)
     for positions in batches(len(requests), args.batch_size, rank // sp_size, world_size // sp_size):
         texts, files, pastes = map(list, zip(*(requests[position] for position in positions), strict=True))
-        references = [[to_video(read_reference(file, sampling.size), device) for file in own] for own in files]
-        loops = pipeline.generate(texts, positions, args.seed, sampling, [*zip(references, pastes, strict=True)])
-        paths = [clip_path(args.out, name, sampling.frames, args.format) for name in map(clip_name, positions, texts)]
+        references = [
+            [to_video(read_reference(file, sampling.size), device) for file in own] for own in files
+        ]
+        loops = pipeline.generate(
+            texts, positions, args.seed, sampling, [*zip(references, pastes, strict=True)]
+        )
+        paths = [
+            clip_path(args.out, name, sampling.frames, args.format)
+            for name in map(clip_name, positions, texts)
+        ]
         with autocast(device, args.precision), ExitStack() as stack:
             writers = [stack.enter_context(closing(ClipWriter(path, sampling.fps))) for path in paths]
             for clips in loops:
@@ -193,45 +261,64 @@ def text_to_video(args: argparse.Namespace, saved: Saved, device: torch.device) 
                         writer.write(clip)
                     score.update(shapes.score(list(clips), texts) if scored else {})
 
-    scores = by_key(rank, score).values()
+    scores = all_gather_dict(rank, score).values()
     if scored:
-        say("score: " + ", ".join(f"{part} {sum(s[part] for s in scores)}/{len(requests)}" for part in score))
+        print0(
+            "score: "
+            + ", ".join(f"{part} {sum(s[part] for s in scores)}/{len(requests)}" for part in score)
+        )
 
 
-def frames_to_video(args: argparse.Namespace, saved: Saved, device: torch.device) -> None:
+def frames_to_video(args: argparse.Namespace, saved: Checkpoint, device: torch.device) -> None:
     if not args.image:
         raise InputError("this model animates a picture: give one or more with --image")
     if saved.get("partial"):
         raise InputError(f"{args.ckpt} is an image MAR: train it for video first, with train_mar.py --init")
     config, settings = saved["config"], MARConfig(**saved["config"]["model"])
     if not (loaded := choose_autoencoder(args.vae, saved, None)):
-        raise InputError("--vae patch is for training; give the autoencoder that the model was trained with")
+        raise InputError(
+            "--vae patch is for training; give the autoencoder that the model was trained with"
+        )
     vae, sampling = image_stage(loaded).to(device), config["sampling"] | given_flags(args)
     size = sampling.get("size") or uva.square_size(settings, vae)
     patch_size(settings, vae, size, config["sampling"].get("size"))
     if sampling["frames"] != settings.num_frames:
-        raise InputError(f"--frames {sampling['frames']}: these weights predict {settings.num_frames} frames")
+        raise InputError(
+            f"--frames {sampling['frames']}: these weights predict {settings.num_frames} frames"
+        )
     frames = settings.num_frames if config["condition"] == "preceding" else 1
-    given = [read_given(Path(name), size, frames, Resize(stretch=sampling["stretch"])) for name in args.image]
-    respacing = sampling["respacing"].rstrip("0123456789") + str(args.steps) if args.steps else sampling["respacing"]
+    given = [
+        read_cond_frames(Path(name), size, frames, Resize(stretch=sampling["stretch"]))
+        for name in args.image
+    ]
+    respacing = (
+        sampling["respacing"].rstrip("0123456789") + str(args.steps)
+        if args.steps
+        else sampling["respacing"]
+    )
     model = uva.build_mar(settings, saved, args.ckpt).to(device).eval()
     pipeline = FramesToVideo(model, vae, respacing, sampling["iterations"], sampling["temperature"])
 
     for positions in batches(len(given), args.batch_size, dist.get_rank(), dist.get_world_size()):
         with autocast(device, args.precision):
-            clips = pipeline.generate(to_video(torch.cat([given[p] for p in positions]), device), positions, args.seed)
+            clips = pipeline.generate(
+                to_video(torch.cat([given[p] for p in positions]), device), positions, args.seed
+            )
         for position, clip in zip(positions, clips, strict=True):
             name = clip_name(position, Path(args.image[position]).stem)
             write_clip(clip_path(args.out, name, len(clip), args.format), clip, sampling["fps"])
 
 
-def new_poses(args: argparse.Namespace, saved: Saved, device: torch.device) -> None:
+def new_poses(args: argparse.Namespace, saved: Checkpoint, device: torch.device) -> None:
     if bool(args.reference) != bool(args.mask):
         raise InputError("editing needs both --reference and --mask")
     poses = args.pose or [path for path in [args.reference and keypoints_beside(args.reference)] if path]
     if not args.image or not poses:
         raise InputError("this model draws a person in a pose: give --image PHOTO and --pose KEYPOINTS")
-    config, photos = saved["config"], [Path(name) for name in for_each(args.image, len(poses), "--image")]
+    config, photos = (
+        saved["config"],
+        [Path(name) for name in broadcast_flag(args.image, len(poses), "--image")],
+    )
     settings = config["sampling"] | ({"steps": 1000} if args.sampler == "ddpm" else {}) | given_flags(args)
     size = settings.pop("size")
     sampling = PoseSampling(**{field.name: settings[field.name] for field in fields(PoseSampling)})
@@ -242,20 +329,32 @@ def new_poses(args: argparse.Namespace, saved: Saved, device: torch.device) -> N
     ]
 
     def pictures(paths: list[Path]) -> torch.Tensor:
-        return to_video(torch.cat([read_given(path, size, 1, Resize(stretch=True))[:, :, 0] for path in paths]), device)
+        return to_video(
+            torch.cat([read_cond_frames(path, size, 1, Resize(stretch=True))[:, :, 0] for path in paths]),
+            device,
+        )
 
     edit = None
     if args.mask:
         edit = pictures([args.reference]), (pictures([args.mask]).mean(1, keepdim=True) > 0).float()
-    model = build(lambda: PoseUNet(PoseConfig(**config["model"])), saved["model"], args.ckpt).to(device).eval()
+    model = (
+        build_with_weights(lambda: PoseUNet(PoseConfig(**config["model"])), saved["model"], args.ckpt)
+        .to(device)
+        .eval()
+    )
     objective = PoseDiffusion(config["prediction"])
     for positions in batches(len(poses), args.batch_size, dist.get_rank(), dist.get_world_size()):
-        source, pose = pictures([photos[p] for p in positions]), torch.stack([maps[p] for p in positions]).to(device)
-        draws = Draws(args.seed, "sample", 0, positions, device)
+        source, pose = (
+            pictures([photos[p] for p in positions]),
+            torch.stack([maps[p] for p in positions]).to(device),
+        )
+        draws = BatchRNG(args.seed, "sample", 0, positions, device)
         with autocast(device, args.precision):
             drawn = objective.sample(model, source, pose, sampling, draws, edit)
         for position, frames in zip(positions, to_frames(drawn[:, :, None]), strict=True):
-            write_clip(clip_path(args.out, clip_name(position, poses[position].stem), 1, args.format), frames, 1)
+            write_clip(
+                clip_path(args.out, clip_name(position, poses[position].stem), 1, args.format), frames, 1
+            )
 
 
 def main(args: argparse.Namespace) -> None:
@@ -265,14 +364,16 @@ def main(args: argparse.Namespace) -> None:
     args.precision = args.precision or default_precision(device)
     dist.init_process_group("gloo", timeout=timedelta(days=1), **rendezvous())
     if args.format == "mp4":
-        require("av", "video", "--format mp4")
+        import_extra("av", "video", "--format mp4")
 
     found = read_weights(args.ckpt)
-    task = task_of(found)
+    task = detect_task(found)
     if task not in TASK_FLAGS:
         hint = "; eval_vae.py takes autoencoders" * (task == "vae")
         raise InputError(f"{args.ckpt} holds no model to sample from{hint}")
-    others = {flag for names in TASK_FLAGS.values() for flag in names.split()} - set(TASK_FLAGS[task].split())
+    others = {flag for names in TASK_FLAGS.values() for flag in names.split()} - set(
+        TASK_FLAGS[task].split()
+    )
     if unused := sorted(others & given_flags(args).keys()):
         raise InputError(f"--{unused[0].replace('_', '-')} has no meaning for a model of train_{task}.py")
     if task == "dit":
@@ -282,7 +383,7 @@ def main(args: argparse.Namespace) -> None:
     else:
         new_poses(args, read_pose(found, args.ckpt), device)
     dist.barrier()
-    say(f"the samples are in {args.out}")
+    print0(f"the samples are in {args.out}")
 
 
 if __name__ == "__main__":

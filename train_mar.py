@@ -22,18 +22,27 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from data.buckets import one_size
-from data.cache import Cache, through_cache
+from data.buckets import single_size_buckets
+from data.cache import Cache, fill_cache
 from data.cli import flags
-from data.cli.log import RunLog, claim
+from data.cli.log import RunLog, lock_run_dir
 from data.clips import Source
 from data.formats.manifest import Layout
 from data.formats.media import Resize
 from data.formats.probe import Stride
-from data.loader import Batch, Reading, describe_plan, first_videos, fitting_clips, load_batch, load_batches, to_video
+from data.loader import (
+    Batch,
+    DataShard,
+    clips_for_pca,
+    describe_plan,
+    load_batch,
+    load_batches,
+    preview_videos,
+    to_video,
+)
 from data.scan import scan
-from models.layers import recompute
-from models.mar import MAR, FramesToVideo, MARConfig, hidden_count, patch_size, to_tokens, token_indices
+from models.layers import enable_grad_checkpointing
+from models.mar import MAR, FramesToVideo, MARConfig, num_masked_tokens, patch_size, patchify, token_indices
 from models.presets import mar as uva
 from models.presets.mar import PRESETS, choose_autoencoder, image_stage
 from models.runtime.checkpoint import (
@@ -44,46 +53,56 @@ from models.runtime.checkpoint import (
     load_optimizer,
     read_checkpoint,
     read_state,
-    resume_place,
+    resume_position,
     save_checkpoint,
 )
-from models.runtime.console import InputError, require, say, short_errors
+from models.runtime.console import InputError, import_extra, print0, short_errors
 from models.runtime.distributed import (
     DTYPES,
     StopSignal,
+    all_gather_dict,
     autocast,
-    by_key,
+    broadcast_object,
     choose_device,
     default_precision,
-    from_rank_zero,
     keep_freed_memory,
     mean_over_ranks,
-    peak_bytes,
+    peak_memory_bytes,
     rendezvous,
-    send,
+    to_device,
 )
 from models.runtime.pretrained import read_weights
-from models.runtime.rng import Draws, generator, seed_dropout
+from models.runtime.rng import BatchRNG, make_generator, seed_dropout
 from models.runtime.weights import fingerprint
 from models.vae.base import check_size, describe_autoencoder
-from models.vae.patch import PatchConfig, fitted
+from models.vae.patch import PatchConfig, fit_pca_autoencoder
 
 TASK = "mar"
 ORIGINAL_FLAGS = (
     "--data-root --vae-ckpt --pretrain-mar --vis-every --num-iter --log_wandb --name --checkpoint-dir "
     "--checkpoint-every --max-samples"
 ).split()
-MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
+MAX_SKIPPED = (
+    20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
+)
 
 
 def parse_args() -> argparse.Namespace:
     parser = flags.Parser(__doc__)
     add = parser.add_argument_group("run").add_argument
     add("--out", type=Path, default=Path("runs") / TASK, help="the run folder")
-    add("--preset", choices=PRESETS, help="model size and matching defaults (default: that of --init, or tiny)")
+    add(
+        "--preset",
+        choices=PRESETS,
+        help="model size and matching defaults (default: that of --init, or tiny)",
+    )
     add("--init", "--pretrain-mar", help="starting weights, which bring their preset and autoencoder")
     add("--seed", type=flags.count, default=0, help="decides every random draw")
-    add("--dry-run", action="store_true", help="read and check every file, print the plan, and build no model")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="read and check every file, print the plan, and build no model",
+    )
 
     add = parser.add_argument_group("data").add_argument
     add("--data", "--data-root", type=Path, help="a folder or a manifest (default: the built-in set)")
@@ -105,17 +124,33 @@ def parse_args() -> argparse.Namespace:
 
     add = parser.add_argument_group("model").add_argument
     add("--vae", help="a file, folder, run or hub name; patch is fitted to the data, and needs no download")
-    add("--condition", choices=("first", "preceding"), help="what is given: the first frame, or as many frames before")
+    add(
+        "--condition",
+        choices=("first", "preceding"),
+        help="what is given: the first frame, or as many frames before",
+    )
     add("--noise-draws", type=flags.number(int, 1, 64), help="for each hidden token in each step")
-    add("--num-heads", type=flags.positive, help="of --init, if it is the original's and not of a released size")
+    add(
+        "--num-heads",
+        type=flags.positive,
+        help="of --init, if it is the original's and not of a released size",
+    )
 
     add = parser.add_argument_group("optimisation").add_argument
-    add("--steps", type=flags.positive, help="optimiser steps in all; a larger number continues a finished run")
+    add(
+        "--steps",
+        type=flags.positive,
+        help="optimiser steps in all; a larger number continues a finished run",
+    )
     add("--batch-size", type=flags.positive, help="samples for each data-parallel rank")
     add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
     add("--lr", type=flags.amount, help="AdamW's highest learning rate")
     add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
-    add("--decay-steps", type=flags.count, help="and falls over these last ones; --steps makes the default 0")
+    add(
+        "--decay-steps",
+        type=flags.count,
+        help="and falls over these last ones; --steps makes the default 0",
+    )
     add("--weight-decay", type=flags.amount, help="AdamW's")
     add("--grad-clip", type=flags.amount, help="the largest gradient norm; 0 turns clipping off")
     add("--ema-decay", type=flags.fraction, help="of the averaged weights that model.pt holds")
@@ -123,21 +158,41 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("device").add_argument
     add("--device", choices=("cuda", "npu", "cpu"), help="default: the first of these that is present")
     add("--precision", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
-    add("--grad-checkpoint", action=argparse.BooleanOptionalAction, help="recompute activations to save memory")
+    add(
+        "--grad-checkpoint",
+        action=argparse.BooleanOptionalAction,
+        help="recompute activations to save memory",
+    )
     add("--compile", action="store_true", help="torch.compile each block")
-    add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for the others within a step")
+    add(
+        "--timeout",
+        type=flags.rate,
+        default=10.0,
+        help="minutes that a rank waits for the others within a step",
+    )
 
     add = parser.add_argument_group("output, in steps; 0 turns one off").add_argument
     add("--log-every", type=flags.count, default=10, help="a line in metrics.jsonl")
     add("--val-every", type=flags.count, default=500, help="the loss with fixed noise")
     add("--sample-every", "--vis-every", type=flags.count, help="previews")
-    add("--save-every", "--checkpoint-every", type=flags.count, help="a checkpoint and model.pt; the last step saves")
+    add(
+        "--save-every",
+        "--checkpoint-every",
+        type=flags.count,
+        help="a checkpoint and model.pt; the last step saves",
+    )
     add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
     add("--iterations", "--num-iter", type=flags.positive, help="in which a preview's tokens are revealed")
     add("--wandb", "--log_wandb", action="store_true", help="also log to Weights & Biases")
-    add("--profile", action="store_true", help="write trace.json, a trace of three of this launch's first steps")
+    add(
+        "--profile",
+        action="store_true",
+        help="write trace.json, a trace of three of this launch's first steps",
+    )
 
-    add = parser.add_argument_group("the GIF script's flags, which like its spellings above select base").add_argument
+    add = parser.add_argument_group(
+        "the GIF script's flags, which like its spellings above select base"
+    ).add_argument
     add("--vae-ckpt", help="--vae, unless --init holds a whole one")
     add("--checkpoint-dir", type=Path, help="with --name, the run folder DIR/NAME (default: checkpoints)")
     add("--name", help="likewise (default: simple_uva_rtx_dist)")
@@ -169,12 +224,12 @@ def main(args: argparse.Namespace) -> None:
     # Ranks wait here, on the CPU, while one of them scans, samples or saves. A rank that dies is noticed at once.
     patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     if args.wandb:
-        require("wandb", "wandb", "--wandb")
+        import_extra("wandb", "wandb", "--wandb")
 
     # The run folder, the weights to start from, and the preset.
     if rank == 0:
-        claim(args.out)
-    resume = from_rank_zero(find_resume(args.out) if rank == 0 else None, patient)
+        lock_run_dir(args.out)
+    resume = broadcast_object(find_resume(args.out) if rank == 0 else None, patient)
     start = read_checkpoint(resume, "weight") if resume else None
     if args.init and not resume:
         start = uva.read_mar(read_weights(args.init), args.init, args.num_heads)
@@ -192,22 +247,24 @@ def main(args: argparse.Namespace) -> None:
 
     # Data. A short clip repeats its last frame.
     preceding = args.condition == "preceding"
-    buckets = one_size(args.size, args.frames * (1 + preceding), args.batch_size, pad=True)
+    buckets = single_size_buckets(args.size, args.frames * (1 + preceding), args.batch_size, pad=True)
     layout = Layout(args.root, args.frame_folders, args.caption_column)
     stride, resize = Stride(args.frame_interval, args.fps), Resize(args.antialias, args.stretch)
     source = Source(args.data, buckets, layout, stride, resize, args.window == "first", args.max_files)
     found = scan([source], args.val_data, args.out, thorough=args.dry_run)[0] if rank == 0 else None
-    train_set, val_set = from_rank_zero(found, patient)
-    reading = Reading(train_set, val_set, rank, world_size, args.grad_accum)
-    say(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
+    train_set, val_set = broadcast_object(found, patient)
+    reading = DataShard(train_set, val_set, rank, world_size, args.grad_accum)
+    print0(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
     if args.dry_run:
         return
 
     # The frozen autoencoder.
     loaded = choose_autoencoder(args.vae, start, args.vae_ckpt or preset["vae"])
     if not loaded:
-        videos = fitting_clips(reading.train)
-        loaded = from_rank_zero(fitted(PatchConfig(deviation=0.25), videos) if rank == 0 else None, patient)
+        videos = clips_for_pca(reading.train)
+        loaded = broadcast_object(
+            fit_pca_autoencoder(PatchConfig(deviation=0.25), videos) if rank == 0 else None, patient
+        )
     vae = image_stage(loaded)
     check_size(args.size, vae.stride)
 
@@ -234,7 +291,7 @@ def main(args: argparse.Namespace) -> None:
     if start and resume:
         check_same_model(start["config"], config, args.out)
         if read_state(resume)["step"] >= args.steps:
-            return say(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
+            return print0(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
     torch.manual_seed(args.seed)
     model = uva.build_mar(settings, start, resume or args.init) if start else MAR(settings)
     del start
@@ -242,36 +299,42 @@ def main(args: argparse.Namespace) -> None:
     vae.requires_grad_(False).eval().to(device)
     for block in model.blocks():
         if args.grad_checkpoint:
-            recompute(block)
+            enable_grad_checkpointing(block)
         if args.compile:
             block.compile()  # in place, so that keys keep their names
     pipeline = FramesToVideo(model, vae, sampling["respacing"], args.iterations, sampling["temperature"])
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     counts = [sum(parameter.numel() for parameter in group) for group in (model.parameters(), trained)]
-    say(f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}")
+    print0(
+        f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}"
+    )
 
     # With a cache, the autoencoder leaves the device once it is full, and comes back only for previews.
     if args.cache:
         cache = Cache(args.cache, args.cache_windows, fingerprint(vae.state_dict()), None, args.precision)
         with autocast(device, args.precision):
-            reading = through_cache(reading, cache, vae, None, args.workers, 1, patient)
+            reading = fill_cache(reading, cache, vae, None, args.workers, 1, patient)
         vae.cpu()
 
     def loss_of(network: nn.Module, batch: Batch) -> Tensor:
         """Each sample's loss (B)."""
         order = batch["order"]
-        draws = Draws(order.seed, "loss", order.step, order.positions, device)
+        draws = BatchRNG(order.seed, "loss", order.step, order.positions, device)
         with autocast(device, args.precision):
             if args.cache:
-                moments = send(batch["moments"], device)
+                moments = to_device(batch["moments"], device)
             else:
                 moments = vae.encode(to_video(batch["video"], device), draws)
-            tokens = to_tokens(vae.sample(moments, draws), patch)  # (B, T or 2 T, S, K)
-            cond, tokens = tokens.chunk(2, dim=1) if preceding else (tokens[:, :1].expand_as(tokens), tokens)
+            tokens = patchify(vae.sample(moments, draws), patch)  # (B, T or 2 T, S, K)
+            cond, tokens = (
+                tokens.chunk(2, dim=1) if preceding else (tokens[:, :1].expand_as(tokens), tokens)
+            )
             # One ratio for the whole step. Each clip hides its own places, and each hidden token gets R noise draws.
             (B, _, _, K), R, (rows, places) = tokens.shape, args.noise_draws, settings.mask_shape
-            count = hidden_count(places, **preset["mask_ratio"], u=generator(order.seed, "ratio", order.step).random())
-            hidden = send(token_indices(draws.permutations(places)[:, :count], rows, places), device)
+            count = num_masked_tokens(
+                places, **preset["mask_ratio"], u=make_generator(order.seed, "ratio", order.step).random()
+            )
+            hidden = to_device(token_indices(draws.permutations(places)[:, :count], rows, places), device)
             t = draws.integers(1000, R, rows * count).transpose(0, 1).flatten(1)
             noise = draws.normal(R, rows * count, K).transpose(0, 1).flatten(1, 2)
             return network(tokens, cond, hidden, t, noise).view(B, -1).mean(1)
@@ -293,11 +356,11 @@ def main(args: argparse.Namespace) -> None:
 
     # Resume.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
-    state["data"] = by_key(reading.stream, reading.describe(), patient)
+    state["data"] = all_gather_dict(reading.stream, reading.describe(), patient)
     step, place = 0, (0, 0)
     if resume:
         saved = read_state(resume)
-        step, place = saved["step"], resume_place(saved, state, reading.stream)
+        step, place = saved["step"], resume_position(saved, state, reading.stream)
         load_optimizer(resume, optimizer.optim, ema)
         if saved["scaler"]:
             scaler.load_state_dict(saved["scaler"])
@@ -335,7 +398,7 @@ def main(args: argparse.Namespace) -> None:
         lr = learning_rate(step, args)
         skipped = 0 if math.isfinite(grad_norm) else skipped + 1
         if skipped:
-            say(f"step {step}: the gradient is not finite, so the step is skipped")
+            print0(f"step {step}: the gradient is not finite, so the step is skipped")
         else:
             for group in optimizer.param_groups:
                 group["lr"] = lr
@@ -345,7 +408,11 @@ def main(args: argparse.Namespace) -> None:
         optimizer.zero_grad()
         seconds = time.perf_counter() - began
         record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
-        record |= {"step_seconds": seconds, "data_seconds": data_seconds, "samples_per_second": samples / seconds}
+        record |= {
+            "step_seconds": seconds,
+            "data_seconds": data_seconds,
+            "samples_per_second": samples / seconds,
+        }
         log.advance(loss_value)
 
         if due(args.val_every) or due(args.sample_every):
@@ -358,7 +425,7 @@ def main(args: argparse.Namespace) -> None:
                 if due(args.sample_every) and rank == 0:
                     with autocast(device, args.precision):
                         vae.to(device)
-                        shown = first_videos(val_set, preset["previews"], device)
+                        shown = preview_videos(val_set, preset["previews"], device)
                         clips = pipeline.previews(shown, args.seed, preceding)
                         vae.to("cpu" if args.cache else device)
                     log.previews(step, clips, ["given, predicted, true"] * len(clips), sampling["fps"])
@@ -366,25 +433,35 @@ def main(args: argparse.Namespace) -> None:
                 model.train()
 
         if due(args.log_every) or due(args.val_every) or skipped:
-            log.write(record | {"peak_memory_gb": peak_bytes(device) / 1e9} | ({"skipped": True} if skipped else {}))
+            log.write(
+                record
+                | {"peak_memory_gb": peak_memory_bytes(device) / 1e9}
+                | ({"skipped": True} if skipped else {})
+            )
         if skipped >= MAX_SKIPPED:
             raise InputError(
                 f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
                 "try a lower --lr or another --precision"
             )
-        saving = ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
+        saving = (
+            ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
+        )
         if saving or due(args.sample_every):
             log.report()
         if saving:
-            places = by_key(reading.stream, batches[-1]["order"].place, patient)
+            places = all_gather_dict(reading.stream, batches[-1]["order"].place, patient)
             state |= {"step": step, "places": places, "scaler": scaler.state_dict()}
             save_checkpoint(args.out, state, about, optimizer.optim, ema, args.keep_every, patient)
 
     log.close()
-    say(f"{'stopped' if step < args.steps else 'finished'} at step {step}, saved. Report: {args.out / 'report.html'}")
+    print0(
+        f"{'stopped' if step < args.steps else 'finished'} at step {step}, saved. Report: {args.out / 'report.html'}"
+    )
 
 
 if __name__ == "__main__":
-    with short_errors("Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or less --size or --frames"):
+    with short_errors(
+        "Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or less --size or --frames"
+    ):
         main(parse_args())
         dist.destroy_process_group()

@@ -23,17 +23,26 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from data.buckets import one_size
+from data.buckets import single_size_buckets
 from data.cli import flags
-from data.cli.log import RunLog, claim
-from data.clips import Augmented, Source
+from data.cli.log import RunLog, lock_run_dir
+from data.clips import AugmentedDataset, Source
 from data.formats.manifest import Layout
 from data.formats.media import Resize
 from data.formats.probe import Stride
-from data.loader import Batch, Reading, describe_plan, first_videos, fitting_clips, load_batch, load_batches, to_video
+from data.loader import (
+    Batch,
+    DataShard,
+    clips_for_pca,
+    describe_plan,
+    load_batch,
+    load_batches,
+    preview_videos,
+    to_video,
+)
 from data.scan import scan
-from models.layers import compile_for_fixed_sizes, recompute
-from models.metrics import VAELoss, comparisons, load_lpips
+from models.layers import compile_for_fixed_sizes, enable_grad_checkpointing
+from models.metrics import VAELoss, load_lpips, reconstruction_previews
 from models.presets.vae import PRESETS, build_autoencoder, original_keys, read_autoencoder
 from models.runtime.checkpoint import (
     EMA,
@@ -43,40 +52,50 @@ from models.runtime.checkpoint import (
     load_optimizer,
     read_checkpoint,
     read_state,
-    resume_place,
+    resume_position,
     save_checkpoint,
 )
-from models.runtime.console import InputError, require, say, short_errors
+from models.runtime.console import InputError, import_extra, print0, short_errors
 from models.runtime.distributed import (
     DTYPES,
     StopSignal,
+    all_gather_dict,
     autocast,
-    by_key,
+    broadcast_object,
     choose_device,
     default_precision,
-    from_rank_zero,
     keep_freed_memory,
     mean_over_ranks,
-    peak_bytes,
+    peak_memory_bytes,
     rendezvous,
 )
-from models.runtime.rng import Draws
+from models.runtime.rng import BatchRNG
 from models.vae.base import check_size
-from models.vae.patch import PatchAutoencoder, PatchConfig, fitted
+from models.vae.patch import PatchAutoencoder, PatchConfig, fit_pca_autoencoder
 from models.vae.tile import TileAutoencoder, TileConfig
 
 TASK = "vae"
-MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
+MAX_SKIPPED = (
+    20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
+)
 
 
 def parse_args() -> argparse.Namespace:
     parser = flags.Parser(__doc__)
     add = parser.add_argument_group("run").add_argument
     add("--out", type=Path, default=Path("runs") / TASK, help="the run folder")
-    add("--preset", choices=PRESETS, help="model size and matching defaults (default: that of --init, or tiny)")
+    add(
+        "--preset",
+        choices=PRESETS,
+        help="model size and matching defaults (default: that of --init, or tiny)",
+    )
     add("--init", help="starting weights, which bring their preset: a file, folder, run or hub name")
     add("--seed", type=flags.count, default=0, help="decides every random draw")
-    add("--dry-run", action="store_true", help="read and check every file, print the plan, and build no model")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="read and check every file, print the plan, and build no model",
+    )
 
     add = parser.add_argument_group("data").add_argument
     add("--data", type=Path, help="a folder or a manifest (default: the built-in set)")
@@ -89,43 +108,97 @@ def parse_args() -> argparse.Namespace:
     add("--frame-interval", type=flags.length, default=1, help="use every n-th frame")
     add("--fps", type=flags.rate, help="or pick frames by their times, at this rate")
     add("--no-antialias", dest="antialias", action="store_false", help="shrink clips as the original does")
-    add("--augment", action=argparse.BooleanOptionalAction, help="crops, flips and colour shuffles (default: on files)")
+    add(
+        "--augment",
+        action=argparse.BooleanOptionalAction,
+        help="crops, flips and colour shuffles (default: on files)",
+    )
     add("--workers", type=flags.count, help="loader processes for each rank")
 
     add = parser.add_argument_group("loss").add_argument
-    add("--pixel-loss", choices=("l1", "l2"), help="the absolute error, as in the original, or the squared one")
+    add(
+        "--pixel-loss",
+        choices=("l1", "l2"),
+        help="the absolute error, as in the original, or the squared one",
+    )
     add("--kl-weight", type=flags.amount, default=1e-6, help="of the posterior's KL, if there is one")
-    add("--latent-noise", type=flags.fraction, help="noise on the latents, as a share of their size, such as 0.1")
-    add("--straighten", action=argparse.BooleanOptionalAction, help="make steady motion linear in the latents")
-    add("--lpips", type=Path, nargs="+", help="VGG16's weights and the LPIPS heads: two files, or their folder")
+    add(
+        "--latent-noise",
+        type=flags.fraction,
+        help="noise on the latents, as a share of their size, such as 0.1",
+    )
+    add(
+        "--straighten",
+        action=argparse.BooleanOptionalAction,
+        help="make steady motion linear in the latents",
+    )
+    add(
+        "--lpips",
+        type=Path,
+        nargs="+",
+        help="VGG16's weights and the LPIPS heads: two files, or their folder",
+    )
     add("--perceptual-weight", type=flags.amount, default=0.1, help="of LPIPS, if --lpips is given")
 
     add = parser.add_argument_group("optimisation").add_argument
-    add("--steps", type=flags.positive, help="optimiser steps in all; a larger number continues a finished run")
+    add(
+        "--steps",
+        type=flags.positive,
+        help="optimiser steps in all; a larger number continues a finished run",
+    )
     add("--batch-size", type=flags.positive, help="samples for each data-parallel rank")
     add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
     add("--lr", type=flags.amount, help="AdamW's highest learning rate")
     add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
-    add("--decay-steps", type=flags.count, help="and falls over these last ones; --steps makes the default 0")
+    add(
+        "--decay-steps",
+        type=flags.count,
+        help="and falls over these last ones; --steps makes the default 0",
+    )
     add("--weight-decay", type=flags.amount, default=0.0, help="AdamW's")
-    add("--grad-clip", type=flags.amount, default=1.0, help="the largest gradient norm; 0 turns clipping off")
-    add("--ema-decay", type=flags.fraction, default=0.99, help="of the averaged weights that model.pt holds")
+    add(
+        "--grad-clip",
+        type=flags.amount,
+        default=1.0,
+        help="the largest gradient norm; 0 turns clipping off",
+    )
+    add(
+        "--ema-decay", type=flags.fraction, default=0.99, help="of the averaged weights that model.pt holds"
+    )
 
     add = parser.add_argument_group("device").add_argument
     add("--device", choices=("cuda", "npu", "cpu"), help="default: the first of these that is present")
     add("--precision", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
-    add("--grad-checkpoint", action=argparse.BooleanOptionalAction, help="recompute activations to save memory")
+    add(
+        "--grad-checkpoint",
+        action=argparse.BooleanOptionalAction,
+        help="recompute activations to save memory",
+    )
     add("--compile", action="store_true", help="torch.compile each block")
-    add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for the others within a step")
+    add(
+        "--timeout",
+        type=flags.rate,
+        default=10.0,
+        help="minutes that a rank waits for the others within a step",
+    )
 
     add = parser.add_argument_group("output, in steps; 0 turns one off").add_argument
     add("--log-every", type=flags.count, default=10, help="a line in metrics.jsonl")
     add("--val-every", type=flags.count, default=500, help="the loss with fixed noise")
     add("--sample-every", type=flags.count, default=1500, help="previews")
-    add("--save-every", type=flags.count, default=500, help="a checkpoint and model.pt; the last step always saves")
+    add(
+        "--save-every",
+        type=flags.count,
+        default=500,
+        help="a checkpoint and model.pt; the last step always saves",
+    )
     add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
     add("--wandb", action="store_true", help="also log to Weights & Biases")
-    add("--profile", action="store_true", help="write trace.json, a trace of three of this launch's first steps")
+    add(
+        "--profile",
+        action="store_true",
+        help="write trace.json, a trace of three of this launch's first steps",
+    )
     return parser.parse_args()
 
 
@@ -147,12 +220,12 @@ def main(args: argparse.Namespace) -> None:
     # Ranks wait here, on the CPU, while one of them scans, samples or saves. A rank that dies is noticed at once.
     patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     if args.wandb:
-        require("wandb", "wandb", "--wandb")
+        import_extra("wandb", "wandb", "--wandb")
 
     # The run folder, the weights to start from, and the preset.
     if rank == 0:
-        claim(args.out)
-    resume = from_rank_zero(find_resume(args.out) if rank == 0 else None, patient)
+        lock_run_dir(args.out)
+    resume = broadcast_object(find_resume(args.out) if rank == 0 else None, patient)
     start = read_checkpoint(resume, "weight") if resume else None
     if args.init and not resume:
         start = read_autoencoder(args.init)
@@ -165,15 +238,17 @@ def main(args: argparse.Namespace) -> None:
     vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
 
     # Data.
-    buckets = one_size(args.size, args.frames, args.batch_size)
+    buckets = single_size_buckets(args.size, args.frames, args.batch_size)
     layout = Layout(args.root, args.frame_folders, args.caption_column)
-    source = Source(args.data, buckets, layout, Stride(args.frame_interval, args.fps), Resize(args.antialias))
+    source = Source(
+        args.data, buckets, layout, Stride(args.frame_interval, args.fps), Resize(args.antialias)
+    )
     found = scan([source], args.val_data, args.out, thorough=args.dry_run)[0] if rank == 0 else None
-    train_set, val_set = from_rank_zero(found, patient)
-    reading = Reading(train_set, val_set, rank, world_size, args.grad_accum)
-    say(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
+    train_set, val_set = broadcast_object(found, patient)
+    reading = DataShard(train_set, val_set, rank, world_size, args.grad_accum)
+    print0(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
     if args.augment or (args.augment is None and args.data):
-        reading.train = Augmented(reading.train)
+        reading.train = AugmentedDataset(reading.train)
     if args.dry_run:
         return
 
@@ -185,13 +260,15 @@ def main(args: argparse.Namespace) -> None:
         model = TileAutoencoder(TileConfig(**preset["model"]))
     elif preset["kind"] == "patch":
         settings = PatchConfig(**preset["model"])
-        model = from_rank_zero(fitted(settings, fitting_clips(reading.train)) if rank == 0 else None, patient)
+        model = broadcast_object(
+            fit_pca_autoencoder(settings, clips_for_pca(reading.train)) if rank == 0 else None, patient
+        )
     else:
         raise InputError(f"--preset {args.preset} needs --init, the autoencoder to start from")
     check_size(args.size, model.stride)
     lpips = load_lpips(args.lpips).to(device) if args.lpips else None
     if not lpips:
-        say("without --lpips, the loss leaves the perceptual term out")
+        print0("without --lpips, the loss leaves the perceptual term out")
     objective = VAELoss(args.kl_weight, args.perceptual_weight, "frame", squared=args.pixel_loss == "l2")
     config: dict[str, Any] = {
         "preset": args.preset,
@@ -202,22 +279,24 @@ def main(args: argparse.Namespace) -> None:
     if start and resume:
         check_same_model(start["config"], config, args.out)
         if read_state(resume)["step"] >= args.steps:
-            return say(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
+            return print0(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
     del start
     model.to(device)
     for block in model.blocks():
         if args.grad_checkpoint:
-            recompute(block)
+            enable_grad_checkpointing(block)
         if args.compile:
             compile_for_fixed_sizes(block)  # in place, so that keys keep their names
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     counts = [sum(parameter.numel() for parameter in group) for group in (model.parameters(), trained)]
-    say(f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}")
+    print0(
+        f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}"
+    )
 
     def loss_of(network: nn.Module, batch: Batch) -> Tensor:
         """Each sample's loss (B), for one value of a frame, so that it is near one."""
         order = batch["order"]
-        draws = Draws(order.seed, "loss", order.step, order.positions, device)
+        draws = BatchRNG(order.seed, "loss", order.step, order.positions, device)
         with autocast(device, args.precision):
             video = to_video(batch["video"], device)  # (B, 3, T, H, W)
             reconstruction, moments = network(video, draws, args.latent_noise, args.straighten)
@@ -240,11 +319,11 @@ def main(args: argparse.Namespace) -> None:
 
     # Resume.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
-    state["data"] = by_key(reading.stream, reading.describe(), patient)
+    state["data"] = all_gather_dict(reading.stream, reading.describe(), patient)
     step, place = 0, (0, 0)
     if resume:
         saved = read_state(resume)
-        step, place = saved["step"], resume_place(saved, state, reading.stream)
+        step, place = saved["step"], resume_position(saved, state, reading.stream)
         load_optimizer(resume, optimizer.optim, ema)
         if saved["scaler"]:
             scaler.load_state_dict(saved["scaler"])
@@ -281,7 +360,7 @@ def main(args: argparse.Namespace) -> None:
         lr = learning_rate(step, args)
         skipped = 0 if math.isfinite(grad_norm) else skipped + 1
         if skipped:
-            say(f"step {step}: the gradient is not finite, so the step is skipped")
+            print0(f"step {step}: the gradient is not finite, so the step is skipped")
         else:
             for group in optimizer.param_groups:
                 group["lr"] = lr
@@ -291,7 +370,11 @@ def main(args: argparse.Namespace) -> None:
         optimizer.zero_grad()
         seconds = time.perf_counter() - began
         record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
-        record |= {"step_seconds": seconds, "data_seconds": data_seconds, "samples_per_second": samples / seconds}
+        record |= {
+            "step_seconds": seconds,
+            "data_seconds": data_seconds,
+            "samples_per_second": samples / seconds,
+        }
         log.advance(loss_value)
 
         if due(args.val_every) or due(args.sample_every):
@@ -303,36 +386,52 @@ def main(args: argparse.Namespace) -> None:
                     record["val_loss"] = mean_over_ranks(losses, patient)
                 if due(args.sample_every) and rank == 0:
                     with autocast(device, args.precision):
-                        clips, captions = comparisons(model, first_videos(reading.val, 8, device))
-                    log.previews(step, clips, captions, reading.train.fps, "each clip beside its reconstruction")
+                        clips, captions = reconstruction_previews(
+                            model, preview_videos(reading.val, 8, device)
+                        )
+                    log.previews(
+                        step, clips, captions, reading.train.fps, "each clip beside its reconstruction"
+                    )
                 dist.barrier(patient)
                 model.train()
 
         if due(args.log_every) or due(args.val_every) or skipped:
-            log.write(record | {"peak_memory_gb": peak_bytes(device) / 1e9} | ({"skipped": True} if skipped else {}))
+            log.write(
+                record
+                | {"peak_memory_gb": peak_memory_bytes(device) / 1e9}
+                | ({"skipped": True} if skipped else {})
+            )
         if skipped >= MAX_SKIPPED:
             raise InputError(
                 f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
                 "try a lower --lr or another --precision"
             )
-        saving = ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
+        saving = (
+            ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
+        )
         if saving or due(args.sample_every):
             log.report()
         if saving:
             # The patch autoencoder's latents drift as it trains. Others keep the scale that released models rely on.
             if isinstance(model, PatchAutoencoder):
                 with ema.applied():
-                    model.rescale(to_video(load_batch(reading.val, order)["video"], device) for order in val_orders)
+                    model.rescale(
+                        to_video(load_batch(reading.val, order)["video"], device) for order in val_orders
+                    )
             config["latent_scale"] = torch.as_tensor(model.scale).squeeze().tolist()
-            places = by_key(reading.stream, batches[-1]["order"].place, patient)
+            places = all_gather_dict(reading.stream, batches[-1]["order"].place, patient)
             state |= {"step": step, "places": places, "scaler": scaler.state_dict()}
             save_checkpoint(args.out, state, about, optimizer.optim, ema, args.keep_every, patient)
 
     log.close()
-    say(f"{'stopped' if step < args.steps else 'finished'} at step {step}, saved. Report: {args.out / 'report.html'}")
+    print0(
+        f"{'stopped' if step < args.steps else 'finished'} at step {step}, saved. Report: {args.out / 'report.html'}"
+    )
 
 
 if __name__ == "__main__":
-    with short_errors("Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or less --size or --frames"):
+    with short_errors(
+        "Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or less --size or --frames"
+    ):
         main(parse_args())
         dist.destroy_process_group()

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from data.formats.parsers import no_repeats, read_settings
+from data.formats.parsers import read_settings, unique_dict
+from models.compat import keep_old_names
 from models.runtime.console import InputError
 
 MAX_SIDE = 16384
@@ -20,7 +21,7 @@ MAX_FRAMES = 100_000
 
 Size = tuple[int, int]  # height, width
 Shape = tuple[int, int, int]  # frames, height, width
-NEVER = 1e-9  # a chance below this is rounding
+MIN_PROBABILITY = 1e-9  # a chance below this is rounding
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Bucket:
     take: float = 1  # a clip that is not taken goes to the next shorter length
 
 
-def one_size(size: Size, frames: int, batch_size: int, pad: bool = False) -> list[Bucket]:
+def single_size_buckets(size: Size, frames: int, batch_size: int, pad: bool = False) -> list[Bucket]:
     """The buckets of a run without a bucket file: every clip that is long enough, and stills, at one size.
 
     With `pad`, every file is taken, and a short one repeats its last frame.
@@ -43,7 +44,10 @@ def one_size(size: Size, frames: int, batch_size: int, pad: bool = False) -> lis
     name, sizes = f"{size[0]}x{size[1]}", ((size[0] / size[1], size),)
     if frames == 1 or pad:
         return [Bucket(name, frames, batch_size, sizes, (0, math.inf))]
-    return [Bucket(name, frames, batch_size, sizes, (frames, math.inf)), Bucket(name, 1, batch_size, sizes, (1, 1))]
+    return [
+        Bucket(name, frames, batch_size, sizes, (frames, math.inf)),
+        Bucket(name, 1, batch_size, sizes, (1, 1)),
+    ]
 
 
 def buckets_key(buckets: list[Bucket]) -> str:
@@ -52,7 +56,7 @@ def buckets_key(buckets: list[Bucket]) -> str:
     return hashlib.sha256(repr(rules).encode()).hexdigest()[:16]
 
 
-def chances(sizes: np.ndarray, buckets: list[Bucket]) -> Iterator[tuple[Bucket, np.ndarray]]:
+def bucket_probabilities(sizes: np.ndarray, buckets: list[Bucket]) -> Iterator[tuple[Bucket, np.ndarray]]:
     """Each bucket, with the chance that each row of `sizes` (N, 3: frames, height, width) lands in it.
 
     A clip is offered to the resolutions from large to small, and within one to the lengths from long to short.
@@ -69,7 +73,9 @@ def chances(sizes: np.ndarray, buckets: list[Bucket]) -> Iterator[tuple[Bucket, 
             yield bucket, taken * bucket.keep
 
 
-def by_shape(sizes: np.ndarray, rows: np.ndarray, bucket: Bucket) -> Iterator[tuple[Shape, np.ndarray]]:
+def group_by_shape(
+    sizes: np.ndarray, rows: np.ndarray, bucket: Bucket
+) -> Iterator[tuple[Shape, np.ndarray]]:
     """Split rows among a bucket's sizes by the nearest aspect ratio, keeping their order."""
     ratios, inverse = np.unique(sizes[rows, 1] / sizes[rows, 2], return_inverse=True)
     nearest = np.abs(ratios[:, None] - [ratio for ratio, _ in bucket.sizes]).argmin(1)
@@ -77,31 +83,46 @@ def by_shape(sizes: np.ndarray, rows: np.ndarray, bucket: Bucket) -> Iterator[tu
         yield (bucket.frames, *bucket.sizes[index][1]), rows[nearest[inverse] == index]
 
 
-def reachable(sizes: np.ndarray, buckets: list[Bucket]) -> Iterator[tuple[Bucket, Shape, np.ndarray]]:
+def reachable_shapes(
+    sizes: np.ndarray, buckets: list[Bucket]
+) -> Iterator[tuple[Bucket, Shape, np.ndarray]]:
     """Every shape that some epoch can use, with the rows that can have it."""
-    for bucket, chance in chances(sizes, buckets):
-        for shape, rows in by_shape(sizes, np.flatnonzero(chance > NEVER), bucket):
+    for bucket, chance in bucket_probabilities(sizes, buckets):
+        for shape, rows in group_by_shape(sizes, np.flatnonzero(chance > MIN_PROBABILITY), bucket):
             yield bucket, shape, rows
 
 
 # Open-Sora's resolution names and the sizes that each stands for. Its released weights were trained at these.
 
 
-VIDEO = {"144p": 36864, "240p": 102240, "360p": 230400, "480p": 409920, "720p": 921600, "1080p": 2073600}
-VIDEO |= {"2k": 3686400, "4k": 8294400}
-RESOLUTIONS = VIDEO | {str(side): side**2 for side in (256, 512, 1024, 2048, 2880)}  # areas in pixels
+VIDEO_AREAS = {
+    "144p": 36864,
+    "240p": 102240,
+    "360p": 230400,
+    "480p": 409920,
+    "720p": 921600,
+    "1080p": 2073600,
+}
+VIDEO_AREAS |= {"2k": 3686400, "4k": 8294400}
+RESOLUTIONS = VIDEO_AREAS | {str(side): side**2 for side in (256, 512, 1024, 2048, 2880)}  # areas in pixels
 FRAME_NAMES = {name: 51 * 2**k for k in range(5) for name in (f"{2 * 2**k}s", f"{2**k}x")}
 
 # H / W under the original's labels. Its "50:27" is really 1 / 0.48.
-ASPECTS = {"3:8": 3 / 8, "9:21": 9 / 21, "12:25": 0.48, "1:2": 1 / 2, "9:17": 9 / 17, "27:50": 1 / 1.85, "9:16": 9 / 16}
+ASPECTS = {
+    "3:8": 3 / 8,
+    "9:21": 9 / 21,
+    "12:25": 0.48,
+    "1:2": 1 / 2,
+    "9:17": 9 / 17,
+    "27:50": 1 / 1.85,
+    "9:16": 9 / 16,
+}
 ASPECTS |= {"5:8": 5 / 8, "2:3": 2 / 3, "3:4": 3 / 4, "1:1": 1, "4:3": 4 / 3, "3:2": 3 / 2, "16:9": 16 / 9}
 ASPECTS |= {"17:9": 17 / 9, "2:1": 2, "50:27": 1 / 0.48}
 NARROWER = {("240p", 0.67), ("480p", 0.48), ("480p", 1.33)}  # by one pixel than the formula gives
 
 # The wide half of the square family, in sixteenths of the side, and in units of 64 pixels for 2880.
-WIDE = (
-    "8x32 8x31 8x30 8x29 9x28 9x27 9x26 10x25 10x24 11x23 11x22 11x21 12x21 12x20 13x19 13x18 14x18 14x17 15x17 15x16"
-)
+WIDE = "8x32 8x31 8x30 8x29 9x28 9x27 9x26 10x25 10x24 11x23 11x22 11x21 12x21 12x20 13x19 13x18 14x18 14x17 15x17 15x16"
 WIDE_2880 = (
     "22x90 22x87 22x84 22x81 25x78 25x75 25x73 28x70 28x67 30x64 30x61 30x59 33x60 33x56 36x53 36x50 39x50 39x47 "
     "42x47 42x45"
@@ -112,7 +133,7 @@ def video_size(name: str, aspect: float) -> Size:
     def whole(side: float) -> int:
         return math.floor(side + 1e-4) if name == "144p" else 2 * (math.ceil(side + 1e-4) // 2)
 
-    height = whole(math.sqrt(VIDEO[name] * aspect))
+    height = whole(math.sqrt(VIDEO_AREAS[name] * aspect))
     return height, whole(height / aspect) - ((name, round(aspect, 2)) in NARROWER)
 
 
@@ -130,8 +151,10 @@ def square_sizes(side: int) -> list[tuple[float, Size]]:
 @functools.cache
 def aspect_table(name: str) -> tuple[int, tuple[tuple[float, Size], ...]]:
     """The area of a resolution name or an exact HxW, and its sizes under their two-decimal H / W keys."""
-    if name in VIDEO:
-        return VIDEO[name], tuple((round(aspect, 2), video_size(name, aspect)) for aspect in ASPECTS.values())
+    if name in VIDEO_AREAS:
+        return VIDEO_AREAS[name], tuple(
+            (round(aspect, 2), video_size(name, aspect)) for aspect in ASPECTS.values()
+        )
     if name in RESOLUTIONS:
         return RESOLUTIONS[name], tuple(square_sizes(int(name)))
     height, width = map(int, name.split("x"))
@@ -144,7 +167,9 @@ def named_size(resolution: str, aspect_ratio: str) -> Size:
         raise InputError(
             f"--resolution is one of {', '.join(RESOLUTIONS)}; --aspect-ratio (H:W) of {', '.join(ASPECTS)}"
         )
-    return min(aspect_table(resolution.lower())[1], key=lambda entry: abs(entry[0] - ASPECTS[aspect_ratio]))[1]
+    return min(
+        aspect_table(resolution.lower())[1], key=lambda entry: abs(entry[0] - ASPECTS[aspect_ratio])
+    )[1]
 
 
 # Bucket files, {resolution: {frames: [probability, batch size]}}, as JSON or in an Open-Sora config.
@@ -152,7 +177,7 @@ def named_size(resolution: str, aspect_ratio: str) -> Size:
 
 MAX_BATCH, MAX_BUCKETS = 65536, 1000
 EXAMPLE = '{"240p": {"51": [1.0, 8]}}'
-Table = dict[str, dict[int, Any]]  # the entries as written, under checked names
+BucketTable = dict[str, dict[int, Any]]  # the entries as written, under checked names
 
 
 def resolution_name(key: object) -> str:
@@ -160,7 +185,9 @@ def resolution_name(key: object) -> str:
     exact = re.fullmatch(r"([1-9][0-9]{0,4})x([1-9][0-9]{0,4})", name)
     if name in RESOLUTIONS or (exact and max(map(int, exact.groups())) <= MAX_SIDE):
         return name
-    raise InputError(f"{key!r} is not a resolution: use HxW up to {MAX_SIDE:,} a side, or {', '.join(RESOLUTIONS)}")
+    raise InputError(
+        f"{key!r} is not a resolution: use HxW up to {MAX_SIDE:,} a side, or {', '.join(RESOLUTIONS)}"
+    )
 
 
 def frame_count(key: object) -> int:
@@ -173,21 +200,28 @@ def frame_count(key: object) -> int:
     return frames
 
 
-def to_table(content: Any) -> Table:
+def parse_bucket_table(content: Any) -> BucketTable:
     content = content.get("bucket_config", content) if isinstance(content, dict) else None
-    if not content or not isinstance(content, dict) or not all(isinstance(v, dict) for v in content.values()):
+    if (
+        not content
+        or not isinstance(content, dict)
+        or not all(isinstance(v, dict) for v in content.values())
+    ):
         raise InputError(f"expected a bucket_config such as {EXAMPLE}")
     if sum(map(len, content.values())) > MAX_BUCKETS:
         raise InputError(f"more than the limit of {MAX_BUCKETS:,} buckets")
-    return no_repeats(
+    return unique_dict(
         [
-            (resolution_name(key), no_repeats([(frame_count(frames), entry) for frames, entry in entries.items()]))
+            (
+                resolution_name(key),
+                unique_dict([(frame_count(frames), entry) for frames, entry in entries.items()]),
+            )
             for key, entries in content.items()
         ]
     )
 
 
-def to_bucket(name: str, frames: int, entry: Any) -> Bucket:
+def parse_bucket(name: str, frames: int, entry: Any) -> Bucket:
     match entry:
         case [[keep, take], batch]:
             pass
@@ -196,7 +230,9 @@ def to_bucket(name: str, frames: int, entry: Any) -> Bucket:
         case _:
             keep = take = batch = -1
     chances_fit = all(type(p) in (int, float) and 0 <= p <= 1 for p in (keep, take))
-    batch_fits = batch is None or (type(batch) in (int, float) and bool(keep) <= batch <= MAX_BATCH and batch % 1 == 0)
+    batch_fits = batch is None or (
+        type(batch) in (int, float) and bool(keep) <= batch <= MAX_BATCH and batch % 1 == 0
+    )
     if not (chances_fit and batch_fits):
         raise InputError(
             f"{name}, {frames} frames: {str(entry)[:60]} is not [probability from 0 to 1, batch size from 1 to "
@@ -204,13 +240,17 @@ def to_bucket(name: str, frames: int, entry: Any) -> Bucket:
         )
     area, sizes = aspect_table(name)
     lengths = (1, 1) if frames == 1 else (frames, math.inf)
-    return Bucket(name, frames, int(batch or 1), sizes, lengths, 0.8 * area, float(keep if batch else 0), float(take))
+    return Bucket(
+        name, frames, int(batch or 1), sizes, lengths, 0.8 * area, float(keep if batch else 0), float(take)
+    )
 
 
-def to_buckets(table: Table) -> list[Bucket]:
+def parse_buckets(table: BucketTable) -> list[Bucket]:
     """From the largest resolution to the smallest, and within each from long to short."""
     names = sorted(table, key=lambda name: -aspect_table(name)[0])
-    buckets = [to_bucket(name, n, table[name][n]) for name in names for n in sorted(table[name], reverse=True)]
+    buckets = [
+        parse_bucket(name, n, table[name][n]) for name in names for n in sorted(table[name], reverse=True)
+    ]
     if not any(bucket.keep * bucket.take for bucket in buckets):
         raise InputError("no bucket has both a probability above 0 and a batch size")
     return buckets
@@ -219,6 +259,9 @@ def to_buckets(table: Table) -> list[Bucket]:
 def read_buckets(path: Path) -> list[Bucket]:
     content = read_settings(path, ("bucket_config",))
     try:
-        return to_buckets(to_table(content))
+        return parse_buckets(parse_bucket_table(content))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+keep_old_names(__name__)  # release 0.1's names still import from here

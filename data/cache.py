@@ -17,16 +17,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from data.buckets import Shape, reachable
-from data.clips import Clips
+from data.buckets import Shape, reachable_shapes
+from data.clips import ClipDataset
 from data.formats.probe import UnreadableError
-from data.loader import Reading, to_video
+from data.loader import DataShard, to_video
 from data.scan import MEMORY_BYTES
-from data.shapes import Shapes
+from data.shapes import ShapesDataset
+from models.compat import keep_old_names
 from models.runtime.checkpoint import FORMAT
-from models.runtime.console import InputError, progress, say
-from models.runtime.rng import Draws
-from models.runtime.weights import own_storage
+from models.runtime.console import InputError, print0, progress_bar
+from models.runtime.rng import BatchRNG
+from models.runtime.weights import compact_cpu_copy
 from models.vae.base import Autoencoder
 
 Window = tuple[int, Shape, float]  # a row, a shape, and a start in [0, 1)
@@ -45,19 +46,21 @@ class Cache:
         return self.folder / f"{kind}/{name[:2]}/{name}.pt"
 
 
-class Cached:
+class CachedDataset:
     """A dataset whose samples have the autoencoder's "moments" and the text's "features" in place of pixels."""
 
-    def __init__(self, dataset: Clips | Shapes, cache: Cache) -> None:
+    def __init__(self, dataset: ClipDataset | ShapesDataset, cache: Cache) -> None:
         self.dataset, self.cache = dataset, cache
         self.sizes, self.buckets, self.fingerprint = dataset.sizes, dataset.buckets, dataset.fingerprint
         self.fps, self.caption = dataset.fps, dataset.caption
         self.kept: dict[Window, dict[str, Any]] = {}
-        self.memory = MEMORY_BYTES  # left for kept samples: for a small model, opening a file is much of a step
+        self.memory = (
+            MEMORY_BYTES  # left for kept samples: for a small model, opening a file is much of a step
+        )
 
     def starts(self, row: int, shape: Shape) -> list[float]:
         """Evenly spread, and no more than the clip has room for."""
-        if isinstance(self.dataset, Clips) and self.dataset.source.first_frames:
+        if isinstance(self.dataset, ClipDataset) and self.dataset.source.first_frames:
             return [0.0]
         count = min(self.cache.windows, max(1, self.sizes[row, 0] - shape[0] + 1))
         return [float((index + 0.5) / count) for index in range(count)]
@@ -79,7 +82,10 @@ class Cached:
         paths = [path, self.text_path(text)] if self.cache.text else [path]
         sample = {"text": text} | {key: value for each in paths for key, value in read_entry(each).items()}
         if self.memory > 0:
-            self.kept[window], self.memory = sample, self.memory - sum(each.stat().st_size for each in paths)
+            self.kept[window], self.memory = (
+                sample,
+                self.memory - sum(each.stat().st_size for each in paths),
+            )
         return sample
 
     def __getitem__(self, window: Window) -> tuple[Path, dict[str, Any] | None]:
@@ -89,11 +95,13 @@ class Cached:
         return self.latent_path(*window), None
 
     def all_windows(self) -> Iterator[Window]:
-        for _, shape, rows in reachable(self.sizes, self.buckets):
+        for _, shape, rows in reachable_shapes(self.sizes, self.buckets):
             yield from ((row, shape, start) for row in rows.tolist() for start in self.starts(row, shape))
 
     @torch.no_grad()
-    def fill(self, vae: Autoencoder, text_encoder: nn.Module | None, workers: int, rank: int, ranks: int) -> int:
+    def fill(
+        self, vae: Autoencoder, text_encoder: nn.Module | None, workers: int, rank: int, ranks: int
+    ) -> int:
         """Compute this rank's share of the missing entries, and return their number.
 
         One at a time, so that an entry does not depend on what else was missing.
@@ -110,26 +118,35 @@ class Cached:
                         texts[path] = text
         loader = DataLoader(self, sampler=missing, batch_size=None, num_workers=workers * bool(missing))  # type: ignore
         written = 0
-        with progress("filling the cache", len(missing) + len(texts), unit="entry", delay=1) as bar:
+        with progress_bar("filling the cache", len(missing) + len(texts), unit="entry", delay=1) as bar:
             for path, sample in itertools.chain(loader, texts.items()):
                 if isinstance(sample, str):
                     assert text_encoder
-                    write_entry(path, own_storage({"features": text_encoder([sample])[0]}))
+                    write_entry(path, compact_cpu_copy({"features": text_encoder([sample])[0]}))
                 elif sample:
-                    moments = vae.encode(to_video(sample["video"][None], device), Draws(0, path.name, 0, [0], device))
-                    write_entry(path, own_storage({"moments": moments[0].contiguous()}) | {"fps": sample["fps"]})
+                    moments = vae.encode(
+                        to_video(sample["video"][None], device), BatchRNG(0, path.name, 0, [0], device)
+                    )
+                    write_entry(
+                        path,
+                        compact_cpu_copy({"moments": moments[0].contiguous()}) | {"fps": sample["fps"]},
+                    )
                 written += sample is not None
                 bar.update()
         return written
 
 
 def write_entry(path: Path, entry: dict[str, Any]) -> None:
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")  # other ranks and runs may be writing the same entry
+    partial = path.with_name(
+        f"{uuid.uuid4().hex}.partial"
+    )  # other ranks and runs may be writing the same entry
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save({"format": FORMAT} | entry, partial)
     except (OSError, RuntimeError) as error:
-        raise InputError(f"--cache: cannot write {path}. Is the disk full or read-only? ({error})") from None
+        raise InputError(
+            f"--cache: cannot write {path}. Is the disk full or read-only? ({error})"
+        ) from None
     os.replace(partial, path)
 
 
@@ -139,25 +156,34 @@ def read_entry(path: Path) -> dict[str, Any]:
         return {key: value for key, value in entry.items() if key != "format"}
     except Exception:  # a damaged pickle can raise anything
         path.unlink(missing_ok=True)
-        raise InputError(f"--cache: {path} is missing or damaged. The same command again makes it anew") from None
+        raise InputError(
+            f"--cache: {path} is missing or damaged. The same command again makes it anew"
+        ) from None
 
 
-def through_cache(
-    reading: Reading,
+def fill_cache(
+    data: DataShard,
     cache: Cache,
     vae: Autoencoder,
     text_encoder: nn.Module | None,
     workers: int,
     sp_size: int,
     group: dist.ProcessGroup,
-) -> Reading:
+) -> DataShard:
     """Every rank calls this. Those of one dataset share out its missing entries, and all wait until they are there."""
-    if not isinstance(reading.train, (Clips, Shapes)) or not isinstance(reading.val, (Clips, Shapes)):
+    if not isinstance(data.train, (ClipDataset, ShapesDataset)) or not isinstance(
+        data.val, (ClipDataset, ShapesDataset)
+    ):
         raise InputError("--cache cannot tell when the items of a dataset class change: leave it out")
-    train, val = Cached(reading.train, cache), Cached(reading.val, cache)
-    share = (reading.rank * sp_size + dist.get_rank() % sp_size, reading.ranks * sp_size)
-    datasets = [train] if reading.val is reading.train else [train, val]
+    train, val = CachedDataset(data.train, cache), CachedDataset(data.val, cache)
+    share = (data.rank * sp_size + dist.get_rank() % sp_size, data.ranks * sp_size)
+    datasets = [train] if data.val is data.train else [train, val]
     written = torch.tensor(sum(dataset.fill(vae, text_encoder, workers, *share) for dataset in datasets))
     dist.all_reduce(written, group=group)
-    say(f"cache {cache.folder}: {written.item():,} entries added. Training sees up to {cache.windows} windows a clip")
-    return replace(reading, train=train, val=val)
+    print0(
+        f"cache {cache.folder}: {written.item():,} entries added. Training sees up to {cache.windows} windows a clip"
+    )
+    return replace(data, train=train, val=val)
+
+
+keep_old_names(__name__)  # release 0.1's names still import from here

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from data.buckets import Bucket, Shape, reachable
-from data.formats.manifest import Layout, locate
+from data.buckets import Bucket, Shape, reachable_shapes
+from data.formats.manifest import Layout, find_path
 from data.formats.media import Resize, probe, read_window
 from data.formats.probe import Probe, Stride, UnreadableError
 from data.loader import Dataset
-from data.shapes import Shapes
+from data.shapes import ShapesDataset
+from models.compat import keep_old_names
 from models.runtime.console import printable
 from models.stdit import STILL_FPS
 
@@ -37,10 +38,12 @@ class Source:
     first_frames: bool = False  # and not a random window
     max_files: int | None = None
     prompt: Callable[[dict[str, Any]], str] | None = None  # from a record, in place of its caption
-    spans: Callable[[dict[str, Any]], list[tuple[int, int, str]]] | None = None  # first frame, end frame, text
+    spans: Callable[[dict[str, Any]], list[tuple[int, int, str]]] | None = (
+        None  # first frame, end frame, text
+    )
 
 
-def stamp(path: Path) -> list[int]:
+def file_stamp(path: Path) -> list[int]:
     """Changes when the file does, or any frame of a folder."""
     try:
         stats = [entry.stat() for entry in os.scandir(path)] if path.is_dir() else []
@@ -50,14 +53,18 @@ def stamp(path: Path) -> list[int]:
     return [sum(stat.st_size for stat in stats), sum(stat.st_mtime_ns for stat in stats)]
 
 
-def probe_of(record: dict[str, Any]) -> Probe:
+def probe_from_record(record: dict[str, Any]) -> Probe:
     details = {key: value for key, value in record["probe"].items() if key != "stamp"}
     return Probe(record["frames"], record["height"], record["width"], record["fps"], **details)
 
 
-def mismatch(stated: tuple[Any, ...], found: Probe) -> str:
-    pairs = zip(("frames", "height", "width"), stated, (found.frames, found.height, found.width), strict=False)
-    wrong = [f"{name} {said:g} but the file has {true}" for name, said, true in pairs if said and said != true]
+def describe_mismatch(stated: tuple[Any, ...], found: Probe) -> str:
+    pairs = zip(
+        ("frames", "height", "width"), stated, (found.frames, found.height, found.width), strict=False
+    )
+    wrong = [
+        f"{name} {said:g} but the file has {true}" for name, said, true in pairs if said and said != true
+    ]
     return "mismatch: the manifest says " + ", ".join(wrong) if wrong else ""
 
 
@@ -74,12 +81,12 @@ def report_problem(out: Path, path: str, reason: str) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def late_probe(path: Path) -> Probe:
+def cached_probe(path: Path) -> Probe:
     return probe(path)
 
 
 @dataclass
-class Clips:
+class ClipDataset:
     source: Source
     out: Path
     offsets: np.ndarray  # of each row's line in data.jsonl
@@ -113,22 +120,28 @@ class Clips:
         record = self.record(row)
         if not self.source.spans:
             return self.text_of(record)
-        known = probe_of(record) if "probe" in record else late_probe(locate(Path(record["path"])))
+        known = (
+            probe_from_record(record)
+            if "probe" in record
+            else cached_probe(find_path(Path(record["path"])))
+        )
         return self.text_of(record, self.source.stride.window(known, shape[0], start))
 
     def identity(self, row: int) -> str:
         """All that the pixels of a window depend on, besides its shape and start."""
         record = self.record(row)
-        state = record["probe"]["stamp"] if "probe" in record else stamp(locate(Path(record["path"])))
+        state = (
+            record["probe"]["stamp"] if "probe" in record else file_stamp(find_path(Path(record["path"])))
+        )
         return f"{record['path']!a} {state} {self.source.stride} {self.source.resize} {self.source.first_frames}"
 
     def window(self, row: int, shape: Shape, start: float) -> dict[str, Any]:
         """The sample that begins at `start` in [0, 1). A file that fails is reported, and UnreadableError raised."""
         record, stride, (frames, height, width) = self.record(row), self.source.stride, shape
         try:
-            path = locate(Path(record["path"]))
-            known = probe_of(record) if "probe" in record else late_probe(path)
-            if wrong := mismatch((record["frames"], record["height"], record["width"]), known):
+            path = find_path(Path(record["path"]))
+            known = probe_from_record(record) if "probe" in record else cached_probe(path)
+            if wrong := describe_mismatch((record["frames"], record["height"], record["width"]), known):
                 if 1 < frames > stride.usable(known.frames, known.fps):
                     raise UnreadableError(path, wrong)
                 report_problem(self.out, record["path"], wrong)
@@ -157,7 +170,7 @@ class Clips:
 ZOOMS = (1, 1.5, 2)
 
 
-class Augmented:
+class AugmentedDataset:
     """A random crop at a random zoom, with flips and a shuffle of the colour channels."""
 
     def __init__(self, dataset: Dataset) -> None:
@@ -179,13 +192,17 @@ class Augmented:
 class FirstWindows(torch.utils.data.Dataset[dict[str, Any] | None]):
     """Batches of the clips' first frames. A file that fails is named and left out, never replaced."""
 
-    def __init__(self, dataset: Clips | Shapes) -> None:
+    def __init__(self, dataset: ClipDataset | ShapesDataset) -> None:
         self.dataset = dataset
 
     def __getitem__(self, batch: tuple[Shape, list[int]]) -> dict[str, Any] | None:
         (shape, rows), samples = batch, []
         for row in rows:
-            path = self.dataset.record(row)["path"] if isinstance(self.dataset, Clips) else self.dataset.identity(row)
+            path = (
+                self.dataset.record(row)["path"]
+                if isinstance(self.dataset, ClipDataset)
+                else self.dataset.identity(row)
+            )
             # The key of its noise is the file's own name, so it holds when the set moves or grows.
             key = zlib.crc32(Path(path).name.encode(errors="replace"))
             with contextlib.suppress(UnreadableError):
@@ -197,7 +214,14 @@ class FirstWindows(torch.utils.data.Dataset[dict[str, Any] | None]):
         """This rank's share. The last batch of a shape is short, not padded or dropped."""
         shares = [
             (shape, rows[rank::ranks].tolist())
-            for _, shape, rows in reachable(self.dataset.sizes, self.dataset.buckets)
+            for _, shape, rows in reachable_shapes(self.dataset.sizes, self.dataset.buckets)
         ]
-        plan = [(shape, rows[i : i + batch_size]) for shape, rows in shares for i in range(0, len(rows), batch_size)]
+        plan = [
+            (shape, rows[i : i + batch_size])
+            for shape, rows in shares
+            for i in range(0, len(rows), batch_size)
+        ]
         return filter(None, DataLoader(self, sampler=plan, batch_size=None, num_workers=workers))
+
+
+keep_old_names(__name__)  # release 0.1's names still import from here

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.buckets import Shape, Size, one_size
+from data.buckets import Shape, Size, single_size_buckets
 from data.keypoints import PoseMap
 from data.shapes import BACKGROUND
-from models.runtime.rng import generator
+from models.compat import keep_old_names
+from models.runtime.rng import make_generator
 
 SKIN = (225, 185, 150)
 # In drawing order: the joints that each part runs between, and its half-width in 32nds of the picture.
@@ -48,7 +49,7 @@ def coverages(pose: np.ndarray, size: Size) -> dict[str, np.ndarray]:
     return found
 
 
-def draw(colours: np.ndarray, pose: np.ndarray, size: Size) -> np.ndarray:
+def draw_figure(colours: np.ndarray, pose: np.ndarray, size: Size) -> np.ndarray:
     """uint8 (H, W, 3), for the colours (2, 3) of the trousers and the top."""
     picture = BACKGROUND
     for cover, colour in zip(coverages(pose, size).values(), [*colours, SKIN], strict=True):
@@ -61,28 +62,33 @@ def random_figure(rng: np.random.Generator) -> tuple[np.ndarray, list[np.ndarray
     return rng.uniform(40, 255, (2, 3)), [random_pose(rng) for _ in range(2)]
 
 
-class Figures:
+class FiguresDataset:
     """A dataset of `count` figures, each in two poses. `name` keeps training and validation apart."""
 
     noun, fps = "pairs", 1.0
 
     def __init__(self, name: str, count: int, size: Size, batch_size: int, pose_map: PoseMap) -> None:
         self.name, self.pose_map, self.fingerprint = name, pose_map, f"figures {count} {size}"
-        self.sizes, self.buckets = np.ones((count, 3), int), one_size(size, 1, batch_size)
+        self.sizes, self.buckets = np.ones((count, 3), int), single_size_buckets(size, 1, batch_size)
 
     def caption(self, row: int) -> str:
         return ""
 
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
-        (colours, poses), size = random_figure(generator(0, f"figures/{self.name}", row)), shape[1:]
-        photos = np.stack([draw(colours, pose, size) for pose in poses])
+        (colours, poses), size = random_figure(make_generator(0, f"figures/{self.name}", row)), shape[1:]
+        photos = np.stack([draw_figure(colours, pose, size) for pose in poses])
         maps = np.stack([self.pose_map(pose * size[::-1], size) for pose in poses])
         return {"photos": torch.from_numpy(photos).permute(0, 3, 1, 2), "poses": torch.from_numpy(maps)}
 
 
-def is_right(picture: np.ndarray, colours: np.ndarray, pose: np.ndarray) -> bool:
+def matches_figure(picture: np.ndarray, colours: np.ndarray, pose: np.ndarray) -> bool:
     """Whether 75 % of each garment's pixels, and 90 % of the ground, are within 48 levels of their colour."""
     trousers, top, head = coverages(pose, picture.shape[:2]).values()
     regions = [(trousers == 1) & (top + head == 0), (top == 1) & (head == 0), trousers + top + head == 0]
     wanted = zip(regions, [*colours, BACKGROUND], (0.75, 0.75, 0.9), strict=True)
-    return all((np.abs(picture[region] - colour).max(-1) <= 48).mean() >= share for region, colour, share in wanted)
+    return all(
+        (np.abs(picture[region] - colour).max(-1) <= 48).mean() >= share for region, colour, share in wanted
+    )
+
+
+keep_old_names(__name__)  # release 0.1's names still import from here

@@ -11,16 +11,17 @@ from PIL import Image, ImageDraw
 
 from data.formats.parsers import read_text
 from data.formats.probe import UnreadableError
+from models.compat import keep_old_names
 from models.runtime.console import InputError
 
 SUFFIXES = (".json", "_keypoints.json", ".txt")  # in place of a photo's own
 # Each of our joints is the midpoint of two of a format's points, which are the same except for COCO-17's neck.
-ORDERS = {
+JOINT_ORDERS = {
     18: [(i, i) for i in range(18)],
     25: [(i, i) for i in (*range(8), *range(9, 19))],
     17: [(0, 0), (5, 6), *((i, i) for i in (6, 8, 10, 5, 7, 9, 12, 14, 16, 11, 13, 15, 2, 1, 4, 3))],
 }
-FAR = 1e5  # pixels; a joint beyond this is a mistake, not one that lies off the picture
+MAX_COORDINATE = 1e5  # pixels; a joint beyond this is a mistake, not one that lies off the picture
 
 
 def from_json(content: Any) -> Any:
@@ -44,7 +45,10 @@ def from_text(text: str) -> list[list[float]]:
     while lines and re.search("[a-df-z]", lines[0], re.I):  # any letter but an exponent's
         del lines[0]
     # Where spaces or semicolons part the numbers, a comma is a decimal one.
-    cells = [re.split(r"[\s;]+", line) if re.search(r"\d[\s;]+[-+\d]", line) else line.split(",") for line in lines]
+    cells = [
+        re.split(r"[\s;]+", line) if re.search(r"\d[\s;]+[-+\d]", line) else line.split(",")
+        for line in lines
+    ]
     return [[float(cell.strip('"').replace(",", ".")) for cell in row] for row in cells]
 
 
@@ -56,13 +60,15 @@ def parse_keypoints(text: str) -> np.ndarray:
     except (TypeError, RecursionError, OverflowError):
         points = np.zeros(0)
     points = points.reshape(-1, 3) if points.ndim == 1 and len(points) % 3 == 0 else points
-    if points.ndim != 2 or len(points) not in ORDERS or points.shape[1] not in (2, 3):
-        raise ValueError("expected 18, 25 or 17 points, as x, y and confidence in JSON or as lines of x and y")
+    if points.ndim != 2 or len(points) not in JOINT_ORDERS or points.shape[1] not in (2, 3):
+        raise ValueError(
+            "expected 18, 25 or 17 points, as x, y and confidence in JSON or as lines of x and y"
+        )
     missing = (points[:, :2] == -1).any(1) | ~np.isfinite(points).all(1) | (points[:, 2:] <= 0).any(1)
     joints = np.where(missing[:, None], np.nan, points[:, :2])
-    if (np.abs(joints) > FAR).any():
-        raise ValueError(f"a joint lies beyond {FAR:,.0f} pixels")
-    joints = joints[ORDERS[len(points)]].mean(1)
+    if (np.abs(joints) > MAX_COORDINATE).any():
+        raise ValueError(f"a joint lies beyond {MAX_COORDINATE:,.0f} pixels")
+    joints = joints[JOINT_ORDERS[len(points)]].mean(1)
     if np.isnan(joints).all():
         raise ValueError("it has no person")
     if np.nanmax(np.abs(joints)) <= 1:
@@ -99,7 +105,7 @@ CIRCLE = np.exp(1j * np.radians(np.arange(361)))
 MAX_DISTANCE = 16384  # further than any pixel, and small enough for int16
 
 
-def city_block(shapes: np.ndarray) -> np.ndarray:
+def l1_distance_transform(shapes: np.ndarray) -> np.ndarray:
     """(N, H, W) bool -> the L1 distance to the nearest true pixel. It is separable, and each pass doubles its reach."""
     distance = np.where(shapes, np.int16(0), np.int16(MAX_DISTANCE))
     for _ in range(2):
@@ -126,7 +132,9 @@ class PoseMap:
         present = np.flatnonzero(~np.isnan(joints[:, 0]))
         x, y = (disc + joints[present, None].astype(int)).reshape(-1, 2).T
         seen = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-        canvas[(y * width + x)[seen]] = COLOURS[present].repeat(len(disc), axis=0)[seen]  # the last joint is on top
+        canvas[(y * width + x)[seen]] = COLOURS[present].repeat(len(disc), axis=0)[
+            seen
+        ]  # the last joint is on top
 
         # A limb is an ellipse between its joints, with its centre, length and angle cut to whole numbers.
         a, b = (joints[LIMBS] @ (1, 1j)).T
@@ -143,5 +151,12 @@ class PoseMap:
             inside = np.flatnonzero(shapes[limb])
             canvas[inside] = (0.4 * canvas[inside] + 0.6 * COLOURS[limb]).round()
 
-        distances = np.minimum(city_block(shapes) * np.float32(self.distance_scale) / 3, 255)  # 255 if it is missing
-        return np.concatenate([canvas.T.reshape(3, height, width), distances], dtype=np.uint8, casting="unsafe")
+        distances = np.minimum(
+            l1_distance_transform(shapes) * np.float32(self.distance_scale) / 3, 255
+        )  # 255 if it is missing
+        return np.concatenate(
+            [canvas.T.reshape(3, height, width), distances], dtype=np.uint8, casting="unsafe"
+        )
+
+
+keep_old_names(__name__)  # release 0.1's names still import from here

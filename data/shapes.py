@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from data.buckets import Bucket, Shape, buckets_key
-from models.runtime.rng import generator
+from models.compat import keep_old_names
+from models.runtime.rng import make_generator
 from models.stdit import STILL_FPS
 
 COLOURS = {"red": (230, 60, 60), "green": (60, 200, 80), "blue": (70, 110, 240), "yellow": (240, 210, 60)}
@@ -27,7 +28,9 @@ def coverage(shape: str, rows: np.ndarray, columns: np.ndarray, radius: float) -
     return np.clip(radius + 0.5 - np.abs(rows), 0, 1) * np.clip(radius + 0.5 - np.abs(columns), 0, 1)
 
 
-def draw(colour: tuple[int, int, int], shape: str, direction: str, size: Shape, rng: np.random.Generator) -> np.ndarray:
+def draw_clip(
+    colour: tuple[int, int, int], shape: str, direction: str, size: Shape, rng: np.random.Generator
+) -> np.ndarray:
     """uint8 (T, H, W, 3). At 32x32 the object is 8 to 12 pixels wide and moves 2 a frame; it always stays inside."""
     frames, height, width = size
     unit = min(height, width) / 32
@@ -38,11 +41,15 @@ def draw(colour: tuple[int, int, int], shape: str, direction: str, size: Shape, 
     centres = (start + np.arange(frames)[:, None] * velocity - 0.5).astype(np.float32)[:, :, None, None]
     rows, columns = np.arange(height, dtype=np.float32)[:, None], np.arange(width, dtype=np.float32)
     alpha = coverage(shape, rows - centres[:, 0], columns - centres[:, 1], radius)
-    ground, contrast = (x[:, None, None, None] for x in (BACKGROUND, np.array(colour, np.float32) - BACKGROUND))
-    return (ground + 0.5 + alpha * contrast).astype(np.uint8).transpose(1, 2, 3, 0)  # channels first is far quicker
+    ground, contrast = (
+        x[:, None, None, None] for x in (BACKGROUND, np.array(colour, np.float32) - BACKGROUND)
+    )
+    return (
+        (ground + 0.5 + alpha * contrast).astype(np.uint8).transpose(1, 2, 3, 0)
+    )  # channels first is far quicker
 
 
-class Shapes:
+class ShapesDataset:
     """A dataset of `count` clips, drawn at any size. `name` keeps training and validation apart."""
 
     def __init__(self, name: str, count: int, buckets: list[Bucket]) -> None:
@@ -64,7 +71,9 @@ class Shapes:
 
     def window(self, row: int, shape: Shape, start: float) -> dict[str, Any]:
         colour, outline, direction = KINDS[row % len(KINDS)]
-        frames = draw(COLOURS[colour], outline, direction, shape, generator(0, f"shapes/{self.name}", row))
+        frames = draw_clip(
+            COLOURS[colour], outline, direction, shape, make_generator(0, f"shapes/{self.name}", row)
+        )
         video = torch.from_numpy(frames).permute(3, 0, 1, 2)
         return {"video": video, "text": self.caption(row), "fps": STILL_FPS if len(frames) == 1 else FPS}
 
@@ -72,7 +81,9 @@ class Shapes:
         return self.window(row, shape, 0)
 
 
-def describe(frames: np.ndarray, colours: dict[str, tuple[int, int, int]] = COLOURS) -> dict[str, str | None]:
+def classify_clip(
+    frames: np.ndarray, colours: dict[str, tuple[int, int, int]] = COLOURS
+) -> dict[str, str | None]:
     """The colour, shape and direction seen in uint8 (T, H, W, 3). None means that there is no clear answer."""
     seen: dict[str, str | None] = {"colour": None, "shape": None, "direction": None}
     unit = min(frames.shape[1:3]) / 32
@@ -101,7 +112,10 @@ def describe(frames: np.ndarray, colours: dict[str, tuple[int, int, int]] = COLO
     rows, columns = np.moveaxis(grid - centres[:, :, None, None], 1, 0)
     mass = alpha.sum((1, 2))[:, None, None]
     radii = {"square": np.sqrt(mass) / 2, "circle": np.sqrt(mass / np.pi)}
-    errors = {name: np.square(alpha - coverage(name, rows, columns, r)).sum() / mass.sum() for name, r in radii.items()}
+    errors = {
+        name: np.square(alpha - coverage(name, rows, columns, r)).sum() / mass.sum()
+        for name, r in radii.items()
+    }
     best = min(errors, key=lambda name: errors[name])
     seen["shape"] = best if errors[best] < 0.04 else None
     return seen
@@ -109,12 +123,18 @@ def describe(frames: np.ndarray, colours: dict[str, tuple[int, int, int]] = COLO
 
 def score(clips: list[np.ndarray], captions: list[str]) -> dict[str, int]:
     """How many clips have the colour, the shape and the direction that their caption names."""
-    seen = [(describe(clip), caption.split()) for clip, caption in zip(clips, captions, strict=True)]
-    return {part: sum(found[part] in words for found, words in seen) for part in ("colour", "shape", "direction")}
+    seen = [(classify_clip(clip), caption.split()) for clip, caption in zip(clips, captions, strict=True)]
+    return {
+        part: sum(found[part] in words for found, words in seen)
+        for part in ("colour", "shape", "direction")
+    }
 
 
-def verdict(clips: list[np.ndarray], captions: list[str]) -> str:
+def score_text(clips: list[np.ndarray], captions: list[str]) -> str:
     """The score as a line of text, or nothing if these are not built-in captions."""
     if not set(captions) <= set(CAPTIONS):
         return ""
     return ", ".join(f"{part} {right}/{len(clips)}" for part, right in score(clips, captions).items())
+
+
+keep_old_names(__name__)  # release 0.1's names still import from here

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from models.runtime.console import InputError
-from models.runtime.rng import Draws
+from models.runtime.rng import BatchRNG
 
 Shape = tuple[int, int, int]  # frames, height and width in pixels
 # (latents, times, frames to generate) -> the network's output with the caption, and with the null caption
@@ -53,8 +53,10 @@ class RectifiedFlow:
         r = self.ratio(shape) * (self.transform_scale if self.use_timestep_transform else 1)
         return 1000 * r * u / (1 + (r - 1) * u)
 
-    def draw_times(self, draws: Draws, shape: Shape) -> Tensor:
-        return self.times(draws.normal().sigmoid() if self.sample_method == "logit-normal" else draws.uniform(), shape)
+    def draw_times(self, draws: BatchRNG, shape: Shape) -> Tensor:
+        return self.times(
+            draws.normal().sigmoid() if self.sample_method == "logit-normal" else draws.uniform(), shape
+        )
 
     def add_noise(self, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
         noisy = torch.lerp(x, noise, t.view(-1, 1, 1, 1, 1) / 1000)
@@ -69,7 +71,14 @@ class RectifiedFlow:
         return [1000 * r * left / (steps + (r - 1) * left) for left in range(steps, -1, -1)]
 
     def sample(
-        self, predict: Predict, z: Tensor, shape: Shape, steps: int, guidance: float, edit: Tensor | None, draws: Draws
+        self,
+        predict: Predict,
+        z: Tensor,
+        shape: Shape,
+        steps: int,
+        guidance: float,
+        edit: Tensor | None,
+        draws: BatchRNG,
     ) -> Tensor:
         """Guided Euler steps from noise z, into which reference frames may have been pasted.
 
@@ -92,21 +101,24 @@ class RectifiedFlow:
 # Frame masks for training: which latent frames are given, so that the model learns to extend, join and animate.
 
 
-KINDS = (
+MASK_KINDS = (
     "identity", "quarter_head", "quarter_tail", "quarter_head_tail", "quarter_random",
     "image_head", "image_tail", "image_head_tail", "image_random", "interpolate", "random",
 )  # fmt: skip
-OTHER_NAMES = {"no": "identity", "intepolate": "interpolate"}  # Open-Sora 1.1's mask_no, and 1.2's spelling
+MASK_ALIASES = {
+    "no": "identity",
+    "intepolate": "interpolate",
+}  # Open-Sora 1.1's mask_no, and 1.2's spelling
 
 
-def parse_masks(text: str) -> dict[str, float]:
+def parse_mask_ratios(text: str) -> dict[str, float]:
     """The probabilities in image_head=0.2,random=0.05. What is left goes to identity, which gives no frame."""
     chances: dict[str, float] = {}
     for entry in filter(None, text.lower().replace(" ", "").split(",")):
         name, _, value = entry.removeprefix("mask_").partition("=")
-        kind = OTHER_NAMES.get(name, name)
-        if kind not in KINDS or kind in chances:
-            raise InputError(f"--masks: {name!r} is repeated, or not one of {', '.join(KINDS)}")
+        kind = MASK_ALIASES.get(name, name)
+        if kind not in MASK_KINDS or kind in chances:
+            raise InputError(f"--masks: {name!r} is repeated, or not one of {', '.join(MASK_KINDS)}")
         try:
             chances[kind] = float(value)
         except ValueError:
@@ -115,11 +127,13 @@ def parse_masks(text: str) -> dict[str, float]:
             raise InputError(f"--masks: {entry!r} needs a probability from 0 to 1, as in image_head=0.2")
     total = sum(chances.values())
     if total > 1 + 1e-6 or ("identity" in chances and total < 1 - 1e-6):
-        raise InputError(f"--masks: the probabilities sum to {total:g}; with identity they must make 1, and never more")
-    return {kind: chances[kind] for kind in KINDS[1:] if chances.get(kind)}
+        raise InputError(
+            f"--masks: the probabilities sum to {total:g}; with identity they must make 1, and never more"
+        )
+    return {kind: chances[kind] for kind in MASK_KINDS[1:] if chances.get(kind)}
 
 
-def given_frames(kind: str, frames: int, rng: np.random.Generator) -> np.ndarray:
+def conditioning_frames(kind: str, frames: int, rng: np.random.Generator) -> np.ndarray:
     """(T), true on given frames. At least one frame is always left to generate."""
     index, given = np.arange(frames), np.zeros(frames, bool)
     count = rng.integers(1, max(frames // 4, 1) + 1) if kind.startswith("quarter") else 1
@@ -139,13 +153,15 @@ def given_frames(kind: str, frames: int, rng: np.random.Generator) -> np.ndarray
     return given
 
 
-def draw_masks(chances: dict[str, float], frames: int, draws: Draws) -> Tensor | None:
+def sample_frame_masks(mask_ratios: dict[str, float], frames: int, draws: BatchRNG) -> Tensor | None:
     """(B, T), true on frames to generate; None if no kind has a chance."""
-    if not chances:
+    if not mask_ratios:
         return None
-    kinds, edges = [*chances, "identity"], np.cumsum(list(chances.values()))
+    kinds, edges = [*mask_ratios, "identity"], np.cumsum(list(mask_ratios.values()))
     drawn = [kinds[np.searchsorted(edges, rng.random(), side="right")] for rng in draws.generators]
-    return draws.stack([~given_frames(kind, frames, rng) for kind, rng in zip(drawn, draws.generators, strict=True)])
+    return draws.stack(
+        [~conditioning_frames(kind, frames, rng) for kind, rng in zip(drawn, draws.generators, strict=True)]
+    )
 
 
 # Gaussian diffusion with a learned variance (IDDPM), for data of any shape (B, C, ...).
@@ -176,7 +192,7 @@ def schedule_betas(schedule: str, steps: int) -> np.ndarray:
     return np.minimum(1 - curve[1:] / curve[:-1], 0.999)
 
 
-def kept_timesteps(respacing: str, steps: int) -> list[int]:
+def space_timesteps(respacing: str, steps: int) -> list[int]:
     """All for "", N from first to last for "N", and every s-th from 0 for "ddimN".
 
     "evenN" equals "ddimN" where N divides the steps, and unlike it takes any N.
@@ -188,17 +204,21 @@ def kept_timesteps(respacing: str, steps: int) -> list[int]:
         raise InputError(f"Gaussian diffusion samples in 1 to {steps} --steps, not {count}")
     if respacing.startswith("even"):
         return [index * steps // count for index in range(count)]
-    if not respacing.startswith("ddim"):  # by repeated addition: a product would round some halves the other way
+    if not respacing.startswith(
+        "ddim"
+    ):  # by repeated addition: a product would round some halves the other way
         return [round(k) for k in itertools.accumulate([0.0] + [(steps - 1) / (count - 1)] * (count - 1))]
     stride = math.ceil(steps / count)
     if len(range(0, steps, stride)) != count:
-        raise InputError(f"no whole stride gives {count} of {steps} timesteps: choose a number that divides {steps}")
+        raise InputError(
+            f"no whole stride gives {count} of {steps} timesteps: choose a number that divides {steps}"
+        )
     return list(range(0, steps, stride))
 
 
-class Gaussian:
+class GaussianDiffusion:
     def __init__(self, schedule: str = "linear", steps: int = 1000, respacing: str = "") -> None:
-        kept = kept_timesteps(respacing, steps)
+        kept = space_timesteps(respacing, steps)
         a = np.cumprod(1 - schedule_betas(schedule, steps))[kept]  # float64, on the CPU
         p = np.append(1, a[:-1])
         beta = 1 - a / p
@@ -220,14 +240,24 @@ class Gaussian:
         c = self.at(t, x.dim())
         return c.signal * x + c.noise * noise
 
-    def read(self, output: Tensor, x_t: Tensor, c: Coefficients, clip: float) -> tuple[Tensor, Tensor, Tensor]:
+    def read(
+        self, output: Tensor, x_t: Tensor, c: Coefficients, clip: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The clean estimate, held within ±clip unless that is 0, and the mean and log-variance of the step before."""
         noise, v = output.float().chunk(2, dim=1)
-        clean = (x_t - c.noise * noise.detach()) / c.signal  # detached, so the variational term trains only v
+        clean = (
+            x_t - c.noise * noise.detach()
+        ) / c.signal  # detached, so the variational term trains only v
         clean = clean.clamp(-clip, clip) if clip else clean
-        return clean, c.of_clean * clean + c.of_noisy * x_t, c.log_low + (v + 1) / 2 * (c.log_high - c.log_low)
+        return (
+            clean,
+            c.of_clean * clean + c.of_noisy * x_t,
+            c.log_low + (v + 1) / 2 * (c.log_high - c.log_low),
+        )
 
-    def losses(self, output: Tensor, x: Tensor, x_t: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+    def losses(
+        self, output: Tensor, x: Tensor, x_t: Tensor, noise: Tensor, t: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """For each value: the squared error of the noise, and the variational term in bits."""
         c = self.at(t, x.dim())
         _, mean, logvar = self.read(output, x_t, c, clip=0)
@@ -239,7 +269,9 @@ class Gaussian:
             return 0.5 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)))
 
         # At t = 0, the chance of x's 8-bit bin, even for latents. The outermost bins reach to infinity.
-        chance = torch.where(x > 0.999, 1, below(x + 1 / 255)) - torch.where(x < -0.999, 0, below(x - 1 / 255))
+        chance = torch.where(x > 0.999, 1, below(x + 1 / 255)) - torch.where(
+            x < -0.999, 0, below(x - 1 / 255)
+        )
         term = torch.where(c.variance == 0, -chance.clamp(min=1e-12).log(), kl)
         return (noise - output[:, : x.shape[1]].float()).square(), term / math.log(2)
 
@@ -251,7 +283,9 @@ class Gaussian:
         _, mean, logvar = self.read(output, x_t, c, clip)
         return mean + (c.variance > 0) * (logvar / 2).exp() * z * temperature
 
-    def ddim(self, output: Tensor, x_t: Tensor, t: Tensor, z: Tensor, clip: float = 0, eta: float = 0) -> Tensor:
+    def ddim(
+        self, output: Tensor, x_t: Tensor, t: Tensor, z: Tensor, clip: float = 0, eta: float = 0
+    ) -> Tensor:
         """One implicit step, which ignores v and, at eta = 0, z."""
         c = self.at(t, x_t.dim())
         clean, variance = self.read(output, x_t, c, clip)[0], eta**2 * c.variance
@@ -268,29 +302,42 @@ class IDDPM:
     kind = "iddpm"
     guided_channels: int | None = 3  # the original guides three of its four; None guides all
     schedule: str = "linear"
-    clip: float = 0  # not in the original: a bound on the clean estimate, without which a small model blows up
+    clip: float = (
+        0  # not in the original: a bound on the clean estimate, without which a small model blows up
+    )
 
     @cached_property
-    def process(self) -> Gaussian:
-        return Gaussian(self.schedule)
+    def process(self) -> GaussianDiffusion:
+        return GaussianDiffusion(self.schedule)
 
-    def draw_times(self, draws: Draws, shape: Shape) -> Tensor:
+    def draw_times(self, draws: BatchRNG, shape: Shape) -> Tensor:
         return draws.integers(1000)
 
     def add_noise(self, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
         """Given frames are noised to step 0, not left clean."""
         noisy = self.process.add_noise(x, noise, t)
-        return noisy if x_mask is None else where_frames(x_mask, noisy, self.process.add_noise(x, noise, 0 * t))
+        return (
+            noisy
+            if x_mask is None
+            else where_frames(x_mask, noisy, self.process.add_noise(x, noise, 0 * t))
+        )
 
     def loss(self, output: Tensor, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
         mse, vb = self.process.losses(output, x, self.add_noise(x, noise, t, x_mask), noise, t)
         return frame_mean(mse + vb, x_mask)
 
     def sample(
-        self, predict: Predict, z: Tensor, shape: Shape, steps: int, guidance: float, edit: Tensor | None, draws: Draws
+        self,
+        predict: Predict,
+        z: Tensor,
+        shape: Shape,
+        steps: int,
+        guidance: float,
+        edit: Tensor | None,
+        draws: BatchRNG,
     ) -> Tensor:
         """Guided ancestral steps. `edit` is as in RectifiedFlow.sample, and a kept frame comes back unchanged."""
-        process = Gaussian(self.schedule, respacing=str(steps))
+        process = GaussianDiffusion(self.schedule, respacing=str(steps))
         guided = min(self.guided_channels or z.shape[1], z.shape[1])
         first = None if edit is None else (edit * steps).floor()  # the step at which each frame joins in
         for step in reversed(range(steps)):
@@ -299,7 +346,9 @@ class IDDPM:
             if first is not None and step:
                 z = where_frames(first == step, process.add_noise(z, joining_noise, t), z)
             text, null = predict(z, process.timesteps(t), None if first is None else first > step)
-            output = torch.cat([torch.lerp(null[:, :guided], text[:, :guided], guidance), text[:, guided:]], dim=1)
+            output = torch.cat(
+                [torch.lerp(null[:, :guided], text[:, :guided], guidance), text[:, guided:]], dim=1
+            )
             stepped = process.ddpm(output, z, t, step_noise, self.clip)
             z = stepped if first is None else where_frames(first >= max(step, 1), stepped, z)
         return z

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from models.compat import keep_old_names
+
 T = TypeVar("T")
-WORTH_RECOMPUTING = 1 << 20  # values; a smaller tensor takes too little memory to repay the time
+MIN_CHECKPOINT_NUMEL = 1 << 20  # values; a smaller tensor takes too little memory to repay the time
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0) -> Tensor:
@@ -19,13 +21,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropo
     limit = 2048 if q.device.type == "npu" else 65535
     if len(q) > limit:
         parts = [slice(start, start + limit) for start in range(0, len(q), limit)]
-        return torch.cat([attention(q[p], k[p], v[p], None if mask is None else mask[p], dropout) for p in parts])
+        return torch.cat(
+            [attention(q[p], k[p], v[p], None if mask is None else mask[p], dropout) for p in parts]
+        )
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     mask = None if mask is None else mask[:, None, None]
     return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=dropout).transpose(1, 2)
 
 
-def sinusoid(values: Tensor, width: int, sine_first: bool = False) -> Tensor:
+def sinusoidal_embedding(values: Tensor, width: int, sine_first: bool = False) -> Tensor:
     """(...) -> (..., width): cos(v f) and sin(v f) with f_k = 10000^(-k / (width / 2)), in float32."""
     half = width // 2
     angles = values.float()[..., None] * 10000 ** (-torch.arange(half, device=values.device) / half)
@@ -38,7 +42,7 @@ class ScalarEmbedder(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
 
     def forward(self, values: Tensor) -> Tensor:
-        return self.mlp(sinusoid(values, 256))
+        return self.mlp(sinusoidal_embedding(values, 256))
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -46,17 +50,21 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
 
 
-def recomputed(function: Callable[..., T], *inputs: Any) -> T:
+def maybe_checkpoint(function: Callable[..., T], *inputs: Any) -> T:
     """Call a cheap function, and keep only its inputs for the backward pass, which runs it again.
 
     That second run stops at the last tensor that the gradient needs, so a linear layer at the end is not repeated.
     """
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or inputs[0].numel() < WORTH_RECOMPUTING:
+    if (
+        not torch.is_grad_enabled()
+        or torch.compiler.is_compiling()
+        or inputs[0].numel() < MIN_CHECKPOINT_NUMEL
+    ):
         return function(*inputs)  # the compiler makes this choice itself
     return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
-def recompute(block: nn.Module) -> None:
+def enable_grad_checkpointing(block: nn.Module) -> None:
     """Activation checkpointing: from now on the block keeps only its inputs, and runs again in the backward pass."""
     dropout = any(getattr(module, "p", 0) or getattr(module, "dropout", 0) for module in block.modules())
     options = {"use_reentrant": False, "preserve_rng_state": dropout}
@@ -70,3 +78,6 @@ def compile_for_fixed_sizes(block: nn.Module) -> None:
     """
     torch._dynamo.config.recompile_limit = 256
     block.compile(dynamic=False)
+
+
+keep_old_names(__name__)  # release 0.1's names still import from here

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.runtime.weights import Weights
+from models.compat import keep_old_names
+from models.runtime.weights import StateDict
 
 
-class Adapted(nn.Module):
+class LoRALinear(nn.Module):
     def __init__(self, layer: nn.Linear, rank: int) -> None:
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
@@ -18,24 +19,28 @@ class Adapted(nn.Module):
         return F.linear(x, self.weight, self.bias) + F.linear(F.linear(x, self.lora_a), self.lora_b)
 
 
-def base_weights(weights: Weights) -> Weights:
+def base_weights(weights: StateDict) -> StateDict:
     return {key: value for key, value in weights.items() if ".lora_" not in key}
 
 
-def add_lora(model: nn.Module, blocks: list[nn.Module], rank: int, weights: Weights) -> None:
+def add_lora(model: nn.Module, blocks: list[nn.Module], rank: int, weights: StateDict) -> None:
     """Freeze the model and adapt each linear layer of these blocks. Adapters among `weights` are restored."""
     model.requires_grad_(False)
     for block in blocks:
         for name, layer in list(block.named_modules()):
             if isinstance(layer, nn.Linear):
-                block.set_submodule(name, Adapted(layer, rank))
+                block.set_submodule(name, LoRALinear(layer, rank))
     model.load_state_dict({key: value for key, value in weights.items() if ".lora_" in key}, strict=False)
 
 
-def merged(weights: Weights) -> Weights:
+def merge_lora(weights: StateDict) -> StateDict:
     """The weights of an ordinary model that computes the same."""
     layers = [key.removesuffix("lora_a") for key in weights if key.endswith(".lora_a")]
     sums = {
-        f"{n}weight": torch.addmm(weights[f"{n}weight"], weights[f"{n}lora_b"], weights[f"{n}lora_a"]) for n in layers
+        f"{n}weight": torch.addmm(weights[f"{n}weight"], weights[f"{n}lora_b"], weights[f"{n}lora_a"])
+        for n in layers
     }
     return base_weights(weights) | sums
+
+
+keep_old_names(__name__)  # release 0.1's names still import from here

@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.diffusion import Gaussian
+from models.compat import keep_old_names
+from models.diffusion import GaussianDiffusion
 from models.layers import ScalarEmbedder, attention, modulate
 from models.runtime.console import InputError
-from models.runtime.distributed import send
-from models.runtime.rng import Draws
+from models.runtime.distributed import to_device
+from models.runtime.rng import BatchRNG
 from models.stdit import Size
 from models.vae.base import Autoencoder, to_frames
 
@@ -27,10 +28,12 @@ from models.vae.base import Autoencoder, to_frames
 # Attribute names are the keys of UVA's checkpoints. K is a token's width and W the head's.
 
 
-MODULATION_VALUES = 1 << 22  # computed ahead in sampling; all 100 steps of the base model would take 8 GB a clip
+MAX_MODULATION_NUMEL = (
+    1 << 22
+)  # computed ahead in sampling; all 100 steps of the base model would take 8 GB a clip
 
 
-def modulation(width: int, parts: int) -> nn.Sequential:
+def adaln_modulation(width: int, parts: int) -> nn.Sequential:
     """Its keys count a SiLU in front, which the head applies once for all blocks."""
     return nn.Sequential(nn.Identity(), nn.Linear(width, parts * width))
 
@@ -40,7 +43,7 @@ class ResBlock(nn.Module):
         super().__init__()
         self.in_ln = nn.LayerNorm(width, eps=1e-6)
         self.mlp = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
-        self.adaLN_modulation = modulation(width, 3)
+        self.adaLN_modulation = adaln_modulation(width, 3)
 
     def forward(self, h: Tensor, m: Tensor) -> Tensor:
         shift, scale, gate = m.chunk(3, dim=-1)
@@ -50,7 +53,7 @@ class ResBlock(nn.Module):
 class FinalLayer(nn.Module):
     def __init__(self, width: int, out: int) -> None:
         super().__init__()
-        self.adaLN_modulation = modulation(width, 2)
+        self.adaLN_modulation = adaln_modulation(width, 2)
         self.linear = nn.Linear(width, out)
 
     def forward(self, h: Tensor, m: Tensor) -> Tensor:
@@ -65,12 +68,14 @@ class DiffusionHead(nn.Module):
         self.time_embed = ScalarEmbedder(width)
         self.res_blocks = nn.ModuleList(ResBlock(width) for _ in range(depth))
         self.final_layer = FinalLayer(width, 2 * token_width)
-        self.process = Gaussian("cosine")
+        self.process = GaussianDiffusion("cosine")
 
     def modulations(self, y: Tensor) -> list[Tensor]:
         """For each block and for the final layer. None of them depends on the noisy token."""
         y = F.silu(y)
-        return [layer.get_submodule("adaLN_modulation")(y) for layer in [*self.res_blocks, self.final_layer]]
+        return [
+            layer.get_submodule("adaLN_modulation")(y) for layer in [*self.res_blocks, self.final_layer]
+        ]
 
     def denoise(self, x: Tensor, modulations: list[Tensor]) -> Tensor:
         """(M, K) -> (M, 2 K): the noise, and the variance value."""
@@ -91,11 +96,11 @@ class DiffusionHead(nn.Module):
         mse, vb = self.process.losses(output, x, x_t, noise, t)
         return (mse + vb).mean(1).view(repeats, -1).mean(0)
 
-    def sample(self, z: Tensor, noise: Tensor, process: Gaussian, temperature: float) -> Tensor:
+    def sample(self, z: Tensor, noise: Tensor, process: GaussianDiffusion, temperature: float) -> Tensor:
         """Tokens (M, K) by ancestral steps. noise (steps, M, K) holds their start, and then each step's draw."""
         steps = torch.arange(process.steps - 1, -1, -1, device=z.device)
         time, cond, x = self.time_embed(process.timesteps(steps))[:, None], self.cond_embed(z), noise[0]
-        ahead = max(1, MODULATION_VALUES // (cond.numel() * (3 * len(self.res_blocks) + 2)))
+        ahead = max(1, MAX_MODULATION_NUMEL // (cond.numel() * (3 * len(self.res_blocks) + 2)))
         for first in range(0, len(steps), ahead):
             by_step = zip(*self.modulations(time[first : first + ahead] + cond), strict=True)
             for index, modulations in enumerate(by_step, first):
@@ -131,22 +136,26 @@ class MARConfig:
     @property
     def mask_shape(self) -> tuple[int, int]:
         """A clip's tokens as rows that share one mask, and the places in a row."""
-        return (self.num_frames, self.positions) if self.frames_share_mask else (1, self.num_frames * self.positions)
+        return (
+            (self.num_frames, self.positions)
+            if self.frames_share_mask
+            else (1, self.num_frames * self.positions)
+        )
 
 
-def to_tokens(latents: Tensor, patch: int) -> Tensor:
+def patchify(latents: Tensor, patch: int) -> Tensor:
     return rearrange(latents, "b c t (h p) (w q) -> b t (h w) (c p q)", p=patch, q=patch)
 
 
-def from_tokens(tokens: Tensor, patch: int, rows: int) -> Tensor:
+def unpatchify(tokens: Tensor, patch: int, rows: int) -> Tensor:
     return rearrange(tokens, "b t (h w) (c p q) -> b c t (h p) (w q)", h=rows // patch, p=patch, q=patch)
 
 
-def hidden_count(places: int, low: float, deviation: float, u: float) -> int:
+def num_masked_tokens(num_tokens: int, low: float, deviation: float, u: float) -> int:
     """How many places to hide, for a uniform draw u: their ratio is normal around 1, cut to [low, 1]."""
     ratios = NormalDist(1, deviation)
     floor = max(ratios.cdf(low), 1e-12)
-    return min(places, max(1, math.ceil(places * ratios.inv_cdf(floor + u * (0.5 - floor)))))
+    return min(num_tokens, max(1, math.ceil(num_tokens * ratios.inv_cdf(floor + u * (0.5 - floor)))))
 
 
 def token_indices(chosen: np.ndarray, rows: int, places: int) -> Tensor:
@@ -155,7 +164,7 @@ def token_indices(chosen: np.ndarray, rows: int, places: int) -> Tensor:
     return torch.from_numpy((starts + chosen[:, None]).reshape(-1))
 
 
-def only(x: Tensor, indices: Tensor | None) -> Tensor:
+def select_tokens(x: Tensor, indices: Tensor | None) -> Tensor:
     """(B, T S, ...) -> (B, n, ...), for the indices of n tokens of each clip."""
     return x if indices is None else x.flatten(0, 1).index_select(0, indices).unflatten(0, (len(x), -1))
 
@@ -169,8 +178,10 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, wanted: Tensor | None) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        q = only(q, wanted)
-        return self.proj_drop(self.proj(attention(q, k, v, dropout=self.dropout * self.training).flatten(2)))
+        q = select_tokens(q, wanted)
+        return self.proj_drop(
+            self.proj(attention(q, k, v, dropout=self.dropout * self.training).flatten(2))
+        )
 
 
 class Block(nn.Module):
@@ -179,16 +190,24 @@ class Block(nn.Module):
         hidden, drop = int(width * config.mlp_ratio), config.proj_dropout
         self.norm1, self.attn = nn.LayerNorm(width, eps=1e-6), Attention(width, heads, config)
         self.norm2 = nn.LayerNorm(width, eps=1e-6)
-        layers = [nn.Linear(width, hidden), nn.GELU(), nn.Dropout(drop), nn.Linear(hidden, width), nn.Dropout(drop)]
-        self.mlp = nn.Sequential(OrderedDict(zip(("fc1", "act", "drop1", "fc2", "drop2"), layers, strict=True)))
+        layers = [
+            nn.Linear(width, hidden),
+            nn.GELU(),
+            nn.Dropout(drop),
+            nn.Linear(hidden, width),
+            nn.Dropout(drop),
+        ]
+        self.mlp = nn.Sequential(
+            OrderedDict(zip(("fc1", "act", "drop1", "fc2", "drop2"), layers, strict=True))
+        )
 
     def forward(self, x: Tensor, wanted: Tensor | None = None) -> Tensor:
         """With `wanted`, only those tokens come out, and the others serve as keys and values alone."""
-        x = only(x, wanted) + self.attn(self.norm1(x), wanted)
+        x = select_tokens(x, wanted) + self.attn(self.norm1(x), wanted)
         return x + self.mlp(self.norm2(x))
 
 
-def grid(frames: Tensor, positions: Tensor) -> Tensor:
+def position_embedding(frames: Tensor, positions: Tensor) -> Tensor:
     """Tables (1, T, D) and (1, S, D) -> (1, T S, D)."""
     return (frames[:, :, None] + positions[:, None]).flatten(1, 2)
 
@@ -204,10 +223,14 @@ class MAR(nn.Module):
             return nn.Parameter(torch.randn(1, rows, width) * config.position_deviation)
 
         self.z_proj, self.z_proj_cond = nn.Linear(K, E), nn.Linear(K, E)
-        self.fake_latent_x, self.fake_action_latent = (nn.Parameter(torch.randn(1, E) * 0.02) for _ in range(2))
+        self.fake_latent_x, self.fake_action_latent = (
+            nn.Parameter(torch.randn(1, E) * 0.02) for _ in range(2)
+        )
         self.proj_cond_x_layer = nn.Linear(3 * E, E)
         self.temporal_pos_embed, self.spatial_pos_embed = table(T, E), table(S, E)
-        self.z_proj_ln, self.encoder_norm, self.decoder_norm = (nn.LayerNorm(width, eps=1e-6) for width in (E, E, D))
+        self.z_proj_ln, self.encoder_norm, self.decoder_norm = (
+            nn.LayerNorm(width, eps=1e-6) for width in (E, E, D)
+        )
         self.encoder_blocks = nn.Sequential(
             *(Block(E, config.encoder_num_heads, config) for _ in range(config.encoder_depth))
         )
@@ -239,18 +262,31 @@ class MAR(nn.Module):
     def context(self, tokens: Tensor, cond: Tensor, hidden: Tensor, wanted: Tensor | None = None) -> Tensor:
         """tokens and cond (B, T, S, K), and the indices of hidden tokens -> z (B, T S or those wanted, D)."""
         tokens, cond = tokens.flatten(1, 2), cond.flatten(1, 2)
-        mask = tokens.new_zeros(tokens.shape[:2].numel(), 1).index_fill(0, hidden, 1).bool().view(len(tokens), -1, 1)
-        joined = torch.cat([torch.where(mask, self.fake_latent_x, self.z_proj(tokens)), self.z_proj_cond(cond)], dim=-1)
+        mask = (
+            tokens.new_zeros(tokens.shape[:2].numel(), 1)
+            .index_fill(0, hidden, 1)
+            .bool()
+            .view(len(tokens), -1, 1)
+        )
+        joined = torch.cat(
+            [torch.where(mask, self.fake_latent_x, self.z_proj(tokens)), self.z_proj_cond(cond)], dim=-1
+        )
         # The layer's last third takes UVA's action. Without actions, it adds one learned constant to every token.
         weight, action = self.proj_cond_x_layer.weight.split(joined.shape[-1], dim=1)
-        x = F.linear(joined, weight, F.linear(self.fake_action_latent[0], action, self.proj_cond_x_layer.bias))
-        x = self.z_proj_ln(x + grid(self.temporal_pos_embed, self.spatial_pos_embed))
+        x = F.linear(
+            joined, weight, F.linear(self.fake_action_latent[0], action, self.proj_cond_x_layer.bias)
+        )
+        x = self.z_proj_ln(x + position_embedding(self.temporal_pos_embed, self.spatial_pos_embed))
         x = self.encoder_norm(self.encoder_blocks(x))  # (B, T S, E), hidden tokens included
-        x = self.decoder_embed(x) + grid(self.decoder_temporal_pos_embed, self.decoder_spatial_pos_embed)
+        x = self.decoder_embed(x) + position_embedding(
+            self.decoder_temporal_pos_embed, self.decoder_spatial_pos_embed
+        )
         for block in self.decoder_blocks:
             x = block(x, wanted if block is self.decoder_blocks[-1] else None)
-        table = grid(self.diffusion_temporal_embed, self.diffusion_spatial_embed).expand(len(x), -1, -1)
-        return self.decoder_norm(x) + only(table, wanted)
+        table = position_embedding(self.diffusion_temporal_embed, self.diffusion_spatial_embed).expand(
+            len(x), -1, -1
+        )
+        return self.decoder_norm(x) + select_tokens(table, wanted)
 
     def forward(self, tokens: Tensor, cond: Tensor, hidden: Tensor, t: Tensor, noise: Tensor) -> Tensor:
         """The loss (M) of the `hidden` tokens, the only ones that the head sees, for t (R, M) and noise (R, M, K)."""
@@ -259,7 +295,13 @@ class MAR(nn.Module):
 
     @torch.no_grad()
     def sample_tokens(
-        self, cond: Tensor, orders: np.ndarray, noise: Tensor, process: Gaussian, iterations: int, temperature: float
+        self,
+        cond: Tensor,
+        orders: np.ndarray,
+        noise: Tensor,
+        process: GaussianDiffusion,
+        iterations: int,
+        temperature: float,
     ) -> Tensor:
         """Tokens of cond's shape. Each clip's order of places (B, places) is revealed from its end.
 
@@ -271,8 +313,8 @@ class MAR(nn.Module):
             on_curve = math.floor(places * math.cos(math.pi / 2 * iteration / iterations))
             left = 0 if iteration == iterations else max(1, min(count - 1, on_curve))
             if left < count:
-                hidden = send(token_indices(orders[:, :count], rows, places), cond.device)
-                revealed = send(token_indices(orders[:, left:count], rows, places), cond.device)
+                hidden = to_device(token_indices(orders[:, :count], rows, places), cond.device)
+                revealed = to_device(token_indices(orders[:, left:count], rows, places), cond.device)
                 z = self.context(tokens, cond, hidden, wanted=revealed).flatten(0, 1)
                 new = self.head.sample(z, noise.index_select(1, revealed), process, temperature)
                 tokens, count = tokens.reshape(-1, K).index_copy(0, revealed, new).view(cond.shape), left
@@ -282,20 +324,22 @@ class MAR(nn.Module):
 # Given frames to a clip. sample.py and the previews of train_mar.py both come through here.
 
 
-def patch_size(settings: MARConfig, vae: Autoencoder, size: Size, trained: Size | None = None) -> int:
+def patch_size(config: MARConfig, vae: Autoencoder, size: Size, trained_size: Size | None = None) -> int:
     """The side of a token in latents. Fails unless clips of this size give the tokens that the model has."""
-    patch = math.isqrt(settings.token_width // vae.channels)
-    if patch**2 * vae.channels != settings.token_width:
+    patch = math.isqrt(config.token_width // vae.channels)
+    if patch**2 * vae.channels != config.token_width:
         raise InputError(
-            f"--vae has {vae.channels} latent channels, but the model's tokens have {settings.token_width} values"
+            f"--vae has {vae.channels} latent channels, but the model's tokens have {config.token_width} values"
         )
     side = vae.stride * patch
-    if size[0] % side or size[1] % side or (size[0] // side) * (size[1] // side) != settings.positions:
+    if size[0] % side or size[1] % side or (size[0] // side) * (size[1] // side) != config.positions:
         raise InputError(
-            f"--size {size[0]}x{size[1]} does not make the model's {settings.positions} tokens of {side}x{side} pixels"
+            f"--size {size[0]}x{size[1]} does not make the model's {config.positions} tokens of {side}x{side} pixels"
         )
-    if trained and size[0] * trained[1] != size[1] * trained[0]:
-        raise InputError(f"--size {size[0]}x{size[1]}: the model learned the positions of {trained[0]}x{trained[1]}")
+    if trained_size and size[0] * trained_size[1] != size[1] * trained_size[0]:
+        raise InputError(
+            f"--size {size[0]}x{size[1]}: the model learned the positions of {trained_size[0]}x{trained_size[1]}"
+        )
     return patch
 
 
@@ -310,15 +354,15 @@ class FramesToVideo:
     @torch.no_grad()
     def generate(self, given: Tensor, positions: range, seed: int) -> np.ndarray:
         """given (B, 3, 1 or T, H, W) -> uint8 (B, T, H, W, 3). A clip depends on the seed and its position only."""
-        settings, process = self.model.config, Gaussian("cosine", respacing=self.respacing)
+        settings, process = self.model.config, GaussianDiffusion("cosine", respacing=self.respacing)
         patch = patch_size(settings, self.vae, (given.shape[3], given.shape[4]))
-        draws = Draws(seed, "sample", 0, positions, given.device)
+        draws = BatchRNG(seed, "sample", 0, positions, given.device)
         latents = self.vae.sample(self.vae.encode(given, draws), draws)
-        cond = to_tokens(latents, patch).expand(-1, settings.num_frames, -1, -1)
+        cond = patchify(latents, patch).expand(-1, settings.num_frames, -1, -1)
         noise = draws.normal(process.steps, settings.num_frames * settings.positions, settings.token_width)
         noise, orders = noise.transpose(0, 1).flatten(1, 2), draws.permutations(settings.mask_shape[1])
         tokens = self.model.sample_tokens(cond, orders, noise, process, self.iterations, self.temperature)
-        return to_frames(self.vae.decode(from_tokens(tokens, patch, latents.shape[3]), settings.num_frames))
+        return to_frames(self.vae.decode(unpatchify(tokens, patch, latents.shape[3]), settings.num_frames))
 
     def previews(self, videos: list[Tensor], seed: int, preceding: bool) -> list[np.ndarray]:
         """For clips (3, T or 2 T, H, W): the last given frame, the prediction and the truth, side by side."""
@@ -329,3 +373,6 @@ class FramesToVideo:
             still, truth = (to_frames(part)[0] for part in (given[:, :, -1:], video[None, :, -frames:]))
             clips.append(np.concatenate([still.repeat(frames, 0), made, truth], axis=2))
         return clips
+
+
+keep_old_names(__name__)  # release 0.1's names still import from here

@@ -16,7 +16,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class FakeProcessGroup:
     """Stands in for a group, with the same shapes but no communication: a rank may run out of memory in it alone."""
 
     ranks: int
@@ -29,7 +29,7 @@ class Rehearsal:
         return self.own
 
 
-Group = dist.ProcessGroup | Rehearsal
+Group = dist.ProcessGroup | FakeProcessGroup
 
 
 class AllToAll(torch.autograd.Function):
@@ -38,7 +38,7 @@ class AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group, x = group, x.contiguous()  # gloo silently scrambles an output that is not contiguous
-        if isinstance(group, Rehearsal):
+        if isinstance(group, FakeProcessGroup):
             return x.clone()
         received = torch.empty_like(x)
         dist.all_to_all_single(received, x, group=group)
@@ -58,7 +58,7 @@ class AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group, parts = group, [x.contiguous().clone() for _ in range(group.size())]
-        if not isinstance(group, Rehearsal):
+        if not isinstance(group, FakeProcessGroup):
             dist.all_gather(parts, x.contiguous(), group=group)
         return torch.cat(parts, dim=1)
 
@@ -67,31 +67,35 @@ class AllGather(torch.autograd.Function):
         return gradient.chunk(ctx.group.size(), dim=1)[ctx.group.rank()] * ctx.group.size(), None
 
 
-def padded(x: Tensor, dim: int, multiple: int) -> Tensor:
+def pad_to_multiple(x: Tensor, dim: int, multiple: int) -> Tensor:
     missing = -x.shape[dim] % multiple
     return F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (0, missing)) if missing else x
 
 
-def split(x: Tensor, group: Group | None) -> Tensor:
+def split_sequence(x: Tensor, group: Group | None) -> Tensor:
     """(B, T, ...) -> this rank's (B, T / n, ...). A copy, so that the whole can be freed."""
-    return x if group is None else padded(x, 1, group.size()).chunk(group.size(), dim=1)[group.rank()].clone()
+    return (
+        x
+        if group is None
+        else pad_to_multiple(x, 1, group.size()).chunk(group.size(), dim=1)[group.rank()].clone()
+    )
 
 
-def switch(x: Tensor, length: int, group: Group | None) -> Tensor:
+def all_to_all_transpose(x: Tensor, length: int, group: Group | None) -> Tensor:
     """(B, G / n, N, D) -> (B, N / n, G, D), where G is `length`: from split frames to split positions, or back."""
     if group is None:
         return x.transpose(1, 2).contiguous()
-    x = rearrange(padded(x, 2, group.size()), "b g (rank n) d -> rank b n g d", rank=group.size())
+    x = rearrange(pad_to_multiple(x, 2, group.size()), "b g (rank n) d -> rank b n g d", rank=group.size())
     return rearrange(AllToAll.apply(x, group), "rank b n g d -> b n (rank g) d")[:, :, :length].contiguous()
 
 
-def gather(x: Tensor, length: int, group: Group | None) -> Tensor:
+def gather_sequence(x: Tensor, length: int, group: Group | None) -> Tensor:
     """(B, T / n, ...) -> (B, T, ...), where T is `length`."""
     return x if group is None else AllGather.apply(x, group)[:, :length]
 
 
-def add_up(x: Tensor, group: Group) -> Tensor:
+def all_reduce_sum(x: Tensor, group: Group) -> Tensor:
     """Each rank has filled its own places among zeros. Afterwards all have everything."""
-    if not isinstance(group, Rehearsal):
+    if not isinstance(group, FakeProcessGroup):
         dist.all_reduce(x, group=group)
     return x

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.layers import ScalarEmbedder, attention, modulate, recomputed, sinusoid
-from models.sequence_parallel import Group, gather, split, switch
+from models.compat import keep_old_names
+from models.layers import ScalarEmbedder, attention, maybe_checkpoint, modulate, sinusoidal_embedding
+from models.sequence_parallel import Group, all_to_all_transpose, gather_sequence, split_sequence
 
 Size = tuple[int, int]  # height and width in pixels
 STILL_FPS = 120.0  # the frame rate by which the model knows a still
@@ -57,7 +58,7 @@ class MLP(nn.Module):
         self.fc1, self.fc2 = nn.Linear(width, hidden), nn.Linear(hidden, out)
 
     def forward(self, x: Tensor) -> Tensor:
-        return recomputed(lambda h: self.fc2(F.gelu(h, approximate="tanh")), self.fc1(x))
+        return maybe_checkpoint(lambda h: self.fc2(F.gelu(h, approximate="tanh")), self.fc1(x))
 
 
 class PatchEmbedder(nn.Module):
@@ -71,7 +72,9 @@ class PatchEmbedder(nn.Module):
         pt, ph, pw = self.patch
         x = F.pad(x, (0, -x.shape[4] % pw, 0, -x.shape[3] % ph, 0, -x.shape[2] % pt))
         x = rearrange(x, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", pt=pt, ph=ph, pw=pw)
-        return F.linear(x, self.proj.weight.flatten(1), self.proj.bias)  # the convolution, as one matrix product
+        return F.linear(
+            x, self.proj.weight.flatten(1), self.proj.bias
+        )  # the convolution, as one matrix product
 
 
 class CaptionEmbedder(nn.Module):
@@ -122,7 +125,9 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, rotation: Tensor | None) -> Tensor:
         """(B, G, N, D): each of the G groups attends over its own N tokens."""
-        q, k, v = self.qkv(x).flatten(0, 1).unflatten(-1, (3, self.heads, -1)).unbind(2)  # (B G, N, heads, d)
+        q, k, v = (
+            self.qkv(x).flatten(0, 1).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        )  # (B G, N, heads, d)
         q, k = norm_and_rotate(q, self.q_norm, rotation), norm_and_rotate(k, self.k_norm, rotation)
         return self.proj(attention(q, k, v).reshape(x.shape))
 
@@ -152,7 +157,9 @@ class Block(nn.Module):
         self.cross_attn = CrossAttention(config)
         self.mlp = MLP(width, int(config.mlp_ratio * width), width)
 
-    def forward(self, x: Tensor, m: Tensor, y: Tensor, y_mask: Tensor | None, rotation: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor, m: Tensor, y: Tensor, y_mask: Tensor | None, rotation: Tensor | None
+    ) -> Tensor:
         shift1, scale1, gate1, shift2, scale2, gate2 = (m + self.scale_shift_table).unbind(-2)
         x = torch.addcmul(x, gate1, self.attn(modulate(x, shift1, scale1), rotation))
         x = x + self.cross_attn(x, y, y_mask)
@@ -190,7 +197,9 @@ class STDiT3(nn.Module):
                 nn.init.zeros_(layer.bias)
                 if name == "fps_embedder.mlp.0":
                     nn.init.normal_(layer.weight, std=0.02)
-                elif name == "fps_embedder.mlp.2" or (name.startswith("temporal") and name.endswith(("proj", "fc2"))):
+                elif name == "fps_embedder.mlp.2" or (
+                    name.startswith("temporal") and name.endswith(("proj", "fc2"))
+                ):
                     nn.init.zeros_(layer.weight)  # so the network starts as an image model
                 else:
                     nn.init.xavier_uniform_(layer.weight)
@@ -202,16 +211,22 @@ class STDiT3(nn.Module):
         """(T or 1, H, W, D). Coordinates shrink as the picture grows, and columns come before rows."""
         width = self.config.hidden_size
         extent = round(math.sqrt(rows * columns)) * self.config.input_sq_size / math.sqrt(size[0] * size[1])
-        across = sinusoid(torch.arange(columns, device=device) * (extent / columns), width // 2, sine_first=True)
-        down = sinusoid(torch.arange(rows, device=device) * (extent / rows), width // 2, sine_first=True)
-        table = torch.cat([across.expand(1, rows, -1, -1), down[:, None].expand(1, -1, columns, -1)], dim=-1)
+        across = sinusoidal_embedding(
+            torch.arange(columns, device=device) * (extent / columns), width // 2, sine_first=True
+        )
+        down = sinusoidal_embedding(
+            torch.arange(rows, device=device) * (extent / rows), width // 2, sine_first=True
+        )
+        table = torch.cat(
+            [across.expand(1, rows, -1, -1), down[:, None].expand(1, -1, columns, -1)], dim=-1
+        )
         if self.config.frame_embedding:
             # Where a moving thing is depends on frame times position. From a sum alone, that takes several times
             # as long to learn, so a few slow waves of the frame index also scale the positions.
             index = torch.arange(frames, device=device)[:, None, None]
             waves = index[..., None] * 0.56 ** (torch.arange(width, device=device) // 2 % 3)
             table = table * (1 + 2 * (waves + torch.arange(width, device=device) % 2 * math.pi / 2).cos())
-            table = table + sinusoid(index, width)
+            table = table + sinusoidal_embedding(index, width)
         return table
 
     def forward(
@@ -240,13 +255,18 @@ class STDiT3(nn.Module):
         rotation = self.rope(T)
 
         # With n ranks in the group, the second axis below is an n-th as long.
-        x = split(x, group)
-        own_c, own_m = (c, m) if x_mask is None else (split(c, group), split(m, group))
+        x = split_sequence(x, group)
+        own_c, own_m = (c, m) if x_mask is None else (split_sequence(c, group), split_sequence(m, group))
         for spatial, temporal in zip(self.spatial_blocks, self.temporal_blocks, strict=True):
-            x = switch(spatial(x, own_m, y, y_mask, None), T, group)  # (B, S, T, D)
-            x = switch(temporal(x, m.transpose(1, 2), y, y_mask, rotation), H * W, group)  # (B, T, S, D)
+            x = all_to_all_transpose(spatial(x, own_m, y, y_mask, None), T, group)  # (B, S, T, D)
+            x = all_to_all_transpose(
+                temporal(x, m.transpose(1, 2), y, y_mask, rotation), H * W, group
+            )  # (B, T, S, D)
 
-        x = gather(self.final_layer(x, own_c), T, group)
+        x = gather_sequence(self.final_layer(x, own_c), T, group)
         pt, ph, pw = self.config.patch_size
         x = rearrange(x, "b t (h w) (pt ph pw c) -> b c (t pt) (h ph) (w pw)", h=H, pt=pt, ph=ph, pw=pw)
         return x[:, :, :frames, :rows, :columns].float()
+
+
+keep_old_names(__name__)  # release 0.1's names still import from here

@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.layers import sinusoid
-from models.runtime.console import InputError, require, some
-from models.runtime.distributed import send
-from models.runtime.pretrained import is_hub_name, lasting_name
+from models.layers import sinusoidal_embedding
+from models.runtime.console import InputError, import_extra, list_some
+from models.runtime.distributed import to_device
+from models.runtime.pretrained import absolute_name, is_hub_name
 from models.runtime.weights import fingerprint
-from models.sequence_parallel import Group, add_up
+from models.sequence_parallel import Group, all_reduce_sum
 
 EXAMPLE = "google/flan-t5-small"
 # A Chinese or Japanese character, a run of anything else but spaces and ASCII punctuation, or one punctuation mark.
@@ -64,13 +64,20 @@ class WordEncoder(TextEncoder):
 
     def __init__(self, width: int, max_length: int) -> None:
         super().__init__()
-        self.source, self.width, self.max_length, self.fingerprint = "words", width, max_length, f"words-{width}"
+        self.source, self.width, self.max_length, self.fingerprint = (
+            "words",
+            width,
+            max_length,
+            f"words-{width}",
+        )
         self.positions = torch.zeros(max_length, width)
         # At full strength, positions slow down the learning of the words.
-        self.positions[:, : width - width % 2] = sinusoid(torch.arange(max_length), width) / 4
+        self.positions[:, : width - width % 2] = sinusoidal_embedding(torch.arange(max_length), width) / 4
 
     def tokens(self, caption: str) -> list[str]:
-        return TOKEN.findall(unicodedata.normalize("NFKC", caption).casefold()) or [""]  # attention needs a key
+        return TOKEN.findall(unicodedata.normalize("NFKC", caption).casefold()) or [
+            ""
+        ]  # attention needs a key
 
     def count_tokens(self, caption: str) -> int:
         return len(self.tokens(caption))
@@ -86,10 +93,10 @@ class T5Encoder(TextEncoder):
 
     def __init__(self, name: str, max_length: int, normalize: bool) -> None:
         super().__init__()
-        self.source, self.max_length, self.normalize = lasting_name(name), max_length, normalize
+        self.source, self.max_length, self.normalize = absolute_name(name), max_length, normalize
 
     def fetch(self, auto_class: str, **options: Any) -> Any:
-        transformers = require("transformers", "pretrained", f"the text encoder {self.source}")
+        transformers = import_extra("transformers", "pretrained", f"the text encoder {self.source}")
         transformers.logging.set_verbosity_error()  # it would list the decoder's weights as unused
         transformers.logging.disable_progress_bar()
         if not is_hub_name(self.source) and not Path(self.source).is_dir():
@@ -97,7 +104,9 @@ class T5Encoder(TextEncoder):
                 f"--text-encoder {self.source}: give words, a T5's folder, or a hub name such as {EXAMPLE}"
             )
         try:
-            return getattr(transformers, auto_class).from_pretrained(self.source, trust_remote_code=False, **options)
+            return getattr(transformers, auto_class).from_pretrained(
+                self.source, trust_remote_code=False, **options
+            )
         except Exception as error:  # it passes on those of its HTTP, tokenizer and file libraries
             reason = str(error).strip().partition("\n")[0][:200]
             raise InputError(f"--text-encoder {self.source} cannot be loaded: {reason}") from None
@@ -107,8 +116,12 @@ class T5Encoder(TextEncoder):
         if "t5" not in (kind := self.fetch("AutoConfig").model_type):
             raise InputError(f"--text-encoder {self.source} is a {kind} model, not a T5 such as {EXAMPLE}")
         tokenizer = self.fetch("AutoTokenizer", padding_side="right")
-        if tokenizer.unk_token_id in tokenizer("a cat").input_ids:  # without its files, it is made with no words
-            raise InputError(f"--text-encoder {self.source} has no vocabulary: it needs tokenizer.json or spiece.model")
+        if (
+            tokenizer.unk_token_id in tokenizer("a cat").input_ids
+        ):  # without its files, it is made with no words
+            raise InputError(
+                f"--text-encoder {self.source} has no vocabulary: it needs tokenizer.json or spiece.model"
+            )
         return tokenizer
 
     def count_tokens(self, caption: str) -> int:
@@ -116,34 +129,52 @@ class T5Encoder(TextEncoder):
 
     def load(self, precision: str) -> None:
         self.count_tokens("")
-        self.network, info = self.fetch("AutoModelForTextEncoding", dtype=torch.float32, output_loading_info=True)
+        self.network, info = self.fetch(
+            "AutoModelForTextEncoding", dtype=torch.float32, output_loading_info=True
+        )
         if info["missing_keys"]:
-            raise InputError(f"--text-encoder {self.source} lacks the weights {some(sorted(info['missing_keys']), 3)}")
-        self.width, self.fingerprint = self.network.config.d_model, fingerprint(dict(self.network.named_parameters()))
-        self.network.eval().to(torch.bfloat16 if precision == "bf16" else torch.float32)  # in fp16, T5 overflows
+            raise InputError(
+                f"--text-encoder {self.source} lacks the weights {list_some(sorted(info['missing_keys']), 3)}"
+            )
+        self.width, self.fingerprint = (
+            self.network.config.d_model,
+            fingerprint(dict(self.network.named_parameters())),
+        )
+        self.network.eval().to(
+            torch.bfloat16 if precision == "bf16" else torch.float32
+        )  # in fp16, T5 overflows
 
     @torch.no_grad()
     def forward(self, captions: list[str]) -> list[Tensor]:
-        captions, device = [caption.encode(errors="replace").decode() for caption in captions], self.network.device
+        captions, device = (
+            [caption.encode(errors="replace").decode() for caption in captions],
+            self.network.device,
+        )
         tokens = self.tokenizer(
             captions, max_length=self.max_length, truncation=True, padding=True, return_tensors="pt"
         )
         with torch.autocast(device.type, enabled=False):
-            hidden = self.network(send(tokens.input_ids, device), send(tokens.attention_mask, device))[0].float()
+            hidden = self.network(
+                to_device(tokens.input_ids, device), to_device(tokens.attention_mask, device)
+            )[0].float()
         hidden = F.rms_norm(hidden, hidden.shape[-1:]) if self.normalize else hidden
-        return [row[:length] for row, length in zip(hidden, tokens.attention_mask.sum(1).tolist(), strict=True)]
+        return [
+            row[:length] for row, length in zip(hidden, tokens.attention_mask.sum(1).tolist(), strict=True)
+        ]
 
 
 # A batch through the frozen encoders. The ranks of a sequence-parallel group each take a share of the work.
 
 
-def encode_text(encoder: TextEncoder, captions: list[str], device: torch.device, group: Group | None) -> list[Tensor]:
+def encode_text(
+    encoder: TextEncoder, captions: list[str], device: torch.device, group: Group | None
+) -> list[Tensor]:
     """Each caption's features (length, width)."""
     if group is None:
         return encoder(captions)
     lengths = [min(encoder.count_tokens(caption), encoder.max_length) for caption in captions]
     features = torch.zeros(len(captions), max(lengths), encoder.width, device=device)
     if own := captions[group.rank() :: group.size()]:
-        share = send(pad_features(encoder(own))[0], device)
+        share = to_device(pad_features(encoder(own))[0], device)
         features[group.rank() :: group.size(), : share.shape[1]] = share
-    return [row[:length] for row, length in zip(add_up(features, group), lengths, strict=True)]
+    return [row[:length] for row, length in zip(all_reduce_sum(features, group), lengths, strict=True)]

@@ -57,7 +57,7 @@ def gif_folder(folder, clips=7, stills=0, frames=6):
 def write_person(path, colours, pose, size):
     """A photo, and OpenPose's JSON beside it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(figures.draw(colours, pose, size)).save(path, quality=95)
+    Image.fromarray(figures.draw_figure(colours, pose, size)).save(path, quality=95)
     points = [value for x, y in pose * size[::-1] for value in (x, y, 1)]
     path.with_suffix(".json").write_text(json.dumps({"people": [{"pose_keypoints_2d": points}]}))
 

@@ -167,12 +167,12 @@ def image_to_video():
     """From unseen first frames: the frame is kept, and its object moves as the prompt says without a jump."""
     out, rng = RUNS / "masks", np.random.default_rng(4321)
     script("train_dit.py", "--out", out, "--masks", "image_head=0.5")
-    firsts = [shapes.draw(shapes.COLOURS[colour], *rest, (8, 32, 32), rng)[:1] for colour, *rest in shapes.KINDS]
+    firsts = [shapes.draw_clip(shapes.COLOURS[colour], *rest, (8, 32, 32), rng)[:1] for colour, *rest in shapes.KINDS]
     for index, frame in enumerate(firsts):
         write_clip(out / f"first/{index}.png", frame, 10)
     clips, right = generate(out, shapes.CAPTIONS, "--image", *(out / f"first/{i}.png" for i in range(32))), 0
     for clip, first, (colour, _, direction) in zip(clips, firsts, shapes.KINDS, strict=True):
-        seen, places = shapes.describe(clip), [np.argwhere(f.max(-1) > 110).mean(0) for f in (first[0], *clip)]
+        seen, places = shapes.classify_clip(clip), [np.argwhere(f.max(-1) > 110).mean(0) for f in (first[0], *clip)]
         moves = np.linalg.norm(np.diff(places, axis=0), axis=1)
         right += (seen["colour"], seen["direction"]) == (colour, direction) and moves[0] < 1 and moves.max() < 4.5
     return right >= 28, {"right": int(right)}
@@ -185,13 +185,15 @@ def lora():
     colours = shapes.COLOURS | {"purple": purple}
     for index, (colour, shape, direction) in enumerate(shapes.KINDS * 8 * (not out.exists())):
         colour = "purple" if index // 32 % 2 else colour
-        write_clip(RUNS / f"purple/{index}x.gif", shapes.draw(colours[colour], shape, direction, (8, 32, 32), rng), 10)
+        write_clip(
+            RUNS / f"purple/{index}x.gif", shapes.draw_clip(colours[colour], shape, direction, (8, 32, 32), rng), 10
+        )
         (RUNS / f"purple/{index}x.txt").write_text(f"a {colour} {shape} moving {direction}")
     flags = ["--init", RUNS / "tiny", "--lora-rank", 4, "--steps", 600, "--decay-steps", 200, "--sample-every", 0]
     seconds = script("train_dit.py", "--data", RUNS / "purple", "--out", out, *flags)
     prompts = [f"a purple {shape} moving {direction}" for _, shape, direction in shapes.KINDS]
     before, after = (
-        sum(shapes.describe(clip, colours)["colour"] == "purple" for clip in generate(folder, prompts))
+        sum(shapes.classify_clip(clip, colours)["colour"] == "purple" for clip in generate(folder, prompts))
         for folder in (RUNS / "tiny", out)
     )
     adapters = sum(entry["weight"].numel() for entry in read_shards(out / "checkpoints/step-600").values())
@@ -212,7 +214,7 @@ def animated(out, firsts):
 
 def one_object_travels(clip, colour):
     """It keeps its colour, stays in one piece, and goes one way at half the data's speed or more."""
-    seen, places = shapes.describe(clip), [np.argwhere(frame.max(-1) > 110) for frame in clip]
+    seen, places = shapes.classify_clip(clip), [np.argwhere(frame.max(-1) > 110) for frame in clip]
     if (
         seen["colour"] != colour
         or not seen["direction"]
@@ -224,7 +226,7 @@ def one_object_travels(clip, colour):
 
 def mar():
     rng, seconds = np.random.default_rng(4321), script("train_mar.py", "--out", RUNS / "mar")
-    truth = [shapes.draw(shapes.COLOURS[colour], *rest, (4, 32, 32), rng) for colour, *rest in shapes.KINDS]
+    truth = [shapes.draw_clip(shapes.COLOURS[colour], *rest, (4, 32, 32), rng) for colour, *rest in shapes.KINDS]
     sets = {"right": animated(RUNS / "mar", [clip[0] for clip in truth]), "true": truth}
     sets["repeated"] = [clip[[0] * 4] for clip in truth]
     colours = [colour for colour, *_ in shapes.KINDS]
@@ -257,7 +259,7 @@ def pose():
     }
     score = {
         name: sum(
-            figures.is_right(frames[0], colours, poses[1])
+            figures.matches_figure(frames[0], colours, poses[1])
             for frames, (colours, poses) in zip(made, people, strict=True)
         )
         for name, made in sets.items()

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from data.buckets import MAX_BATCH, Shape, to_bucket, to_table
-from data.formats.parsers import read_lines, read_settings, read_text
-from models.runtime.console import InputError, some
+from data.buckets import MAX_BATCH, Shape, parse_bucket, parse_bucket_table
+from data.formats.parsers import read_jsonl, read_settings, read_text
+from models.runtime.console import InputError, list_some
 
-TIE = 0.05  # throughputs this close count as equal, and the larger batch wins
+THROUGHPUT_TIE = 0.05  # throughputs this close count as equal, and the larger batch wins
 
 
 class Trial(NamedTuple):
@@ -24,12 +24,19 @@ class Trial(NamedTuple):
     peak_bytes: int
 
 
-def explore(trial: Callable[[int], Trial | None], low: int, high: int, target: float) -> dict[int, Trial]:
+def search_batch_sizes(
+    trial: Callable[[int], Trial | None], low: int, high: int, target: float
+) -> dict[int, Trial]:
     """The trials that fitted. The size doubles from `low` until it is too slow or too large, and then bisects.
 
     So nothing much slower than the target is ever run. Sizes below `low` are tried only if `low` does not fit.
     """
-    found, good, bad, size = {}, 0, high + 1, low  # `good` fits and is faster than the target; `bad` is not both
+    found, good, bad, size = (
+        {},
+        0,
+        high + 1,
+        low,
+    )  # `good` fits and is faster than the target; `bad` is not both
     while bad - good > 1:
         if result := trial(size):
             found[size] = result
@@ -40,20 +47,22 @@ def explore(trial: Callable[[int], Trial | None], low: int, high: int, target: f
     return found
 
 
-def fastest(found: dict[int, Trial]) -> int:
+def best_throughput_size(found: dict[int, Trial]) -> int:
     """The size of the highest throughput."""
     best = max(size / result.seconds for size, result in found.items())
-    return max(size for size, result in found.items() if size / result.seconds >= (1 - TIE) * best)
+    return max(
+        size for size, result in found.items() if size / result.seconds >= (1 - THROUGHPUT_TIE) * best
+    )
 
 
-def nearest(found: dict[int, Trial], target: float) -> int:
+def nearest_time_size(found: dict[int, Trial], target: float) -> int:
     """The size whose time is nearest to the target, or the largest if none reaches it."""
     if all(result.seconds < target for result in found.values()):
         return max(found)
     return min(found, key=lambda size: abs(found[size].seconds - target))
 
 
-def idle_share(seconds: list[float]) -> float:
+def idle_fraction(seconds: list[float]) -> float:
     """The time that ranks wait for the slowest, when there are many and each draws one of these buckets."""
     return 1 - sum(seconds) / len(seconds) / max(seconds)
 
@@ -90,34 +99,50 @@ class Entry:
     shape: Shape  # the largest that the bucket has
 
 
-def to_entry(name: str, frames: int, value: Any, low: int, end: int, guesses: bool) -> Entry:
+def parse_entry(name: str, frames: int, value: Any, low: int, end: int, guesses: bool) -> Entry:
     """Open-Sora 1.1's [p, b], [p, [end]], [p, [low, end]] and [p, [low, end, step]], or 1.2's [guess, spread]."""
     batch_size: int | None
     match value:
         case [int(guess), int(spread)] if guesses:
-            chance, batch_size, sizes = 1.0, guess, (max(guess - spread, 1), guess + spread) if spread else None
-        case [chance, [*numbers]] if 1 <= len(numbers) <= 3 and all(type(number) is int for number in numbers):
+            chance, batch_size, sizes = (
+                1.0,
+                guess,
+                (max(guess - spread, 1), guess + spread) if spread else None,
+            )
+        case [chance, [*numbers]] if 1 <= len(numbers) <= 3 and all(
+            type(number) is int for number in numbers
+        ):
             low, end = (low, numbers[0]) if len(numbers) == 1 else numbers[:2]
             batch_size, sizes = None, (low, max(low, end - 1))
         case [chance, batch_size]:
             sizes = (low, max(low, end - 1))
         case _:
-            raise InputError(f"{name}, {frames} frames: {str(value)[:60]} is not [probability, batch size or range]")
+            raise InputError(
+                f"{name}, {frames} frames: {str(value)[:60]} is not [probability, batch size or range]"
+            )
     if sizes and not 1 <= sizes[0] <= sizes[1] <= MAX_BATCH:
         raise InputError(f"{name}, {frames} frames: batch sizes go from 1 to {MAX_BATCH:,}")
     ranged = isinstance(value[1], list)
-    bucket = to_bucket(name, frames, [chance, 1 if ranged else batch_size])
+    bucket = parse_bucket(name, frames, [chance, 1 if ranged else batch_size])
     size = max((size for _, size in bucket.sizes), key=lambda size: size[0] * size[1])
-    return Entry(name, frames, chance, batch_size, sizes if bucket.keep * bucket.take else None, (frames, *size))
+    return Entry(
+        name, frames, chance, batch_size, sizes if bucket.keep * bucket.take else None, (frames, *size)
+    )
 
 
 def read_entries(path: Path, low: int, end: int, guesses: bool) -> list[Entry]:
     """A first number above 1 cannot be a probability, and makes all entries guesses."""
     content = read_settings(path, ("bucket_config",))
     try:
-        cells = [(name, frames, value) for name, row in to_table(content).items() for frames, value in row.items()]
-        guesses = guesses or any(isinstance(v, list) and v and type(v[0]) is int and v[0] > 1 for *_, v in cells)
-        return [to_entry(*cell, low, end, guesses) for cell in cells]
+        cells = [
+            (name, frames, value)
+            for name, row in parse_bucket_table(content).items()
+            for frames, value in row.items()
+        ]
+        guesses = guesses or any(
+            isinstance(v, list) and v and type(v[0]) is int and v[0] > 1 for *_, v in cells
+        )
+        return [parse_entry(*cell, low, end, guesses) for cell in cells]
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -126,14 +151,19 @@ def choose_base(entries: list[Entry], resolution: str | None, frames: int | None
     """The largest bucket that the flags allow. Without them, the original's 240p at 128 frames if it is there."""
     searched = [entry for entry in entries if entry.sizes]
     allowed = [
-        e for e in searched if (resolution or e.resolution).lower() == e.resolution and (frames or e.frames) == e.frames
+        e
+        for e in searched
+        if (resolution or e.resolution).lower() == e.resolution and (frames or e.frames) == e.frames
     ]
     if not allowed:
-        names = some((f"{entry.resolution} at {entry.frames}" for entry in searched), 20)
+        names = list_some((f"{entry.resolution} at {entry.frames}" for entry in searched), 20)
         raise InputError(
             f"--base-resolution and --base-frames must name a bucket to search, and there are: {names or 'none'}"
         )
-    return max(allowed, key=lambda entry: ((entry.resolution, entry.frames) == ("240p", 128), math.prod(entry.shape)))
+    return max(
+        allowed,
+        key=lambda entry: ((entry.resolution, entry.frames) == ("240p", 128), math.prod(entry.shape)),
+    )
 
 
 def write_entries(path: Path, entries: list[Entry], source: Path) -> None:
@@ -144,10 +174,18 @@ def write_entries(path: Path, entries: list[Entry], source: Path) -> None:
         value = [entry.chance, entry.batch_size] if entry.batch_size else off
         table.setdefault(entry.resolution, {})[entry.frames] = value
     if path.suffix == ".py":  # the original knows pairs only as tuples
-        rows = "".join(f"    {name!r}: {row},\n".replace("[", "(").replace("]", ")") for name, row in table.items())
-        text = (read_text(source) + "\n\n" if source.suffix == ".py" else "") + f"bucket_config = {{\n{rows}}}\n"
+        rows = "".join(
+            f"    {name!r}: {row},\n".replace("[", "(").replace("]", ")") for name, row in table.items()
+        )
+        text = (
+            read_text(source) + "\n\n" if source.suffix == ".py" else ""
+        ) + f"bucket_config = {{\n{rows}}}\n"
     else:
-        text = "{\n" + ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in table.items()) + "\n}\n"
+        text = (
+            "{\n"
+            + ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in table.items())
+            + "\n}\n"
+        )
     partial = path.with_name(path.name + ".partial")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)
@@ -155,10 +193,16 @@ def write_entries(path: Path, entries: list[Entry], source: Path) -> None:
 
 def read_trials(path: Path, settings: str) -> dict[tuple[Shape, int], Trial | None]:
     """Those of an interrupted search with the same settings."""
-    lines = (line for line in read_lines(path) if line["settings"] == settings)
-    return {(tuple(line["shape"]), line["batch_size"]): line["trial"] and Trial(*line["trial"]) for line in lines}
+    lines = (line for line in read_jsonl(path) if line["settings"] == settings)
+    return {
+        (tuple(line["shape"]), line["batch_size"]): line["trial"] and Trial(*line["trial"])
+        for line in lines
+    }
 
 
 def add_trial(path: Path, settings: str, shape: Shape, batch_size: int, trial: Trial | None) -> None:
     with path.open("a") as file:
-        file.write(json.dumps({"shape": shape, "batch_size": batch_size, "trial": trial, "settings": settings}) + "\n")
+        file.write(
+            json.dumps({"shape": shape, "batch_size": batch_size, "trial": trial, "settings": settings})
+            + "\n"
+        )

@@ -6,16 +6,21 @@ import re
 import shlex
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from data.buckets import FRAME_NAMES, MAX_FRAMES, MAX_SIDE
 from data.formats.parsers import read_settings
-from models.runtime.console import InputError, say
+from models.runtime.console import InputError, print0
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, description: str | None) -> None:
-        super().__init__(usage="%(prog)s [flags]", description=description, formatter_class=Help, allow_abbrev=False)
+    """Reports a mistake without the usage text, and ends each line of --help with the flag's default."""
+
+    def __init__(self, description: str | None, tiny_defaults: dict[str, Any] | None = None) -> None:
+        """`tiny_defaults` are the tiny preset's flag values, which --help gives as examples."""
+        super().__init__(usage="%(prog)s [flags]", description=description, allow_abbrev=False)
+        self.formatter_class = partial(Help, tiny_defaults=as_json(tiny_defaults or {}))
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (--help lists the flags)")
@@ -26,9 +31,31 @@ class Parser(argparse.ArgumentParser):
 
 
 class Help(argparse.RawDescriptionHelpFormatter):
+    """Appends a flag's default to its help line, unless the line states one itself."""
+
+    def __init__(self, *args: Any, tiny_defaults: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.tiny_defaults = tiny_defaults or {}
+
     def _get_help_string(self, action: argparse.Action) -> str:
-        plain = action.default in (None, argparse.SUPPRESS) or action.nargs == 0
-        return (action.help or "") + ("" if plain else " (default: %(default)s)")
+        text = action.help or ""
+        if "default:" in text or "(required)" in text or action.default == argparse.SUPPRESS:
+            return text
+        if action.dest in self.tiny_defaults:
+            value = self.tiny_defaults[action.dest]
+            if isinstance(value, bool):
+                value = "on" if value else "off"
+            return f"{text} (default: the preset's; tiny: {value})"
+        if action.nargs == 0:
+            return f"{text} (default: off)"
+        return f"{text} (default: {'none' if action.default is None else '%(default)s'})"
+
+
+def fill_defaults(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
+    """Give these values to the flags that the script has and the command line left unset."""
+    for name, value in defaults.items():
+        if name in args and getattr(args, name) is None:
+            setattr(args, name, value)
 
 
 def number(kind: type, low: float, high: float = 2**32 - 1) -> Callable[[str], Any]:
@@ -38,7 +65,11 @@ def number(kind: type, low: float, high: float = 2**32 - 1) -> Callable[[str], A
         except ValueError:
             value = math.nan
         if not low <= value <= high:
-            limits = f"of {low:g} or more" if high >= 2**32 - 1 and not value > high else f"from {low:g} to {high:,}"
+            limits = (
+                f"of {low:g} or more"
+                if high >= 2**32 - 1 and not value > high
+                else f"from {low:g} to {high:,}"
+            )
             raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {limits}")
         return value
 
@@ -61,7 +92,9 @@ def size(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*([0-9]{1,9})(?:\s*[xX×]\s*([0-9]{1,9}))?\s*", text)
     height, width = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
     if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
-        raise argparse.ArgumentTypeError(f"{text!r} is not N or HxW, such as 32 or 32x48, of 1 to {MAX_SIDE:,} pixels")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not N or HxW, such as 32 or 32x48, of 1 to {MAX_SIDE:,} pixels"
+        )
     return height, width
 
 
@@ -70,7 +103,11 @@ def as_json(flags: dict[str, Any]) -> dict[str, Any]:
     plain = (bool, int, float, str, type(None))
     sizes = {key: "x".join(map(str, value)) for key, value in flags.items() if isinstance(value, tuple)}
     lists = {key: " ".join(map(str, value)) for key, value in flags.items() if isinstance(value, list)}
-    return {key: value if isinstance(value, plain) else str(value) for key, value in flags.items()} | sizes | lists
+    return (
+        {key: value if isinstance(value, plain) else str(value) for key, value in flags.items()}
+        | sizes
+        | lists
+    )
 
 
 # An Open-Sora config in a command line. It is read, never run, and its settings become flags.
@@ -80,14 +117,14 @@ def same_names(names: str) -> dict[str, str]:
     return {name: "--" + name.replace("_", "-") for name in names.split()}
 
 
-SHARED = {
+OPEN_SORA_SHARED_KEYS = {
     "seed": "--seed",
     "batch_size": "--batch-size",
     "dtype": "--precision",
     "vae.from_pretrained": "--vae",
     "text_encoder.from_pretrained": "--text-encoder",
 }
-TRAINING = SHARED | {
+OPEN_SORA_TRAINING_KEYS = OPEN_SORA_SHARED_KEYS | {
     "model.from_pretrained": "--init",
     "dataset.data_path": "--data",
     "dataset.frame_interval": "--frame-interval",
@@ -99,7 +136,7 @@ TRAINING = SHARED | {
     "outputs": "--out",
     **same_names("lr warmup_steps ema_decay grad_clip log_every sp_size"),
 }
-SAMPLING = SHARED | {
+OPEN_SORA_SAMPLING_KEYS = OPEN_SORA_SHARED_KEYS | {
     "model.from_pretrained": "--ckpt",
     "scheduler.num_sampling_steps": "--steps",
     "scheduler.cfg_scale": "--guidance",
@@ -119,11 +156,15 @@ def parse_with_config(parser: argparse.ArgumentParser, known: dict[str, str]) ->
         for key in name.split("."):
             value = value.get(key) if isinstance(value, dict) else None
         if isinstance(value, dict):
-            value = args.config if flag == "--buckets" else ",".join(f"{key}={entry}" for key, entry in value.items())
+            value = (
+                args.config
+                if flag == "--buckets"
+                else ",".join(f"{key}={entry}" for key, entry in value.items())
+            )
         if value is not None:
             flags.append(f"{flag}={value}")
     if not flags:
         raise InputError(f"{args.config} has none of the settings of an Open-Sora config")
     args = parser.parse_args([*flags, *sys.argv[1:]])
-    say(f"{args.config} is read as {shlex.join(flags)}")
+    print0(f"{args.config} is read as {shlex.join(flags)}")
     return args

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from data.formats.parsers import read_lines
+from data.formats.parsers import read_jsonl
 
 MAX_POINTS, MAX_PREVIEWS, MAX_ROWS = 300, 8, 200
 TITLES = {
@@ -41,7 +41,7 @@ th { font-weight: normal; width: 40% } .settings { columns: 20rem; column-gap: 2
 """
 
 
-def short(value: float) -> str:
+def format_number(value: float) -> str:
     """Three or four figures, and a prefix for large numbers."""
     for prefix, unit in {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6}.items():
         if unit <= abs(value) < 1000 * unit:
@@ -49,7 +49,7 @@ def short(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.{4 if abs(value) >= 1 else 3}g}"
 
 
-def scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
+def rescale(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.interp(values, (values.min(), values.max()), (low, high))
 
 
@@ -58,18 +58,20 @@ def chart(title: str, points: list[tuple[float, float]], axis: str = "step") -> 
     if not points:
         return ""
     each = -(-len(points) // MAX_POINTS)
-    x, y = np.array([np.mean(points[start : start + each], axis=0) for start in range(0, len(points), each)]).T
+    x, y = np.array(
+        [np.mean(points[start : start + each], axis=0) for start in range(0, len(points), each)]
+    ).T
     log = y.min() > 0 and y.max() > 10 * y.min() and title != TITLES["lr"]
     height = np.log(y) if log else y
-    across, up = scaled(x, 60, 352), scaled(height, 160, 10)
+    across, up = rescale(x, 60, 352), rescale(height, 160, 10)
     levels = (np.geomspace if log else np.linspace)(y.min(), y.max(), 4 if np.ptp(y) else 1)
     grid = "".join(
         f'<line x1="60" x2="352" y1="{row}" y2="{row}"/><text x="55" y="{row + 4}" text-anchor="end">{label}</text>'
-        for row, label in zip((160, 110, 60, 10)[-len(levels) :], map(short, levels), strict=True)
+        for row, label in zip((160, 110, 60, 10)[-len(levels) :], map(format_number, levels), strict=True)
     )
     line = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(across, up, strict=True))
     return (
-        f"<figure><figcaption>{escape(title)}: {short(points[-1][1])}</figcaption>"
+        f"<figure><figcaption>{escape(title)}: {format_number(points[-1][1])}</figcaption>"
         f'<svg viewBox="0 0 360 184" role="img" aria-label="{escape(title)}">{grid}<polyline points="{line}"/>'
         f'<circle cx="{across[-1]:.1f}" cy="{up[-1]:.1f}" r="3"/><text x="60" y="178">{axis} {points[0][0]:,}</text>'
         f'<text x="352" y="178" text-anchor="end">{points[-1][0]:,}</text></svg></figure>'
@@ -82,7 +84,9 @@ def charts(heading: str, figures: Iterable[str]) -> str:
 
 
 def tiles(figures: dict[str, float]) -> str:
-    cells = "".join(f"<div><dt>{escape(name)}<dd>{short(value)}</div>" for name, value in figures.items())
+    cells = "".join(
+        f"<div><dt>{escape(name)}<dd>{format_number(value)}</div>" for name, value in figures.items()
+    )
     return f"<dl>{cells}</dl>"
 
 
@@ -102,8 +106,8 @@ def gallery(folder: str, clips: list[dict[str, str]]) -> str:
 
 def skipped_files(out: Path) -> str:
     lines = itertools.chain(
-        read_lines(out / "data.jsonl", b'"status": "skipped"'),
-        (line for path in sorted(out.glob("problems/*")) for line in read_lines(path)),
+        read_jsonl(out / "data.jsonl", b'"status": "skipped"'),
+        (line for path in sorted(out.glob("problems/*")) for line in read_jsonl(path)),
     )
     rows = [(line["path"], line["reason"]) for line in itertools.islice(lines, MAX_ROWS + 1)]
     more = f"<p>These are the first {MAX_ROWS}; data.jsonl has all.</p>" * (len(rows) > MAX_ROWS)
@@ -128,19 +132,23 @@ def write_report(out: Path, settings: dict[str, Any]) -> None:
     """A training run's page, from the files in its folder."""
     curves: dict[str, list[tuple[float, float]]] = {}
     step = 0
-    for record in read_lines(out / "metrics.jsonl"):
+    for record in read_jsonl(out / "metrics.jsonl"):
         step = record.pop("step")
         for name, value in record.items():
             if isinstance(value, float):
                 curves.setdefault(name, []).append((step, value))
-    headline = {TITLES[name]: curves[name][-1][1] for name in TITLES if name.startswith("val") and name in curves}
+    headline = {
+        TITLES[name]: curves[name][-1][1] for name in TITLES if name.startswith("val") and name in curves
+    }
     for name in ("samples_per_second", "tokens_per_second", "peak_memory_gb"):
         if name in curves:
             headline[SPEED_TITLES[name]] = float(np.median([value for _, value in curves[name][-100:]]))
 
-    indexes = [line for path in out.glob("samples/step-*/index.jsonl") for line in read_lines(path)]
+    indexes = [line for path in out.glob("samples/step-*/index.jsonl") for line in read_jsonl(path)]
     indexes.sort(key=lambda index: -index["step"])
-    spread = np.unique(np.linspace(0, len(indexes) - 1, min(len(indexes), MAX_PREVIEWS)).round().astype(int))
+    spread = np.unique(
+        np.linspace(0, len(indexes) - 1, min(len(indexes), MAX_PREVIEWS)).round().astype(int)
+    )
     previews = "".join(
         f"<details{' open' * (index is indexes[0])}><summary>Step {index['step']:,}"
         f"{': ' * bool(index['note'])}{escape(index['note'])}</summary>"

@@ -13,12 +13,12 @@ from torch import Tensor
 from data.buckets import Size
 from data.cli import flags
 from data.formats.images import STILL_SUFFIXES
-from data.formats.manifest import locate
-from data.formats.media import Resize, blaming, probe, read_window
+from data.formats.manifest import find_path
+from data.formats.media import Resize, as_unreadable, probe, read_window
 from data.formats.parsers import MAX_CAPTION, MAX_PROMPTS_BYTES, read_text
 from data.keypoints import PoseMap, read_keypoints
 from models.runtime.console import InputError
-from models.text_to_video import Paste, parse_strategy, prompt_at
+from models.text_to_video import Paste, parse_mask_strategy, prompt_for_loop
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -29,7 +29,7 @@ def read_prompts(path: Path) -> list[str]:
     if max(map(len, prompts)) > MAX_CAPTION:
         raise InputError(f"--prompts {path} has a line longer than the limit of {MAX_CAPTION:,} characters")
     for prompt in prompts:
-        prompt_at(prompt, 0)  # a mistake in its loops shows now, and not at the first preview
+        prompt_for_loop(prompt, 0)  # a mistake in its loops shows now, and not at the first preview
     return prompts
 
 
@@ -39,9 +39,11 @@ class Request(NamedTuple):
     pastes: list[Paste]
 
 
-def for_each(values: list[str] | None, count: int, flag: str) -> list[str]:
+def broadcast_flag(values: list[str] | None, count: int, flag: str) -> list[str]:
     if values and len(values) not in (1, count):
-        raise InputError(f"{flag} has {len(values)} values for {count} sample(s): give one for all, or one for each")
+        raise InputError(
+            f"{flag} has {len(values)} values for {count} sample(s): give one for all, or one for each"
+        )
     return (values or [""]) * (count // len(values or [""]))
 
 
@@ -50,7 +52,10 @@ def make_requests(
 ) -> list[Request]:
     """As in Open-Sora, a prompt may end in {"reference_path": "a.png;b.png", "mask_strategy": "0"}."""
     requests, count = [], len(prompts)
-    flags = for_each(references, count, "--reference-path"), for_each(strategies, count, "--mask-strategy")
+    flags = (
+        broadcast_flag(references, count, "--reference-path"),
+        broadcast_flag(strategies, count, "--mask-strategy"),
+    )
     for prompt, reference, strategy in zip(prompts, *flags, strict=True):
         if len(prompt) > MAX_CAPTION:
             raise InputError(f"a prompt is longer than the limit of {MAX_CAPTION:,} characters")
@@ -58,18 +63,26 @@ def make_requests(
             try:
                 settings = json.loads(own[0])
             except (ValueError, RecursionError) as error:
-                raise InputError(f"the JSON that ends the prompt {prompt[:60]!r} is not valid: {error}") from None
+                raise InputError(
+                    f"the JSON that ends the prompt {prompt[:60]!r} is not valid: {error}"
+                ) from None
             prompt = prompt[: own.start()].strip()
             reference = str(settings.get("reference_path", reference))
             strategy = str(settings.get("mask_strategy", strategy))
-        names = [reference] if Path(reference[:255]).is_file() else reference.split(";")  # a name may hold a ";"
+        names = (
+            [reference] if Path(reference[:255]).is_file() else reference.split(";")
+        )  # a name may hold a ";"
         files = [Path(name) for name in names if name]
         if absent := [file for file in files if not file.exists()]:
             raise InputError(f"the reference {absent[0]}: no such file")
         if len(files) > 1 and not strategy:
-            raise InputError("several references need a --mask-strategy, such as '0;0,1,0,-1,1' to join two images")
-        prompt_at(prompt, 0)  # a mistake in its loops shows now, and not after the model has loaded
-        requests.append(Request(prompt, files, parse_strategy(strategy or "0" * len(files), len(files), loops)))
+            raise InputError(
+                "several references need a --mask-strategy, such as '0;0,1,0,-1,1' to join two images"
+            )
+        prompt_for_loop(prompt, 0)  # a mistake in its loops shows now, and not after the model has loaded
+        requests.append(
+            Request(prompt, files, parse_mask_strategy(strategy or "0" * len(files), len(files), loops))
+        )
     return requests
 
 
@@ -84,29 +97,41 @@ def read_reference(path: Path, size: Size) -> Tensor:
     known = probe(path)
     if known.frames * size[0] * size[1] > MAX_REFERENCE_PIXELS:
         limit = MAX_REFERENCE_PIXELS // (size[0] * size[1])
-        raise InputError(f"the reference {path} has {known.frames:,} frames; the limit at this size is {limit:,}")
+        raise InputError(
+            f"the reference {path} has {known.frames:,} frames; the limit at this size is {limit:,}"
+        )
     return torch.from_numpy(read_window(path, known, range(known.frames), size)).permute(3, 0, 1, 2)[None]
 
 
-def read_given(path: Path, size: Size, frames: int, resize: Resize) -> Tensor:
+def read_cond_frames(path: Path, size: Size, frames: int, resize: Resize) -> Tensor:
     """uint8 (1, 3, frames, H, W): a file's first frame, or its last few, of which the first repeats if it is short."""
     known = probe(path)
-    numbers = [max(number, 0) for number in range(known.frames - frames, known.frames)] if frames > 1 else [0]
+    numbers = (
+        [max(number, 0) for number in range(known.frames - frames, known.frames)] if frames > 1 else [0]
+    )
     return torch.from_numpy(read_window(path, known, numbers, size, resize)).permute(3, 0, 1, 2)[None]
 
 
 def read_pose_map(path: Path, frame: str | None, photo: Path, size: Size, pose_map: PoseMap) -> Tensor:
     """(20, H, W) in [0, 1]. Keypoints refer to `frame`, or else to their own photo, DeepFashion's frame, or `photo`."""
     if path.suffix == ".npy":  # ready-made, as the original's demo has them
-        with blaming(path):
+        with as_unreadable(path):
             ready = np.load(path, mmap_mode="r", allow_pickle=False)
         if ready.shape != (*size, 20):
-            raise InputError(f"{path} has the shape {ready.shape}, but a pose map of this --size has {(*size, 20)}")
-        return torch.from_numpy(np.array(ready, np.float32)).permute(2, 0, 1) / (255 if ready.dtype == np.uint8 else 1)
+            raise InputError(
+                f"{path} has the shape {ready.shape}, but a pose map of this --size has {(*size, 20)}"
+            )
+        return torch.from_numpy(np.array(ready, np.float32)).permute(2, 0, 1) / (
+            255 if ready.dtype == np.uint8 else 1
+        )
     stem = path.stem.removesuffix("_keypoints")
-    own = [found for suffix in sorted(STILL_SUFFIXES) if (found := locate(path.with_name(stem + suffix))).is_file()]
+    own = [
+        found
+        for suffix in sorted(STILL_SUFFIXES)
+        if (found := find_path(path.with_name(stem + suffix))).is_file()
+    ]
     fashion = any(
-        above.name == "pose" and locate(above.with_name("train_pairs.txt")).exists()
+        above.name == "pose" and find_path(above.with_name("train_pairs.txt")).exists()
         for above in path.absolute().parents
     )
     if frame == "deepfashion" or (fashion and not frame and not own):

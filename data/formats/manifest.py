@@ -9,10 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from data.formats.images import numbered
-from data.formats.media import MEDIA_SUFFIXES, kind_of
-from data.formats.parsers import TABLE_SUFFIXES, NoHeaderError, column_name, lines_of, read_table, read_text
-from models.runtime.console import InputError, say, some
+from data.formats.images import numbered_frames
+from data.formats.media import MEDIA_SUFFIXES, media_kind
+from data.formats.parsers import (
+    TABLE_SUFFIXES,
+    NoHeaderError,
+    column_name,
+    iter_lines,
+    read_table,
+    read_text,
+)
+from models.runtime.console import InputError, list_some, print0
 
 PATH_COLUMNS = (
     "path",
@@ -29,7 +36,9 @@ PATH_COLUMNS = (
 CAPTION_COLUMNS = ("text", "caption", "prompt", "cap", "captions", "description")
 SIZE_COLUMNS = ("num_frames", "height", "width", "fps")
 # Written by Open-Sora's and other data tools, and never captions.
-OTHER_COLUMNS = set("aspect_ratio resolution aes flow match text_len cmotion id relpath duration index".split())
+OTHER_COLUMNS = set(
+    "aspect_ratio resolution aes flow match text_len cmotion id relpath duration index".split()
+)
 KNOWN_COLUMNS = {*PATH_COLUMNS, *CAPTION_COLUMNS, *SIZE_COLUMNS, *OTHER_COLUMNS, ""}
 MANIFESTS = {"videos2caption.json", *(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)}
 FILE_LISTS = ("videos.txt", "video.txt", "images.txt")
@@ -52,24 +61,24 @@ class Layout:
     caption_column: str | None = None
 
 
-def folded(name: str) -> str:
+def fold_case(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
 @functools.lru_cache(maxsize=64)
-def folded_names(folder: Path) -> dict[str, list[str]]:
+def names_by_folded_case(folder: Path) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     for name in os.listdir(folder) if os.path.isdir(folder) else []:
-        names.setdefault(folded(name), []).append(name)
+        names.setdefault(fold_case(name), []).append(name)
     return names
 
 
-def locate(path: Path) -> Path:
+def find_path(path: Path) -> Path:
     """The file that Windows or macOS would open under this name: they overlook letter case and Unicode form."""
     if os.path.exists(path) or len(path.parts) > 100 or path.parent == path:
         return path
-    folder = locate(path.parent)
-    matches = folded_names(folder).get(folded(path.name), [])
+    folder = find_path(path.parent)
+    matches = names_by_folded_case(folder).get(fold_case(path.name), [])
     return folder / matches[0] if len(matches) == 1 else path
 
 
@@ -103,7 +112,9 @@ def find_columns(path: Path, names: Collection[str], chosen: str | None) -> tupl
     captions = [name for name in ([column_name(chosen)] if chosen else CAPTION_COLUMNS) if name in names]
     others = [name for name in names if name not in KNOWN_COLUMNS]
     if not captions and (chosen or len(others) > 1):
-        raise InputError(f"{path}: name the column of captions with --caption-column, one of {some(names, 12)}")
+        raise InputError(
+            f"{path}: name the column of captions with --caption-column, one of {list_some(names, 12)}"
+        )
     return [name for name in PATH_COLUMNS if name in names], next(iter(captions + others), None)
 
 
@@ -116,7 +127,10 @@ def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
             files, column = find_columns(path, names, layout.caption_column)
             if column not in announced:
                 announced.add(column)
-                say(f"{path}: " + (f"captions are in the column '{column}'" if column else "no column of captions"))
+                print0(
+                    f"{path}: "
+                    + (f"captions are in the column '{column}'" if column else "no column of captions")
+                )
         name, caption = "", as_text(cells[column]) if column else ""
         for file in files:
             name = name or as_text(cells[file])
@@ -124,13 +138,15 @@ def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
             name = f"videos/{name}"
         if name or caption:
             stated = [as_number(str(cells.get(size)), size != "fps") for size in SIZE_COLUMNS]
-            yield Row(*resolve(name, base), caption, tuple(stated), "" if name else "its row names no file", cells)
+            yield Row(
+                *resolve(name, base), caption, tuple(stated), "" if name else "its row names no file", cells
+            )
 
 
-def two_lists(files: Path, captions: Path | None, layout: Layout) -> Iterator[Row]:
+def paired_list_rows(files: Path, captions: Path | None, layout: Layout) -> Iterator[Row]:
     """Paired by line. Blank lines are left out if only that makes the lists match."""
-    names = [line.strip().strip('"') for line in lines_of(files)]
-    texts = [line.strip() for line in lines_of(captions)] if captions else [""] * len(names)
+    names = [line.strip().strip('"') for line in iter_lines(files)]
+    texts = [line.strip() for line in iter_lines(captions)] if captions else [""] * len(names)
     if sum(map(bool, names)) == sum(map(bool, texts)):
         names, texts = list(filter(None, names)), list(filter(None, texts))
     while names and not names[-1]:
@@ -148,7 +164,7 @@ def two_lists(files: Path, captions: Path | None, layout: Layout) -> Iterator[Ro
     return (Row(*resolve(name, base), text) for name, text in zip(names, texts, strict=False) if name)
 
 
-def pick(folder: Path, names: dict[str, str], wanted: tuple[str, ...]) -> Path | None:
+def first_existing(folder: Path, names: dict[str, str], wanted: tuple[str, ...]) -> Path | None:
     return next((folder / names[name] for name in wanted if name in names), None)
 
 
@@ -156,23 +172,36 @@ def is_manifest(path: Path) -> bool:
     try:
         return next(read_table(path, PATH_COLUMNS, KNOWN_COLUMNS), None) is not None
     except NoHeaderError as error:
-        say(f"not used as a manifest: {error}")
+        print0(f"not used as a manifest: {error}")
         return False
 
 
-def listed_in(folder: Path, names: dict[str, str], layout: Layout, top: bool) -> Iterator[Row] | None:
+def folder_manifest_rows(
+    folder: Path, names: dict[str, str], layout: Layout, top: bool
+) -> Iterator[Row] | None:
     """The rows of a folder's own manifest, if it has one. In the top folder, a table of any name counts."""
     tables = [folder / name for key, name in names.items() if key in MANIFESTS]
     if top and not tables:
-        tables = [folder / name for key, name in names.items() if key.endswith((".csv", ".tsv", ".jsonl", ".parquet"))]
+        tables = [
+            folder / name
+            for key, name in names.items()
+            if key.endswith((".csv", ".tsv", ".jsonl", ".parquet"))
+        ]
     tables = [table for table in tables if table.name == "videos2caption.json" or is_manifest(table)]
     if len(tables) > 1:
         raise InputError(
-            f"{folder} has several manifests ({some(t.name for t in tables)}): give one of them as the data"
+            f"{folder} has several manifests ({list_some(t.name for t in tables)}): give one of them as the data"
         )
-    files, captions = pick(folder, names, FILE_LISTS), pick(folder, names, CAPTION_LISTS)
+    files, captions = (
+        first_existing(folder, names, FILE_LISTS),
+        first_existing(folder, names, CAPTION_LISTS),
+    )
     return (
-        table_rows(tables[0], layout) if tables else two_lists(files, captions, layout) if files and captions else None
+        table_rows(tables[0], layout)
+        if tables
+        else paired_list_rows(files, captions, layout)
+        if files and captions
+        else None
     )
 
 
@@ -190,65 +219,79 @@ def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
     sequences, unreadable = [], list[OSError]()
     for parent, children, files in os.walk(top, onerror=unreadable.append, followlinks=True):
         folder, real = Path(parent), os.path.realpath(parent)
-        if real in visited or (folder != top and "run.lock" in files):  # a loop of links, or a run's own previews
+        if real in visited or (
+            folder != top and "run.lock" in files
+        ):  # a loop of links, or a run's own previews
             children.clear()
             continue
         visited.add(real)
         children[:] = sorted(name for name in children if not name.startswith((".", "__MACOSX", "@eaDir")))
         files = sorted(name for name in files if name[0] != ".")
-        names = {folded(name): name for name in files}
+        names = {fold_case(name): name for name in files}
 
         owner = next((above for above in folder.parents if above in listed), None)
-        if not owner and (rows := listed_in(folder, names, layout, folder == top)):
+        if not owner and (rows := folder_manifest_rows(folder, names, layout, folder == top)):
             owner, listed[folder] = folder, set()
             for row in rows:
-                listed[folder].add(folded(row.path))
+                listed[folder].add(fold_case(row.path))
                 yield row._replace(name=os.path.normpath(folder.relative_to(top) / row.name))
         media = [name for name in files if is_media(folder / name)]
         if owner:
             for path in (folder / name for name in media):
-                if listed[owner].isdisjoint((folded(str(path)), folded(parent))):
-                    yield with_sidecar(path, top, None)._replace(problem="the folder's manifest does not list it")
+                if listed[owner].isdisjoint((fold_case(str(path)), fold_case(parent))):
+                    yield with_sidecar(path, top, None)._replace(
+                        problem="the folder's manifest does not list it"
+                    )
             continue
 
-        frames = numbered(media)
+        frames = numbered_frames(media)
         if len(frames) > 1 and layout.frame_folders:
-            beside = locate(folder.with_name(folder.name + ".txt"))
-            yield with_sidecar(folder, top, beside if beside.is_file() else pick(folder, names, CAPTION_LISTS))
+            beside = find_path(folder.with_name(folder.name + ".txt"))
+            yield with_sidecar(
+                folder, top, beside if beside.is_file() else first_existing(folder, names, CAPTION_LISTS)
+            )
             media = sorted(set(media) - set(frames))
-        elif len(frames) > 1 and folded(Path(frames[0]).stem + ".txt") not in names:
+        elif len(frames) > 1 and fold_case(Path(frames[0]).stem + ".txt") not in names:
             sequences.append(folder)
-        keyed = pick(folder, names, ("captions.json",))
-        captions = {folded(row.path): row.caption for row in table_rows(keyed, Layout())} if keyed else {}
+        keyed = first_existing(folder, names, ("captions.json",))
+        captions = (
+            {fold_case(row.path): row.caption for row in table_rows(keyed, Layout())} if keyed else {}
+        )
         for name in media:
-            sidecar = pick(folder, names, (folded(Path(name).stem + ".txt"), folded(name + ".txt")))
-            yield with_sidecar(folder / name, top, sidecar, captions.get(folded(str(folder / name)), ""))
+            sidecar = first_existing(
+                folder, names, (fold_case(Path(name).stem + ".txt"), fold_case(name + ".txt"))
+            )
+            yield with_sidecar(folder / name, top, sidecar, captions.get(fold_case(str(folder / name)), ""))
     for error in unreadable:
         yield Row(error.filename, error.filename, "", problem=f"cannot be read: {error.strerror}")
     if sequences:
-        say(f"read as stills, but --frame-folders would read each as one clip: {some(sequences, 3)}")
+        print0(
+            f"read as stills, but --frame-folders would read each as one clip: {list_some(sequences, 3)}"
+        )
 
 
 def is_media(path: Path) -> bool:
     suffix = path.suffix.lower()
     if suffix in MEDIA_SUFFIXES or suffix in (".txt", *TABLE_SUFFIXES):
         return suffix in MEDIA_SUFFIXES
-    return os.access(path, os.R_OK) and kind_of(path) is not None
+    return os.access(path, os.R_OK) and media_kind(path) is not None
 
 
 def read_manifest(path: Path, layout: Layout = Layout()) -> Iterator[Row]:
     """The rows of a folder, a table, a list of files or a single clip."""
     path = Path(os.path.abspath(path))
     if not path.exists():
-        raise InputError(f"{path}: no such file or folder. Give a folder of clips, or a manifest such as a CSV")
+        raise InputError(
+            f"{path}: no such file or folder. Give a folder of clips, or a manifest such as a CSV"
+        )
     if layout.root and not layout.root.is_dir():
         raise InputError(f"--root {layout.root}: no such folder")
     if path.is_dir():
         return folder_rows(path, layout)
-    if folded(path.name) in FILE_LISTS:
-        names = {folded(name): name for name in os.listdir(path.parent)}
-        return two_lists(path, pick(path.parent, names, CAPTION_LISTS), layout)
+    if fold_case(path.name) in FILE_LISTS:
+        names = {fold_case(name): name for name in os.listdir(path.parent)}
+        return paired_list_rows(path, first_existing(path.parent, names, CAPTION_LISTS), layout)
     if is_media(path):
-        sidecar = locate(path.with_suffix(".txt"))
+        sidecar = find_path(path.with_suffix(".txt"))
         return iter([with_sidecar(path, path.parent, sidecar if sidecar.is_file() else None)])
     return table_rows(path, layout)

@@ -17,13 +17,15 @@ from data.formats.videos import VIDEO_SUFFIXES, probe_video, video_frames
 from models.runtime.console import InputError
 
 MEDIA_SUFFIXES = STILL_SUFFIXES | VIDEO_SUFFIXES | {".gif", ".apng", ".heic"}
-PICTURE = re.compile(
+IMAGE_SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0|II\*\0|MM\0\*|P[56]\s|....ftypavi[fs]", re.S
 )
-VIDEO = re.compile(rb"....(ftyp(?!M4A|hei|mif)|moov|mdat)|\x1aE\xdf\xa3|RIFF....AVI |(G.{187}){3}G|FLV\x01", re.S)
+VIDEO_SIGNATURE = re.compile(
+    rb"....(ftyp(?!M4A|hei|mif)|moov|mdat)|\x1aE\xdf\xa3|RIFF....AVI |(G.{187}){3}G|FLV\x01", re.S
+)
 
 
-def kind_of(path: Path) -> str | None:
+def media_kind(path: Path) -> str | None:
     """By content. Rarer video formats have no signature here, and are tried if their suffix says so."""
     if path.is_dir():
         return "folder"
@@ -31,26 +33,32 @@ def kind_of(path: Path) -> str | None:
         return None
     with path.open("rb") as file:
         head = file.read(600)
-    if PICTURE.match(head):
+    if IMAGE_SIGNATURE.match(head):
         return "picture"
-    return "video" if VIDEO.match(head) or (head and path.suffix.lower() in VIDEO_SUFFIXES) else None
+    return (
+        "video" if VIDEO_SIGNATURE.match(head) or (head and path.suffix.lower() in VIDEO_SUFFIXES) else None
+    )
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def as_unreadable(path: Path) -> Iterator[None]:
     try:
         yield
     except (InputError, MemoryError):
         raise
     except Exception as error:  # decoders answer damaged bytes with exceptions of every type
-        reason = getattr(error, "strerror", None) or str(error).replace(repr(str(path)), "") or type(error).__name__
+        reason = (
+            getattr(error, "strerror", None)
+            or str(error).replace(repr(str(path)), "")
+            or type(error).__name__
+        )
         raise UnreadableError(path, f"cannot be read: {reason.strip()}") from None
 
 
 def probe(path: Path, thorough: bool = False) -> Probe:
     """Count the frames and find the size. `thorough` decodes all of the file."""
-    with blaming(path):
-        match kind_of(path):
+    with as_unreadable(path):
+        match media_kind(path):
             case "folder":
                 return probe_folder(path, thorough)
             case "picture":
@@ -59,7 +67,9 @@ def probe(path: Path, thorough: bool = False) -> Probe:
                 return probe_video(path, thorough)
         if not path.exists():
             raise UnreadableError(path, "no such file")
-        raise UnreadableError(path, "not a picture or video of a known format" if path.stat().st_size else "empty file")
+        raise UnreadableError(
+            path, "not a picture or video of a known format" if path.stat().st_size else "empty file"
+        )
 
 
 @dataclass(frozen=True)
@@ -73,27 +83,38 @@ class Resize:
         height, width = size
         scale = max(height / image.height, width / image.width)
         rows, columns = size if self.stretch else (round(image.height * scale), round(image.width * scale))
-        half = (lambda excess: round(excess / 2)) if still else (lambda excess: excess // 2)  # as the original has it
+        half = (
+            (lambda excess: round(excess / 2)) if still else (lambda excess: excess // 2)
+        )  # as the original has it
         top, left = half(rows - height), half(columns - width)
         if self.antialias or (still and not self.stretch):
             down, across = image.height / rows, image.width / columns
-            right, bottom = min((left + width) * across, image.width), min((top + height) * down, image.height)
+            right, bottom = (
+                min((left + width) * across, image.width),
+                min((top + height) * down, image.height),
+            )
             box = (left * across, top * down, right, bottom)
             return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, box))
         pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].float()
-        pixels = F.interpolate(pixels, (rows, columns), mode="bilinear")[0, :, top : top + height, left : left + width]
+        pixels = F.interpolate(pixels, (rows, columns), mode="bilinear")[
+            0, :, top : top + height, left : left + width
+        ]
         return pixels.round().to(torch.uint8).permute(1, 2, 0).numpy()
 
 
 def read_window(
-    path: Path, known: Probe, numbers: Sequence[int], size: tuple[int, int] | None = None, resize: Resize = Resize()
+    path: Path,
+    known: Probe,
+    numbers: Sequence[int],
+    size: tuple[int, int] | None = None,
+    resize: Resize = Resize(),
 ) -> np.ndarray:
     """uint8 (T, H, W, 3): these frames of a probed file. Nothing after the last of them is decoded."""
     wanted = sorted(set(numbers))
     frames = np.empty((len(wanted), *(size or (known.height, known.width)), 3), np.uint8)
     count = 0
-    with blaming(path):
-        match kind_of(path):
+    with as_unreadable(path):
+        match media_kind(path):
             case "folder":
                 images = folder_frames(path, set(wanted))
             case "picture":
@@ -103,11 +124,16 @@ def read_window(
             case _:
                 raise UnreadableError(path, "it is gone, or no longer a picture or video")
         for count, image in enumerate(images, 1):
-            if image.size != (known.width, known.height):  # pixels that are not square, or a change in mid-clip
+            if image.size != (
+                known.width,
+                known.height,
+            ):  # pixels that are not square, or a change in mid-clip
                 image = image.resize((known.width, known.height), Image.Resampling.BICUBIC)
             frames[count - 1] = resize(image, size, known.frames == 1) if size else np.asarray(image)
     if count < len(wanted):
-        raise UnreadableError(path, f"it ends before frame {wanted[count]}, although it had {known.frames} frames")
+        raise UnreadableError(
+            path, f"it ends before frame {wanted[count]}, although it had {known.frames} frames"
+        )
     return frames if list(numbers) == wanted else frames[np.searchsorted(wanted, numbers)]
 
 

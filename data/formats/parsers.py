@@ -11,12 +11,12 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from models.runtime.console import InputError, require, some
+from models.runtime.console import InputError, import_extra, list_some
 
 MAX_CAPTION = 20_000  # characters
 MAX_SETTINGS_BYTES = 1 << 20
 MAX_PROMPTS_BYTES = 64 << 20
-MARKS = {
+BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -28,21 +28,25 @@ def find_encoding(path: Path) -> str:
     """UTF-8, -16 or -32, or else Windows-1252 if the text looks Western. Other code pages cannot be told apart."""
     with path.open("rb") as file:
         head = file.read(1 << 16)
-        encoding = next((name for mark, name in MARKS.items() if head.startswith(mark)), "utf-8-sig")
+        encoding = next(
+            (name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), "utf-8-sig"
+        )
         if encoding == "utf-8-sig" and head.count(0) > len(head) // 8:  # UTF-16 without its mark
             encoding = "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
         for candidate in [encoding, "cp1252"] if encoding == "utf-8-sig" else [encoding]:
             file.seek(0)
             try:
                 chunks = codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), candidate)
-                if all("\0" not in text and (candidate != "cp1252" or western(text)) for text in chunks):
+                if all(
+                    "\0" not in text and (candidate != "cp1252" or looks_western(text)) for text in chunks
+                ):
                     return candidate
             except UnicodeError:
                 continue
     raise InputError(f"{path} is not text in an encoding that can be recognised: save it as UTF-8")
 
 
-def western(text: str) -> bool:
+def looks_western(text: str) -> bool:
     """Western text has accents here and there. Other scripts, and UTF-8 with a stray byte, decode to runs of them."""
     high = text.encode("cp1252").translate(bytes(byte >= 128 for byte in range(256)))
     return b"\1\1\1" not in high and not any(f"Ã{c}" in text for c in "©¨¤¶¼±§¡³")
@@ -65,14 +69,14 @@ def read_text(path: Path, limit: int = MAX_SETTINGS_BYTES) -> str:
 # Our own .jsonl files.
 
 
-def read_lines(path: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
+def read_jsonl(path: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
     """The records whose lines hold these bytes, without a last line that a kill cut short."""
     if path.exists():
         with path.open("rb") as file:
             yield from (json.loads(line) for line in file if line.endswith(b"}\n") and containing in line)
 
 
-def no_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+def unique_dict(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     content = {}
     for key, value in pairs:
         if key in content:
@@ -81,28 +85,33 @@ def no_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return content
 
 
-def literal(node: ast.expr) -> Any:
+def parse_literal(node: ast.expr) -> Any:
     """Like ast.literal_eval, with dict(a=1) too, and JSON's three words. Nothing is executed."""
     if isinstance(node, ast.Dict):
-        return no_repeats(
-            [(literal(k or ast.Starred(v)), literal(v)) for k, v in zip(node.keys, node.values, strict=True)]
+        return unique_dict(
+            [
+                (parse_literal(k or ast.Starred(v)), parse_literal(v))
+                for k, v in zip(node.keys, node.values, strict=True)
+            ]
         )
     if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "dict" and not node.args:
-        return {keyword.arg: literal(keyword.value) for keyword in node.keywords}
+        return {keyword.arg: parse_literal(keyword.value) for keyword in node.keywords}
     if isinstance(node, (ast.List, ast.Tuple)):
-        return [literal(element) for element in node.elts]
+        return [parse_literal(element) for element in node.elts]
     if isinstance(node, ast.Name) and node.id in ("null", "true", "false"):
         return json.loads(node.id)
     try:
         return ast.literal_eval(node)
     except ValueError:
-        raise InputError(f"line {node.lineno} is not a plain value, and the file is read but never run") from None
+        raise InputError(
+            f"line {node.lineno} is not a plain value, and the file is read but never run"
+        ) from None
 
 
 def parse_settings(text: str, names: tuple[str, ...]) -> Any:
     """JSON; or a dict as Python writes it, with comments and last commas; or these names of a Python config."""
     try:
-        return json.loads(text, object_pairs_hook=no_repeats)
+        return json.loads(text, object_pairs_hook=unique_dict)
     except json.JSONDecodeError as error:
         try:
             with warnings.catch_warnings():
@@ -111,16 +120,26 @@ def parse_settings(text: str, names: tuple[str, ...]) -> Any:
                     re.sub(r"(?m)(^|\s)//.*$", "", text).strip() if text.lstrip()[:1] in "{/" else text
                 ).body
         except SyntaxError as second:
-            raise InputError(f"neither JSON ({error}) nor Python (line {second.lineno}: {second.msg})") from None
+            raise InputError(
+                f"neither JSON ({error}) nor Python (line {second.lineno}: {second.msg})"
+            ) from None
     if len(body) == 1 and isinstance(body[0], ast.Expr):
-        return literal(body[0].value)
+        return parse_literal(body[0].value)
     settings = {}
     for statement in body:
-        stored = [n for n in ast.walk(statement) if isinstance(getattr(n, "ctx", None), (ast.Store, ast.Del))]
-        for name in {n.id for target in stored for n in ast.walk(target) if isinstance(n, ast.Name)} & set(names):
-            if not isinstance(statement, (ast.Assign, ast.AnnAssign)) or not isinstance(stored[0], ast.Name):
-                raise InputError(f"line {statement.lineno} computes {name}, but the file is read and never run")
-            settings[name] = literal(statement.value or ast.Constant(None))
+        stored = [
+            n for n in ast.walk(statement) if isinstance(getattr(n, "ctx", None), (ast.Store, ast.Del))
+        ]
+        for name in {n.id for target in stored for n in ast.walk(target) if isinstance(n, ast.Name)} & set(
+            names
+        ):
+            if not isinstance(statement, (ast.Assign, ast.AnnAssign)) or not isinstance(
+                stored[0], ast.Name
+            ):
+                raise InputError(
+                    f"line {statement.lineno} computes {name}, but the file is read and never run"
+                )
+            settings[name] = parse_literal(statement.value or ast.Constant(None))
     return settings
 
 
@@ -128,7 +147,12 @@ def read_settings(path: Path, names: tuple[str, ...]) -> Any:
     text = read_text(path)
     try:
         return parse_settings(text, names)
-    except (ValueError, TypeError, RecursionError, MemoryError) as error:  # the last two: nested beyond reason
+    except (
+        ValueError,
+        TypeError,
+        RecursionError,
+        MemoryError,
+    ) as error:  # the last two: nested beyond reason
         raise InputError(f"{path}: {error or 'nested too deeply'}") from None
 
 
@@ -151,7 +175,7 @@ def column_name(text: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(text).strip("\ufeff").strip().lower())
 
 
-def lines_of(path: Path) -> Iterator[str]:
+def iter_lines(path: Path) -> Iterator[str]:
     with open_text(path, MAX_TABLE_BYTES) as file:
         while line := file.readline(MAX_LINE):
             if len(line) == MAX_LINE:
@@ -159,14 +183,16 @@ def lines_of(path: Path) -> Iterator[str]:
             yield line
 
 
-def split(lines: Iterable[str], separator: str) -> Any:
+def csv_reader(lines: Iterable[str], separator: str) -> Any:
     """A strict reader, for a quote left open would swallow the rows after it. Spaces around quotes are forgiven."""
     padding = re.compile(rf'(?<!")((?:"")*") +(?={re.escape(separator)}|$)')
     lines = (padding.sub(r"\1", line) if '" ' in line else line for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
 
 
-def find_header(path: Path, head: list[str], required: Collection[str], known: Collection[str]) -> tuple[int, str]:
+def find_header(
+    path: Path, head: list[str], required: Collection[str], known: Collection[str]
+) -> tuple[int, str]:
     """The line and separator that give the most known columns. Titles and notes above that line do not count."""
     scores = {}
     for (number, line), separator in itertools.product(enumerate(head), SEPARATORS):
@@ -177,20 +203,26 @@ def find_header(path: Path, head: list[str], required: Collection[str], known: C
     if not scores:
         first = next((line.strip()[:100] for line in head if line.strip()), None)
         found = f"its first line is {first!r}" if first else "it is empty"
-        raise NoHeaderError(f"{path} needs a header that names a column of files ({some(required, 4)}), but {found}")
+        raise NoHeaderError(
+            f"{path} needs a header that names a column of files ({list_some(required, 4)}), but {found}"
+        )
     return max(scores, key=lambda key: scores[key])
 
 
-def delimited_rows(path: Path, required: Collection[str], known: Collection[str]) -> Iterator[dict[str, Any]]:
-    lines = lines_of(path)
+def delimited_rows(
+    path: Path, required: Collection[str], known: Collection[str]
+) -> Iterator[dict[str, Any]]:
+    lines = iter_lines(path)
     head = list(itertools.islice(lines, 100))
     start, separator = find_header(path, head, required, known)
-    reader, line = split(itertools.chain(head[start:], lines), separator), start + 1
+    reader, line = csv_reader(itertools.chain(head[start:], lines), separator), start + 1
     try:
         cells = next(reader)
         header = [column_name(cell) for cell in cells]
         if twice := {name for name in header if name and name in known and header.count(name) > 1}:
-            raise InputError(f"{path} has more than one column named {some(sorted(twice))}: rename or remove one")
+            raise InputError(
+                f"{path} has more than one column named {list_some(sorted(twice))}: rename or remove one"
+            )
         line += 1
         title, width = cells, max(index + 1 for index, name in enumerate(header) if name)
         del header[width:]
@@ -204,7 +236,9 @@ def delimited_rows(path: Path, required: Collection[str], known: Collection[str]
                 yield dict(zip(header, cells + [""] * (width - len(cells)), strict=False))
             line = start + reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f'{path}, line {line}: {error}. Close each quote, and write one inside a cell as ""') from None
+        raise InputError(
+            f'{path}, line {line}: {error}. Close each quote, and write one inside a cell as ""'
+        ) from None
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -216,24 +250,40 @@ def parse_json(text: str, where: str) -> Any:
 
 def json_rows(path: Path) -> Iterator[Any]:
     """One object a line, a list of objects, that list under one key, or {file name: caption}."""
-    first = next((line.strip() for line in lines_of(path) if line.strip()), "") if path.suffix != ".json" else ""
+    first = (
+        next((line.strip() for line in iter_lines(path) if line.strip()), "")
+        if path.suffix != ".json"
+        else ""
+    )
     if not (first.startswith("{") and first.endswith("}")):
         text = read_text(path, MAX_JSON_BYTES)
         if not re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text):
             content = parse_json(text, str(path))
             if isinstance(content, dict):
-                lists = [v for v in content.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-                by_name = [{"path": k, **(v if isinstance(v, dict) else {"text": v})} for k, v in content.items()]
-                content = lists[0] if len(lists) == 1 else by_name if all("." in k for k in content) else [content]
+                lists = [
+                    v for v in content.values() if isinstance(v, list) and v and isinstance(v[0], dict)
+                ]
+                by_name = [
+                    {"path": k, **(v if isinstance(v, dict) else {"text": v})} for k, v in content.items()
+                ]
+                content = (
+                    lists[0]
+                    if len(lists) == 1
+                    else by_name
+                    if all("." in k for k in content)
+                    else [content]
+                )
             yield from content if isinstance(content, list) else [content]
             return
-    for number, line in enumerate(lines_of(path), 1):
+    for number, line in enumerate(iter_lines(path), 1):
         if line.strip():
             yield parse_json(line, f"{path}, line {number},")
 
 
 def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
-    arrow, parquet = (require(name, "parquet", f"reading {path.name}") for name in ("pyarrow", "pyarrow.parquet"))
+    arrow, parquet = (
+        import_extra(name, "parquet", f"reading {path.name}") for name in ("pyarrow", "pyarrow.parquet")
+    )
     try:
         for batch in parquet.ParquetFile(path).iter_batches(4096):
             yield from batch.to_pylist()
@@ -255,7 +305,11 @@ def read_table(path: Path, required: Collection[str], known: Collection[str]) ->
             raise NoHeaderError(
                 f'{path}, entry {number}: expected an object such as {{"path": "a.mp4", "text": "..."}}'
             )
-        row = {names.get(key) or names.setdefault(key, column_name(key)): value for key, value in row.items()}
+        row = {
+            names.get(key) or names.setdefault(key, column_name(key)): value for key, value in row.items()
+        }
         if number == 1 and not row.keys() & required:
-            raise NoHeaderError(f"{path} needs a column of files ({some(required, 4)}), but has {some(row) or 'none'}")
+            raise NoHeaderError(
+                f"{path} needs a column of files ({list_some(required, 4)}), but has {list_some(row) or 'none'}"
+            )
         yield row

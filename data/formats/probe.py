@@ -30,17 +30,21 @@ class Probe:
     width: int
     fps: float = DEFAULT_FPS  # the mean
     times: list[float] = field(default_factory=list)  # when each frame starts, only if the rate varies
-    keyframes: list[tuple[int, int]] = field(default_factory=list)  # frame numbers and timestamps to seek to
+    keyframes: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # frame numbers and timestamps to seek to
     turn: tuple[bool, bool, bool] = (False, False, False)  # transpose, then flip rows, then flip columns
     note: str = ""  # damage that leaves the first frames usable
 
 
 def check_pixels(path: object, height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
-        raise UnreadableError(path, f"{height}x{width} is above the limit of {MAX_PIXELS:,} pixels in a frame")
+        raise UnreadableError(
+            path, f"{height}x{width} is above the limit of {MAX_PIXELS:,} pixels in a frame"
+        )
 
 
-def uneven(times: np.ndarray, fps: float) -> list[float]:
+def variable_frame_times(times: np.ndarray, fps: float) -> list[float]:
     """The times, or nothing if a constant rate explains them to within half a frame."""
     return times.round(4).tolist() if np.abs(times * fps - np.arange(len(times))).max() > 0.5 else []
 
@@ -63,7 +67,9 @@ class Stride:
         """Frame numbers. `start` in [0, 1) picks among all that fit. A short clip repeats its last frame."""
         times, step, end = np.arange(probe.frames, dtype=float), float(self.interval), float(probe.frames)
         if self.fps:
-            times = np.array(probe.times) * probe.fps if probe.times else times  # in frames of the mean rate
+            times = (
+                np.array(probe.times) * probe.fps if probe.times else times
+            )  # in frames of the mean rate
             step = probe.fps / self.fps
         ticks = np.arange(frames) * step
         starts = max(1, int(np.searchsorted(times, end - ticks[-1] - 1e-6)))

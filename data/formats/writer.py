@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import GifImagePlugin, Image
 
-from models.runtime.console import require
+from models.runtime.console import import_extra
 
 FORMATS = ("gif", "mp4", "png")
 
@@ -35,7 +35,9 @@ class ClipWriter:
             elif self.path.suffix == ".mp4":
                 self.write_mp4(frame)
             else:
-                Image.fromarray(frame).save(self.path if self.path.suffix else self.path / f"{self.count:05}.png")
+                Image.fromarray(frame).save(
+                    self.path if self.path.suffix else self.path / f"{self.count:05}.png"
+                )
             self.count += 1
 
     def write_gif(self, image: Image.Image) -> None:
@@ -43,17 +45,23 @@ class ClipWriter:
         if self.file is None:
             self.file = self.path.open("wb")
             self.file.writelines(GifImagePlugin.getheader(image.copy(), info={"loop": 0})[0])
-        start, end = (round(100 * frame / self.fps) for frame in (self.count, self.count + 1))  # in hundredths
+        start, end = (
+            round(100 * frame / self.fps) for frame in (self.count, self.count + 1)
+        )  # in hundredths
         delay = 10 * max(end - start, 2)  # viewers slow down anything shorter
         self.file.writelines(GifImagePlugin.getdata(image, duration=delay, include_color_table=True))
 
     def write_mp4(self, frame: np.ndarray) -> None:
-        av = require("av", "video", "writing MP4")
+        av = import_extra("av", "video", "writing MP4")
         if self.file is None:
             self.file = av.open(str(self.path.absolute()), "w")
-            stream = self.file.add_stream("libx264", Fraction(self.fps).limit_denominator(1001), {"crf": "17"})
+            stream = self.file.add_stream(
+                "libx264", Fraction(self.fps).limit_denominator(1001), {"crf": "17"}
+            )
             stream.height, stream.width = frame.shape[:2]
-            stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"  # 4:2:0 is even only
+            stream.pix_fmt = (
+                "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
+            )  # 4:2:0 is even only
             stream.codec_context.colorspace = 1  # BT.709, said outright so that no player has to guess
         stream = self.file.streams.video[0]
         picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")

@@ -7,11 +7,16 @@ from typing import Any
 import torch
 
 from models.diffusion import Objective, RectifiedFlow, make_objective
-from models.presets.vae import autoencoder_of, load_autoencoder
-from models.runtime.checkpoint import Saved, check_task
-from models.runtime.console import InputError, say
-from models.runtime.pretrained import Foreign, indices, inferring, ratio_of
-from models.runtime.weights import Weights
+from models.presets.vae import autoencoder_from_checkpoint, load_autoencoder
+from models.runtime.checkpoint import Checkpoint, check_task
+from models.runtime.console import InputError, print0
+from models.runtime.pretrained import (
+    ExternalCheckpoint,
+    config_inference_errors,
+    infer_mlp_ratio,
+    layer_indices,
+)
+from models.runtime.weights import StateDict
 from models.stdit import STDiTConfig
 from models.text_encoder import T5Encoder, TextEncoder, WordEncoder
 from models.vae.base import Autoencoder
@@ -67,56 +72,75 @@ PRESETS = {"tiny": TINY, "demo": DEMO, "small": SMALL, "base": BASE, "xl": XL}
 # A text-to-video model's parts. A flag outranks what the starting weights bring, and they outrank the preset.
 
 
-def choose_autoencoder(flag: str | None, start: Saved | None, preset: dict[str, Any]) -> Autoencoder | None:
+def choose_autoencoder(
+    override: str | None, ckpt: Checkpoint | None, preset: dict[str, Any]
+) -> Autoencoder | None:
     """None asks for a new patch autoencoder, fitted to the data."""
-    if start:
-        return autoencoder_of(start, None if flag == "patch" and "vae" in start else flag)
-    name = flag or preset["vae"]["source"]
+    if ckpt:
+        return autoencoder_from_checkpoint(
+            ckpt, None if override == "patch" and "vae" in ckpt else override
+        )
+    name = override or preset["vae"]["source"]
     return None if name == "patch" else load_autoencoder(name)
 
 
-def choose_objective(flag: str | None, start: Saved | None, preset: dict[str, Any]) -> Objective:
-    if start and flag in (None, start["config"]["objective"]["kind"]):
-        return make_objective(**start["config"]["objective"])
-    return make_objective(flag or "rflow", **preset[flag or "rflow"])
+def choose_objective(override: str | None, ckpt: Checkpoint | None, preset: dict[str, Any]) -> Objective:
+    if ckpt and override in (None, ckpt["config"]["objective"]["kind"]):
+        return make_objective(**ckpt["config"]["objective"])
+    return make_objective(override or "rflow", **preset[override or "rflow"])
 
 
-def choose_settings(
-    start: Saved | None, preset: dict[str, Any], vae: Autoencoder, text_encoder: TextEncoder, objective: Objective
+def choose_model_config(
+    ckpt: Checkpoint | None,
+    preset: dict[str, Any],
+    vae: Autoencoder,
+    text_encoder: TextEncoder,
+    objective: Objective,
 ) -> STDiTConfig:
     """A new model takes its widths from the encoders."""
-    settings, variance = STDiTConfig(**(start["config"] if start else preset)["model"]), objective.kind == "iddpm"
-    if start and variance and not settings.pred_sigma:
-        raise InputError("--objective iddpm needs a model that predicts a variance, and these weights do not")
+    settings, variance = (
+        STDiTConfig(**(ckpt["config"] if ckpt else preset)["model"]),
+        objective.kind == "iddpm",
+    )
+    if ckpt and variance and not settings.pred_sigma:
+        raise InputError(
+            "--objective iddpm needs a model that predicts a variance, and these weights do not"
+        )
     widths = replace(settings, in_channels=vae.channels, caption_channels=text_encoder.width)
-    return settings if start else replace(widths, pred_sigma=settings.pred_sigma or variance)
+    return settings if ckpt else replace(widths, pred_sigma=settings.pred_sigma or variance)
 
 
-def text_encoder_of(config: dict[str, Any], instead: str | None) -> TextEncoder:
+def choose_text_encoder(config: dict[str, Any], override: str | None) -> TextEncoder:
     """The encoder that a model's config names, or the one that --text-encoder does. It is not loaded yet."""
-    name, model = instead or config["text"]["source"], STDiTConfig(**config["model"])
+    name, model = override or config["text"]["source"], STDiTConfig(**config["model"])
     if name == "words":
         return WordEncoder(model.caption_channels, model.model_max_length)
     return T5Encoder(name, model.model_max_length, config["text"]["normalize"])
 
 
-def load_text_encoder(encoder: TextEncoder, precision: str, start: Saved | None, instead: str | None) -> None:
+def load_text_encoder(
+    encoder: TextEncoder, precision: str, ckpt: Checkpoint | None, override: str | None
+) -> None:
     """Load it, and check it against the trained model that it is for."""
     encoder.load(precision)
-    if not start:
+    if not ckpt:
         return
-    if encoder.width != (width := start["config"]["model"]["caption_channels"]):
-        raise InputError(f"--text-encoder {encoder.source} has {encoder.width} channels, but the model takes {width}")
-    if start["config"]["text"].get("fingerprint") not in (None, encoder.fingerprint):
-        if not instead:
-            raise InputError(f"the text encoder {encoder.source} has changed since training: give --text-encoder")
-        say(f"--text-encoder {instead} is not the one that this model was trained with")
+    if encoder.width != (width := ckpt["config"]["model"]["caption_channels"]):
+        raise InputError(
+            f"--text-encoder {encoder.source} has {encoder.width} channels, but the model takes {width}"
+        )
+    if ckpt["config"]["text"].get("fingerprint") not in (None, encoder.fingerprint):
+        if not override:
+            raise InputError(
+                f"the text encoder {encoder.source} has changed since training: give --text-encoder"
+            )
+        print0(f"--text-encoder {override} is not the one that this model was trained with")
 
 
 # STDiT3 from any file. An Open-Sora 1.2 checkpoint comes back in the form of our model.pt, with its recipe.
 
 
-def inferred(weights: Weights) -> dict[str, Any]:
+def infer_config_fields(weights: StateDict) -> dict[str, Any]:
     """Every setting that shapes tell."""
     width, channels, *patch = weights["x_embedder.proj.weight"].shape
     length, caption_channels = weights["y_embedder.y_embedding"].shape
@@ -125,9 +149,9 @@ def inferred(weights: Weights) -> dict[str, Any]:
         "in_channels": channels,
         "patch_size": tuple(patch),
         "hidden_size": width,
-        "depth": len(indices(weights, "spatial_blocks.")),
+        "depth": len(layer_indices(weights, "spatial_blocks.")),
         "num_heads": width // (2 * len(weights["rope.freqs"])),
-        "mlp_ratio": ratio_of(hidden, width),
+        "mlp_ratio": infer_mlp_ratio(hidden, width),
         "caption_channels": caption_channels,
         "model_max_length": length,
         "qk_norm": "spatial_blocks.0.attn.q_norm.weight" in weights,
@@ -135,31 +159,42 @@ def inferred(weights: Weights) -> dict[str, Any]:
     }
 
 
-def settings_of(found: Foreign) -> STDiTConfig:
+def infer_config(loaded: ExternalCheckpoint) -> STDiTConfig:
     """The shapes, and config.json for the rest. Where both speak they must agree."""
-    shapes = inferred(found.weights)
-    stated = {f.name: found.config[f.name] for f in fields(STDiTConfig) if found.config.get(f.name) is not None}
+    shapes = infer_config_fields(loaded.weights)
+    stated = {
+        f.name: loaded.config[f.name] for f in fields(STDiTConfig) if loaded.config.get(f.name) is not None
+    }
     stated = {name: tuple(value) if isinstance(value, list) else value for name, value in stated.items()}
-    if found.config.get("skip_y_embedder"):
-        raise InputError("its config.json has skip_y_embedder, for captions that are already projected: not supported")
-    free = {name: stated[name] for name in stated.keys() & {"model_max_length", "input_sq_size", "class_dropout_prob"}}
+    if loaded.config.get("skip_y_embedder"):
+        raise InputError(
+            "its config.json has skip_y_embedder, for captions that are already projected: not supported"
+        )
+    free = {
+        name: stated[name]
+        for name in stated.keys() & {"model_max_length", "input_sq_size", "class_dropout_prob"}
+    }
     for name, value in stated.items():
         if name in free and not (type(value) in (int, float) and 0 <= value <= 65536):
             raise InputError(f"its config.json gives {name} as {value!r}")
         if name in shapes.keys() - {"model_max_length", "mlp_ratio"} and shapes[name] != value:
-            raise InputError(f"its config.json gives {name} as {value!r}, but the weights have {shapes[name]}")
+            raise InputError(
+                f"its config.json gives {name} as {value!r}, but the weights have {shapes[name]}"
+            )
     return STDiTConfig(**shapes | free)
 
 
-def read_dit(found: Saved | Foreign, name: str) -> Saved:
-    if not isinstance(found, Foreign):
-        check_task(found, "dit", name)
-        return found
-    with inferring(name, "STDiT3", found.weights):
-        settings = settings_of(found)
-        weights = {key: value for key, value in found.weights.items() if not key.startswith("pos_embed")}
+def read_dit(loaded: Checkpoint | ExternalCheckpoint, name: str) -> Checkpoint:
+    if not isinstance(loaded, ExternalCheckpoint):
+        check_task(loaded, "dit", name)
+        return loaded
+    with config_inference_errors(name, "STDiT3", loaded.weights):
+        settings = infer_config(loaded)
+        weights = {key: value for key, value in loaded.weights.items() if not key.startswith("pos_embed")}
         null = weights["y_embedder.y_embedding"]  # cut to the caption length, or extended by its last row
-        weights["y_embedder.y_embedding"] = null[torch.arange(settings.model_max_length).clamp(max=len(null) - 1)]
+        weights["y_embedder.y_embedding"] = null[
+            torch.arange(settings.model_max_length).clamp(max=len(null) - 1)
+        ]
     config = {
         "preset": "xl",
         "model": asdict(settings),

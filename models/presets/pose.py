@@ -5,9 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 from models.pose_unet import PoseConfig, PoseSampling
-from models.runtime.checkpoint import Saved, check_task
-from models.runtime.pretrained import Foreign, indices, inferring
-from models.runtime.weights import Weights
+from models.runtime.checkpoint import Checkpoint, check_task
+from models.runtime.pretrained import ExternalCheckpoint, config_inference_errors, layer_indices
+from models.runtime.weights import StateDict
 
 # fmt: off
 TINY: dict[str, Any] = dict(
@@ -39,15 +39,19 @@ PRESETS: dict[str, dict[str, Any]] = {"tiny": TINY, "small": SMALL, "base": BASE
 # The pose model from any file. A PIDM checkpoint comes back in the form of our model.pt.
 
 
-UNUSED = re.compile(r"\.(cond_emb_layers|qkv|proj_out1)\.|^encoder\.(time_embed\.|.*\.emb_layers\.)")
+UNUSED_KEYS = re.compile(r"\.(cond_emb_layers|qkv|proj_out1)\.|^encoder\.(time_embed\.|.*\.emb_layers\.)")
 
 
-def inferred(weights: Weights) -> PoseConfig:
+def infer_config(weights: StateDict) -> PoseConfig:
     embed, channels = weights["time_embed.time_embed.0.weight"].shape
-    count = len(indices(weights, "input_blocks."))
-    doubling = indices(weights, "output_blocks.", "1.in_layers")  # the first of them ends the deepest level
+    count = len(layer_indices(weights, "input_blocks."))
+    doubling = layer_indices(
+        weights, "output_blocks.", "1.in_layers"
+    )  # the first of them ends the deepest level
     per_level = min(doubling, default=count - 1) + 1
-    widths = [len(weights[f"input_blocks.{index}.0.in_layers.2.weight"]) for index in range(1, count, per_level)]
+    widths = [
+        len(weights[f"input_blocks.{index}.0.in_layers.2.weight"]) for index in range(1, count, per_level)
+    ]
     return PoseConfig(
         weights["input_blocks.0.0.weight"].shape[1],
         len(weights["out.2.weight"]),
@@ -55,17 +59,17 @@ def inferred(weights: Weights) -> PoseConfig:
         embed,
         tuple(width // channels for width in widths),
         per_level - 1,
-        tuple(index // per_level for index in indices(weights, "input_blocks.", "1.to_q")),
+        tuple(index // per_level for index in layer_indices(weights, "input_blocks.", "1.to_q")),
     )
 
 
-def read_pose(found: Saved | Foreign, name: str) -> Saved:
-    if not isinstance(found, Foreign):
-        check_task(found, "pose", name)
-        return found
-    weights = {key: value for key, value in found.weights.items() if not UNUSED.search(key)}
-    with inferring(name, "PIDM model", weights):
-        settings = inferred(weights)
+def read_pose(loaded: Checkpoint | ExternalCheckpoint, name: str) -> Checkpoint:
+    if not isinstance(loaded, ExternalCheckpoint):
+        check_task(loaded, "pose", name)
+        return loaded
+    weights = {key: value for key, value in loaded.weights.items() if not UNUSED_KEYS.search(key)}
+    with config_inference_errors(name, "PIDM model", weights):
+        settings = infer_config(weights)
     config = {
         "preset": "base",
         "model": asdict(settings),

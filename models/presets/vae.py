@@ -4,10 +4,16 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from models.runtime.checkpoint import Saved, check_task
-from models.runtime.console import InputError, say
-from models.runtime.pretrained import Foreign, indices, inferring, lasting_name, read_weights
-from models.runtime.weights import Weights, build, fingerprint
+from models.runtime.checkpoint import Checkpoint, check_task
+from models.runtime.console import InputError, print0
+from models.runtime.pretrained import (
+    ExternalCheckpoint,
+    absolute_name,
+    config_inference_errors,
+    layer_indices,
+    read_weights,
+)
+from models.runtime.weights import StateDict, build_with_weights, fingerprint
 from models.vae.base import Autoencoder
 from models.vae.kl import KLAutoencoder, KLConfig
 from models.vae.patch import PatchAutoencoder, PatchConfig
@@ -42,7 +48,7 @@ PRESETS = {"tiny": TINY, "demo": DEMO, "small": SMALL, "finetune": FINETUNE}
 
 
 # LDM's names, and those of older diffusers, to ours.
-RENAMES = {
+KEY_RENAMES = {
     r"\.down\.(\d+)\.": r".down_blocks.\1.",
     r"\.block\.(\d+)\.": r".resnets.\1.",
     r"\.attn\.(\d+)\.": r".attentions.\1.",
@@ -56,32 +62,37 @@ RENAMES = {
     r"(attentions\.\d+)\.([qkv])(uery|ey|alue)?\.": r"\1.to_\2.",
     r"(attentions\.\d+)\.proj_(out|attn)\.": r"\1.to_out.0.",
 }
-INSIDE = ("vae_model.", "first_stage_model.")  # a UVA checkpoint, and a whole Stable Diffusion one
+EMBEDDED_PREFIXES = (
+    "vae_model.",
+    "first_stage_model.",
+)  # a UVA checkpoint, and a whole Stable Diffusion one
 TRAINING_ONLY = ("loss.", "model_ema.")  # in LDM's checkpoints
 
 
-def our_keys(weights: Weights) -> dict[str, str]:
+def map_keys(weights: StateDict) -> dict[str, str]:
     """{our key: the file's key}. LDM numbers the decoder's levels by resolution, and diffusers by order."""
-    top = max((int(match[1]) for key in weights if (match := re.search(r"decoder\.up\.(\d+)\.", key))), default=0)
+    top = max(
+        (int(match[1]) for key in weights if (match := re.search(r"decoder\.up\.(\d+)\.", key))), default=0
+    )
     names = {}
     for key in weights:
         ours = re.sub(r"\.up\.(\d+)\.", lambda match: f".up_blocks.{top - int(match[1])}.", key)
-        for pattern, replacement in RENAMES.items():
+        for pattern, replacement in KEY_RENAMES.items():
             ours = re.sub(pattern, replacement, ours)
         names[ours] = key
     return names
 
 
-def in_our_form(weights: Weights) -> Weights:
+def convert_state_dict(weights: StateDict) -> StateDict:
     """Our keys, and attention weights as matrices rather than 1x1 convolutions."""
-    names = our_keys(weights).items()
+    names = map_keys(weights).items()
     return {
         ours: weights[key].flatten(1) if ".to_" in ours and weights[key].dim() == 4 else weights[key]
         for ours, key in names
     }
 
 
-def groups_of(widths: tuple[int, ...], groups: Any, key: str) -> int:
+def check_norm_groups(widths: tuple[int, ...], groups: Any, key: str) -> int:
     if type(groups) is not int or groups < 1 or any(width % groups for width in widths):
         raise InputError(
             f'{groups} norm groups do not divide the widths {widths}: state "{key}" in a config.json beside it'
@@ -89,28 +100,33 @@ def groups_of(widths: tuple[int, ...], groups: Any, key: str) -> int:
     return groups
 
 
-def kl_settings(weights: Weights, config: dict[str, Any], at: str = "") -> KLConfig:
-    down, up = f"{at}encoder.down_blocks.", f"{at}decoder.up_blocks."
-    channels = len(weights[f"{at}post_quant_conv.weight"])
-    widths = tuple(len(weights[f"{down}{level}.resnets.0.conv1.weight"]) for level in indices(weights, down) or [0])
-    scale = config.get("scaling_factor", 0.2325 if channels == 16 else 0.18215)  # kl16's, or Stable Diffusion's
+def infer_kl_config(weights: StateDict, config: dict[str, Any], prefix: str = "") -> KLConfig:
+    down, up = f"{prefix}encoder.down_blocks.", f"{prefix}decoder.up_blocks."
+    channels = len(weights[f"{prefix}post_quant_conv.weight"])
+    widths = tuple(
+        len(weights[f"{down}{level}.resnets.0.conv1.weight"])
+        for level in layer_indices(weights, down) or [0]
+    )
+    scale = config.get(
+        "scaling_factor", 0.2325 if channels == 16 else 0.18215
+    )  # kl16's, or Stable Diffusion's
     if type(scale) not in (int, float) or not scale > 0:
         raise InputError(f"the scaling_factor {scale!r} of its config.json is not a positive number")
     return KLConfig(
         widths,
-        len(indices(weights, f"{down}0.resnets.")),
+        len(layer_indices(weights, f"{down}0.resnets.")),
         channels,
-        groups_of(widths, config.get("norm_num_groups", 32), "norm_num_groups"),
-        tuple(indices(weights, down, "attentions")),
-        tuple(sorted(len(widths) - 1 - index for index in indices(weights, up, "attentions"))),
+        check_norm_groups(widths, config.get("norm_num_groups", 32), "norm_num_groups"),
+        tuple(layer_indices(weights, down, "attentions")),
+        tuple(sorted(len(widths) - 1 - index for index in layer_indices(weights, up, "attentions"))),
         scale,
     )
 
 
-def video_settings(weights: Weights, config: dict[str, Any]) -> VideoConfig:
+def infer_video_config(weights: StateDict, config: dict[str, Any]) -> VideoConfig:
     at = "temporal_vae.encoder."
     filters, channels = weights[f"{at}conv_in.conv.weight"].shape[:2]
-    levels = indices(weights, f"{at}block_res_blocks.") or [0]
+    levels = layer_indices(weights, f"{at}block_res_blocks.") or [0]
     widths = tuple(len(weights[f"{at}block_res_blocks.{level}.0.conv1.conv.weight"]) for level in levels)
     latent_embed_dim, embed_dim = weights["temporal_vae.post_quant_conv.conv.weight"].shape[:2]
     groups = {"norm_num_groups": config.get("norm_num_groups", config.get("num_groups", 32))}
@@ -119,16 +135,20 @@ def video_settings(weights: Weights, config: dict[str, Any]) -> VideoConfig:
         latent_embed_dim,
         embed_dim,
         filters,
-        len(indices(weights, f"{at}res_blocks.")),
+        len(layer_indices(weights, f"{at}res_blocks.")),
         tuple(width // filters for width in widths),
-        tuple(level in indices(weights, f"{at}conv_blocks.") for level in levels[:-1]),
-        groups_of(widths, config.get("num_groups", groups["norm_num_groups"]), "num_groups"),
+        tuple(level in layer_indices(weights, f"{at}conv_blocks.") for level in levels[:-1]),
+        check_norm_groups(widths, config.get("num_groups", groups["norm_num_groups"]), "num_groups"),
     )
     chunk = config.get("micro_frame_size", 17)
     if chunk is not None and (type(chunk) is not int or chunk < 1):
-        raise InputError(f"the micro_frame_size {chunk!r} of its config.json is neither null nor a number of frames")
+        raise InputError(
+            f"the micro_frame_size {chunk!r} of its config.json is neither null nor a number of frames"
+        )
     return VideoConfig(
-        kl_settings(weights, groups | {"scaling_factor": 0.18215}, "spatial_vae.module."), temporal, chunk
+        infer_kl_config(weights, groups | {"scaling_factor": 0.18215}, "spatial_vae.module."),
+        temporal,
+        chunk,
     )
 
 
@@ -138,59 +158,77 @@ def new_autoencoder(kind: str, settings: dict[str, Any]) -> Autoencoder:
         return VideoAutoencoder(VideoConfig(*parts, settings["micro_frame_size"]))
     if kind == "tile":
         return TileAutoencoder(TileConfig(**settings))
-    return KLAutoencoder(KLConfig(**settings)) if kind == "kl" else PatchAutoencoder(PatchConfig(**settings))
+    return (
+        KLAutoencoder(KLConfig(**settings)) if kind == "kl" else PatchAutoencoder(PatchConfig(**settings))
+    )
 
 
-def read_autoencoder(name: str) -> Saved:
+def read_autoencoder(name: str) -> Checkpoint:
     """In the form of a train_vae.py model.pt, with the file's own keys."""
     found = read_weights(name)
-    if not isinstance(found, Foreign):
+    if not isinstance(found, ExternalCheckpoint):
         if "vae" in found:  # a generative model, which carries its small autoencoder
             return {"task": "vae", "config": found["config"] | {"preset": "tiny"}, "model": found["vae"]}
         check_task(found, "vae", name)
         return found
-    prefix = next((prefix for prefix in INSIDE if any(key.startswith(prefix) for key in found.weights)), "")
-    weights = {key.removeprefix(prefix): value for key, value in found.weights.items() if key.startswith(prefix)}
+    prefix = next(
+        (prefix for prefix in EMBEDDED_PREFIXES if any(key.startswith(prefix) for key in found.weights)), ""
+    )
+    weights = {
+        key.removeprefix(prefix): value for key, value in found.weights.items() if key.startswith(prefix)
+    }
     weights = {key: value for key, value in weights.items() if not key.startswith(TRAINING_ONLY)}
     kind = "video" if any(key.startswith("temporal_vae.") for key in weights) else "kl"
-    with inferring(name, "autoencoder", weights):
-        settings = (video_settings if kind == "video" else kl_settings)(in_our_form(weights), found.config)
+    with config_inference_errors(name, "autoencoder", weights):
+        settings = (infer_video_config if kind == "video" else infer_kl_config)(
+            convert_state_dict(weights), found.config
+        )
     config = {"preset": "finetune", "vae": {"kind": kind, "settings": asdict(settings)}}
     return {"task": "vae", "config": config, "model": weights}
 
 
-def build_autoencoder(described: dict[str, Any], weights: Weights, source: object) -> Autoencoder:
-    return build(lambda: new_autoencoder(described["kind"], described["settings"]), in_our_form(weights), source)
+def build_autoencoder(vae_config: dict[str, Any], weights: StateDict, source: object) -> Autoencoder:
+    return build_with_weights(
+        lambda: new_autoencoder(vae_config["kind"], vae_config["settings"]),
+        convert_state_dict(weights),
+        source,
+    )
 
 
 def load_autoencoder(name: str) -> Autoencoder:
     saved = read_autoencoder(name)
     vae = build_autoencoder(saved["config"]["vae"], saved["model"], name)
-    vae.source = lasting_name(name)
+    vae.source = absolute_name(name)
     return vae
 
 
-def original_keys(start: Saved) -> dict[str, tuple[str, list[int]]]:
+def original_keys(ckpt: Checkpoint) -> dict[str, tuple[str, list[int]]]:
     """{our key: the key and shape in the starting file}, so that model.pt can go back to where that came from."""
-    weights = start["model"]
-    return start.get("original_keys") or {ours: (key, [*weights[key].shape]) for ours, key in our_keys(weights).items()}
+    weights = ckpt["model"]
+    return ckpt.get("original_keys") or {
+        ours: (key, [*weights[key].shape]) for ours, key in map_keys(weights).items()
+    }
 
 
-def autoencoder_of(saved: Saved, instead: str | None) -> Autoencoder:
+def autoencoder_from_checkpoint(ckpt: Checkpoint, override: str | None) -> Autoencoder:
     """The autoencoder that a generative model was trained with, or the one that --vae names."""
-    described = saved["config"]["vae"]
-    if "vae" in saved and not instead:
-        return build_autoencoder(described, saved["vae"], "the saved autoencoder")
+    described = ckpt["config"]["vae"]
+    if "vae" in ckpt and not override:
+        return build_autoencoder(described, ckpt["vae"], "the saved autoencoder")
     try:
-        vae = load_autoencoder(instead or described["source"])
+        vae = load_autoencoder(override or described["source"])
     except InputError as error:
-        raise error if instead else InputError(f"the model's autoencoder: {error}. --vae says where it is") from None
-    if vae.channels != saved["config"]["model"].get("in_channels", vae.channels):
+        raise (
+            error if override else InputError(f"the model's autoencoder: {error}. --vae says where it is")
+        ) from None
+    if vae.channels != ckpt["config"]["model"].get("in_channels", vae.channels):
         raise InputError(
-            f"--vae has {vae.channels} latent channels, but the model takes {saved['config']['model']['in_channels']}"
+            f"--vae has {vae.channels} latent channels, but the model takes {ckpt['config']['model']['in_channels']}"
         )
     if described.get("fingerprint") not in (None, fingerprint(vae.state_dict())):
-        if not instead:
-            raise InputError(f"the autoencoder {described['source']} has changed since training: give one with --vae")
-        say(f"--vae {instead} is not the autoencoder that this model was trained with")
+        if not override:
+            raise InputError(
+                f"the autoencoder {described['source']} has changed since training: give one with --vae"
+            )
+        print0(f"--vae {override} is not the autoencoder that this model was trained with")
     return vae

@@ -23,13 +23,15 @@ def printable(text: str) -> str:
     return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def say(text: str) -> None:
+def print0(text: str) -> None:
     """Print on rank 0, above any progress bar."""
     if os.environ.get("RANK", "0") == "0":
         tqdm.write(printable(text))
 
 
-def progress(label: str, total: int | None = None, initial: int = 0, unit: str = "it", delay: float = 0) -> tqdm:
+def progress_bar(
+    label: str, total: int | None = None, initial: int = 0, unit: str = "it", delay: float = 0
+) -> tqdm:
     """A progress bar on rank 0. In a log file it is redrawn twice a minute."""
     hidden = os.environ.get("RANK", "0") != "0"
     interval = 0.2 if sys.stderr.isatty() else 30
@@ -39,13 +41,13 @@ def progress(label: str, total: int | None = None, initial: int = 0, unit: str =
     )  # fmt: skip
 
 
-def some(names: Iterable[object], shown: int = 5) -> str:
+def list_some(names: Iterable[object], shown: int = 5) -> str:
     """The first few names, and how many more there are."""
     names = [str(name) for name in names]
     return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
@@ -53,13 +55,15 @@ class MissingExtraError(InputError):
     """An optional package is absent. Unlike a damaged file, that is never a reason to skip something."""
 
 
-def require(module: str, extra: str, purpose: str) -> ModuleType:
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional package."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         package = {"yaml": "PyYAML"}.get(module, module.partition(".")[0])
-        raise MissingExtraError(f"{purpose} needs the '{extra}' extra: pip install {package} ({error})") from None
+        raise MissingExtraError(
+            f"{purpose} needs the '{extra}' extra: pip install {package} ({error})"
+        ) from None
 
 
 @contextmanager
@@ -75,8 +79,12 @@ def short_errors(out_of_memory_advice: str) -> Iterator[None]:
         if is_out_of_memory(error):
             message = f"out of memory. {out_of_memory_advice}"
         else:
-            message = str(error) if isinstance(error, InputError) or getattr(error, "strerror", None) else ""
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not (message and os.environ.get("LOCAL_RANK") == "0"):
+            message = (
+                str(error) if isinstance(error, InputError) or getattr(error, "strerror", None) else ""
+            )
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not (
+            message and os.environ.get("LOCAL_RANK") == "0"
+        ):
             # torchrun ends all ranks once one has left. A rank that waits a moment is therefore heard only if the
             # failure is its own, and neither repeats rank 0's message nor reports the connection it has lost.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -8,6 +8,7 @@ import platform
 import resource
 import signal
 import sys
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,15 +33,21 @@ def choose_device(name: str | None) -> torch.device:
         try:
             importlib.import_module("torch_npu")  # registers the device and its HCCL backend
         except ImportError as error:
-            raise InputError(f"--device npu needs the torch_npu release that matches this torch ({error})") from None
+            raise InputError(
+                f"--device npu needs the torch_npu release that matches this torch ({error})"
+            ) from None
     module = torch.get_device_module(name)
     if not module.is_available():
-        raise InputError(f"--device {name}: torch {torch.__version__} finds no such device here; --device cpu works")
+        raise InputError(
+            f"--device {name}: torch {torch.__version__} finds no such device here; --device cpu works"
+        )
     if name == "mps":
         return torch.device("mps")
     index = int(os.environ.get("LOCAL_RANK", "0"))
     if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > module.device_count():
-        raise InputError(f"this machine has {module.device_count()} {name} device(s): lower --nproc_per_node")
+        raise InputError(
+            f"this machine has {module.device_count()} {name} device(s): lower --nproc_per_node"
+        )
     module.set_device(index)
     if name == "npu" and hasattr(module, "config"):
         module.config.allow_internal_format = False  # or convolutions keep recompiling their kernels
@@ -51,15 +58,19 @@ def default_precision(device: torch.device) -> str:
     """bf16 where the hardware has it, else fp32."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    return "bf16" if device.type == "npu" and torch.get_device_module(device).is_bf16_supported() else "fp32"
+    return (
+        "bf16" if device.type == "npu" and torch.get_device_module(device).is_bf16_supported() else "fp32"
+    )
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
     """Compute in `precision` over float32 weights."""
-    return torch.autocast(device.type, None if precision == "fp32" else DTYPES[precision], precision != "fp32")
+    return torch.autocast(
+        device.type, None if precision == "fp32" else DTYPES[precision], precision != "fp32"
+    )
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to the device without waiting for it. On CUDA, only a copy from pinned memory is asynchronous."""
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -77,18 +88,30 @@ def rendezvous() -> dict[str, Any]:
     return {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
 
 
-def from_rank_zero(value: T | None, group: dist.ProcessGroup | None = None) -> T:
+def broadcast_object(value: T | None, group: dist.ProcessGroup | None = None) -> T:
     """Rank 0's value, on every rank."""
     box: list[Any] = [value]
     dist.broadcast_object_list(box, src=0, group=group)
     return box[0]
 
 
-def by_key(key: object, value: T, group: dist.ProcessGroup | None = None) -> dict[str, T]:
+def all_gather_dict(key: object, value: T, group: dist.ProcessGroup | None = None) -> dict[str, T]:
     """Every rank's value under its key, on every rank. Ranks with one key have one value."""
     pairs: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(pairs, (str(key), value), group=group)
     return dict(pairs)
+
+
+def all_reduce_mean(values: Mapping[str, Tensor | float], device: torch.device) -> dict[str, float]:
+    """Average named scalars over all ranks, with one all-reduce and one GPU-to-CPU sync for all of them."""
+    scalars = [
+        value.float() if isinstance(value, Tensor) else torch.full((), float(value), device=device)
+        for value in values.values()
+    ]
+    totals = torch.stack(scalars)
+    dist.all_reduce(totals)
+    means = (totals / dist.get_world_size()).tolist()
+    return dict(zip(values, means, strict=True))
 
 
 def mean_over_ranks(values: list[torch.Tensor], group: dist.ProcessGroup) -> float:
@@ -122,7 +145,7 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # its largest
 
 
-def peak_bytes(device: torch.device) -> int:
+def peak_memory_bytes(device: torch.device) -> int:
     """The peak since the last call. A device that keeps none gives the process's, which only Linux can start anew."""
     module = torch.get_device_module(device)
     if hasattr(module, "max_memory_allocated"):

@@ -11,27 +11,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.runtime.distributed import send
+from models.runtime.distributed import to_device
 
 
-def generator(seed: int, purpose: str, step: int = 0, position: int = 0) -> np.random.Generator:
+def make_generator(seed: int, purpose: str, step: int = 0, position: int = 0) -> np.random.Generator:
     # Always four fields: NumPy gives [7, 1] and [7, 1, 0] the same stream.
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), step, position])
 
 
-class Draws:
+class BatchRNG:
     """One stream for each sample of a batch. Results have the shape (B, *shape) and lie on the device."""
 
-    def __init__(self, seed: int, purpose: str, step: int, positions: Iterable[int], device: torch.device) -> None:
-        self.seed, self.purpose, self.step, self.positions, self.device = seed, purpose, step, [*positions], device
+    def __init__(
+        self, seed: int, purpose: str, step: int, positions: Iterable[int], device: torch.device
+    ) -> None:
+        self.seed, self.purpose, self.step, self.positions, self.device = (
+            seed,
+            purpose,
+            step,
+            [*positions],
+            device,
+        )
 
     @cached_property
     def generators(self) -> list[np.random.Generator]:
-        return [generator(self.seed, self.purpose, self.step, position) for position in self.positions]
+        return [make_generator(self.seed, self.purpose, self.step, position) for position in self.positions]
 
-    def part(self, name: str, rows: slice) -> "Draws":
+    def part(self, name: str, rows: slice) -> "BatchRNG":
         """Other streams, for some of the samples."""
-        return Draws(self.seed, f"{self.purpose} {name}", self.step, self.positions[rows], self.device)
+        return BatchRNG(self.seed, f"{self.purpose} {name}", self.step, self.positions[rows], self.device)
 
     def normal(self, *shape: int) -> Tensor:
         return self.stack([g.standard_normal(shape, dtype=np.float32) for g in self.generators])
@@ -49,10 +57,12 @@ class Draws:
         return np.stack([g.permutation(count) for g in self.generators])
 
     def stack(self, samples: list[np.ndarray]) -> Tensor:
-        return send(torch.from_numpy(np.stack(samples)), self.device)
+        return to_device(torch.from_numpy(np.stack(samples)), self.device)
 
 
 def seed_dropout(seed: int, step: int, rank: int, device: torch.device) -> None:
     """Dropout alone draws from torch's own generator, and so depends on the rank."""
-    seeded = torch.default_generator if device.type == "cpu" else torch  # torch seeds every device, in a millisecond
-    seeded.manual_seed(int(generator(seed, "dropout", step, rank).integers(2**32)))
+    seeded = (
+        torch.default_generator if device.type == "cpu" else torch
+    )  # torch seeds every device, in a millisecond
+    seeded.manual_seed(int(make_generator(seed, "dropout", step, rank).integers(2**32)))

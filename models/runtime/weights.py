@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from models.runtime.console import InputError, require, some
+from models.runtime.console import InputError, import_extra, list_some
 
-Weights = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 Network = TypeVar("Network", bound=nn.Module)
 
 
 @contextmanager
-def flushing(descriptor: int) -> Iterator[None]:
+def background_fsync(descriptor: int) -> Iterator[None]:
     """Keep the disk busy while a large file is being written, so that the wait for it afterwards is short."""
     done = threading.Event()
 
@@ -39,7 +39,7 @@ def flushing(descriptor: int) -> Iterator[None]:
 def write_file(path: Path, content: object) -> None:
     """Text, or anything else with torch.save."""
     try:
-        with path.open("wb") as file, flushing(file.fileno()):
+        with path.open("wb") as file, background_fsync(file.fileno()):
             if isinstance(content, str):
                 file.write(content.encode())
             else:
@@ -50,7 +50,7 @@ def write_file(path: Path, content: object) -> None:
         raise InputError(f"cannot write {path}: {reason}. What was saved earlier is untouched") from None
 
 
-class Inert:
+class PickleStub:
     """Stands in for every class that a pickle names, such as a config's. It takes anything and does nothing."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -70,7 +70,9 @@ def read_file(path: Path) -> Any:
     with path.open("rb") as file:
         head = file.read(9)
     is_safetensors = head[8:] == b"{" and not head.startswith(b"PK")
-    safetensors = require("safetensors.torch", "pretrained", f"reading {path.name}") if is_safetensors else None
+    safetensors = (
+        import_extra("safetensors.torch", "pretrained", f"reading {path.name}") if is_safetensors else None
+    )
     try:
         if safetensors:
             return safetensors.load_file(path)
@@ -79,24 +81,28 @@ def read_file(path: Path) -> Any:
         # torch's restricted unpickler stays in charge. It fills only a real dict, so a defaultdict becomes one.
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         stand_ins: list[Any] = [
-            ((lambda *_: {}) if name == "collections.defaultdict" else Inert, name) for name in names
+            ((lambda *_: {}) if name == "collections.defaultdict" else PickleStub, name) for name in names
         ]
         with torch.serialization.safe_globals(stand_ins):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # a damaged pickle can raise anything
-        raise InputError(f"{path} is damaged, or holds something other than weights ({type(error).__name__})") from None
+        raise InputError(
+            f"{path} is damaged, or holds something other than weights ({type(error).__name__})"
+        ) from None
 
 
-def own_storage(weights: Mapping[str, Tensor]) -> Weights:
+def compact_cpu_copy(weights: Mapping[str, Tensor]) -> StateDict:
     """On the CPU, and not views: torch.save writes the whole buffer that a view lies in."""
     moved = {key: value.detach().cpu() for key, value in weights.items()}
     return {key: v.clone() if v.untyped_storage().nbytes() > v.nbytes else v for key, v in moved.items()}
 
 
-def build(make: Callable[[], Network], weights: Mapping[str, Tensor], source: object) -> Network:
+def build_with_weights(
+    constructor: Callable[[], Network], weights: Mapping[str, Tensor], source: object
+) -> Network:
     """A network with exactly these weights, in float32. No random weights are made first."""
     with torch.device("meta"):
-        network = make()
+        network = constructor()
     wanted = network.state_dict()
     shared = [key for key in wanted if key in weights]
     problems = {
@@ -109,7 +115,7 @@ def build(make: Callable[[], Network], weights: Mapping[str, Tensor], source: ob
         ],
     }
     if any(problems.values()):
-        found = "; ".join(f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys)
+        found = "; ".join(f"{kind}: {list_some(keys)}" for kind, keys in problems.items() if keys)
         raise InputError(f"{source} does not hold this {type(network).__name__}. Keys {found}")
     network.load_state_dict({key: weights[key].float().contiguous() for key in wanted}, assign=True)
     return network

@@ -10,11 +10,11 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.runtime.checkpoint import Saved
+from models.runtime.checkpoint import Checkpoint
 from models.runtime.console import InputError
-from models.runtime.rng import Draws
-from models.runtime.weights import fingerprint, own_storage
-from models.sequence_parallel import Group, add_up
+from models.runtime.rng import BatchRNG
+from models.runtime.weights import compact_cpu_copy, fingerprint
+from models.sequence_parallel import Group, all_reduce_sum
 
 # With channels-last inputs, DDP sees other strides in a 1x1 kernel's gradient, although its layout is the same.
 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
@@ -30,7 +30,7 @@ def mean_and_logvar(moments: Tensor) -> tuple[Tensor, Tensor]:
     return mean, logvar.clamp(-30, 20)
 
 
-def joined(parts: Iterable[Tensor], frames: int) -> Tensor:
+def concat_in_time(parts: Iterable[Tensor], frames: int) -> Tensor:
     """torch.cat along time, but the parts are never all in memory beside the result."""
     whole, start = torch.empty(0), 0
     for part in parts:
@@ -43,10 +43,12 @@ def joined(parts: Iterable[Tensor], frames: int) -> Tensor:
     return whole
 
 
-def frame_by_frame(network: Callable[[Tensor], Tensor], x: Tensor, at_once: int) -> Tensor:
+def frame_by_frame(network: Callable[[Tensor], Tensor], x: Tensor, frames_at_once: int) -> Tensor:
     """Apply an image network to (B, C, T, H, W), `at_once` frames of each clip at a time."""
-    images = (rearrange(part, "b c t h w -> (b t) c h w") for part in x.split(at_once, dim=2))
-    return joined((rearrange(network(part), "(b t) c h w -> b c t h w", b=len(x)) for part in images), x.shape[2])
+    images = (rearrange(part, "b c t h w -> (b t) c h w") for part in x.split(frames_at_once, dim=2))
+    return concat_in_time(
+        (rearrange(network(part), "(b t) c h w -> b c t h w", b=len(x)) for part in images), x.shape[2]
+    )
 
 
 class Autoencoder(nn.Module):
@@ -61,7 +63,7 @@ class Autoencoder(nn.Module):
     source: str | None = None  # where it was loaded from
     has_posterior = True  # moments are a mean and a log-variance; otherwise they are the latent itself
 
-    def encode(self, video: Tensor, draws: Draws) -> Tensor:
+    def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
         raise NotImplementedError
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:
@@ -91,22 +93,24 @@ class Autoencoder(nn.Module):
     def moments_shape(self, frames: int, height: int, width: int) -> tuple[int, ...]:
         return self.channels * (1 + self.has_posterior), *self.latent_shape(frames, height, width)[1:]
 
-    def posterior_sample(self, moments: Tensor, draws: Draws) -> Tensor:
+    def posterior_sample(self, moments: Tensor, draws: BatchRNG) -> Tensor:
         if not self.has_posterior:
             return moments.float()
         mean, logvar = mean_and_logvar(moments)
         return mean + (logvar / 2).exp() * draws.normal(*mean.shape[1:])
 
-    def sample(self, moments: Tensor, draws: Draws) -> Tensor:
+    def sample(self, moments: Tensor, draws: BatchRNG) -> Tensor:
         return self.scaled(self.posterior_sample(moments, draws))
 
     def decode(self, latents: Tensor, frames: int) -> Tensor:
         if latents.shape[2] != self.latent_frames(frames):
-            raise InputError(f"{frames} frames need {self.latent_frames(frames)} latent frames, not {latents.shape[2]}")
+            raise InputError(
+                f"{frames} frames need {self.latent_frames(frames)} latent frames, not {latents.shape[2]}"
+            )
         return self.reconstruct(self.unscaled(latents), frames).float()
 
     def forward(
-        self, video: Tensor, draws: Draws, noise: float = 0, straighten: bool = False
+        self, video: Tensor, draws: BatchRNG, noise: float = 0, straighten: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """The reconstruction, and the moments if there is a posterior. The options make latents easier to generate.
 
@@ -118,7 +122,9 @@ class Autoencoder(nn.Module):
         if straighten and z.shape[2] > 2:
             z = torch.cat([z[:, :, :1], (z[:, :, :-2] + z[:, :, 2:]) / 2, z[:, :, -1:]], dim=2)
         if noise:
-            z = z + noise * (z.square().mean((1, 2, 3, 4), keepdim=True) + 1e-8).sqrt() * draws.normal(*z.shape[1:])
+            z = z + noise * (z.square().mean((1, 2, 3, 4), keepdim=True) + 1e-8).sqrt() * draws.normal(
+                *z.shape[1:]
+            )
         reconstruction = self.reconstruct(z, video.shape[2])
         return reconstruction.float(), moments if self.has_posterior else None
 
@@ -133,7 +139,7 @@ def check_size(size: tuple[int, int], stride: int, exact: bool = True) -> None:
         )
 
 
-def encode_video(vae: Autoencoder, video: Tensor, draws: Draws, group: Group | None) -> Tensor:
+def encode_video(vae: Autoencoder, video: Tensor, draws: BatchRNG, group: Group | None) -> Tensor:
     """The moments. Each piece of each clip has draws of its own, so it does not matter which rank takes it."""
     ranks, rank = (group.size(), group.rank()) if group else (1, 0)
     pieces, moments = video.split(vae.pieces(video.shape[2], ranks), dim=2), []
@@ -145,12 +151,16 @@ def encode_video(vae: Autoencoder, video: Tensor, draws: Draws, group: Group | N
             own = slice(rows[0], rows[-1] + 1)
             whole[own] = vae.encode(piece[own], draws.part(f"piece {index}", own))
         moments.append(whole)
-    return add_up(torch.cat(moments, dim=2), group) if group else torch.cat(moments, dim=2)
+    return all_reduce_sum(torch.cat(moments, dim=2), group) if group else torch.cat(moments, dim=2)
 
 
-def describe_autoencoder(vae: Autoencoder) -> tuple[dict[str, Any], Saved]:
+def describe_autoencoder(vae: Autoencoder) -> tuple[dict[str, Any], Checkpoint]:
     """Its entry in a generative model's config, and its weights if they are small enough to go into model.pt."""
-    described = {"kind": vae.kind, "settings": asdict(vae.config), "fingerprint": fingerprint(vae.state_dict())}
+    described = {
+        "kind": vae.kind,
+        "settings": asdict(vae.config),
+        "fingerprint": fingerprint(vae.state_dict()),
+    }
     if vae.kind in ("patch", "tile"):
-        return described, {"vae": own_storage(vae.state_dict())}
+        return described, {"vae": compact_cpu_copy(vae.state_dict())}
     return described | {"source": vae.source}, {}

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.layers import attention
-from models.runtime.rng import Draws
+from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, frame_by_frame
 
 
@@ -76,7 +76,9 @@ class Upsample(nn.Module):
 class Level(nn.Module):
     """Residual blocks, the first `attentions` of them followed by attention, and then perhaps a change of size."""
 
-    def __init__(self, inputs: int, width: int, blocks: int, attentions: int, groups: int, resize: str = "") -> None:
+    def __init__(
+        self, inputs: int, width: int, blocks: int, attentions: int, groups: int, resize: str = ""
+    ) -> None:
         super().__init__()
         self.resnets = nn.ModuleList(ResBlock(width if i else inputs, width, groups) for i in range(blocks))
         self.attentions = nn.ModuleList(Attention(width, groups) for _ in range(attentions))
@@ -96,8 +98,13 @@ class Encoder(nn.Sequential):
         self.conv_in = conv(3, widths[0])
         self.down_blocks = nn.Sequential()
         for level, width in enumerate(widths):
-            attentions, resize = blocks * (level in config.encoder_attention), "down" * (level < len(widths) - 1)
-            self.down_blocks.append(Level(widths[max(level - 1, 0)], width, blocks, attentions, groups, resize))
+            attentions, resize = (
+                blocks * (level in config.encoder_attention),
+                "down" * (level < len(widths) - 1),
+            )
+            self.down_blocks.append(
+                Level(widths[max(level - 1, 0)], width, blocks, attentions, groups, resize)
+            )
         self.mid_block = Level(widths[-1], widths[-1], 2, 1, groups)
         self.conv_norm_out, self.activation = nn.GroupNorm(groups, widths[-1], eps=1e-6), nn.SiLU()
         self.conv_out = conv(widths[-1], 2 * config.latent_channels)
@@ -111,7 +118,10 @@ class Decoder(nn.Sequential):
         self.mid_block = Level(widths[-1], widths[-1], 2, 1, groups)
         self.up_blocks = nn.Sequential()
         for level, width in reversed(list(enumerate(widths))):
-            inputs, attentions = widths[min(level + 1, len(widths) - 1)], blocks * (level in config.decoder_attention)
+            inputs, attentions = (
+                widths[min(level + 1, len(widths) - 1)],
+                blocks * (level in config.decoder_attention),
+            )
             self.up_blocks.append(Level(inputs, width, blocks, attentions, groups, "up" * (level > 0)))
         self.conv_norm_out, self.activation = nn.GroupNorm(groups, widths[0], eps=1e-6), nn.SiLU()
         self.conv_out = conv(widths[0], 3)
@@ -131,11 +141,15 @@ class KLAutoencoder(Autoencoder):
         return [module for module in self.modules() if isinstance(module, (ResBlock, Attention))]
 
     def each_frame(self, first: nn.Module, second: nn.Module, x: Tensor) -> Tensor:
-        if x.device.type == "cpu":  # a CPU gains nothing from more frames at once, and much from this layout
-            return frame_by_frame(lambda images: second(first(images.to(memory_format=torch.channels_last))), x, 1)
+        if (
+            x.device.type == "cpu"
+        ):  # a CPU gains nothing from more frames at once, and much from this layout
+            return frame_by_frame(
+                lambda images: second(first(images.to(memory_format=torch.channels_last))), x, 1
+            )
         return frame_by_frame(lambda images: second(first(images)), x, 4)
 
-    def encode(self, video: Tensor, draws: Draws) -> Tensor:
+    def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
         return self.each_frame(self.encoder, self.quant_conv, video)
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.runtime.rng import Draws
+from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, frame_by_frame
 
 FRAMES_AT_ONCE = 8
@@ -23,7 +23,9 @@ class PatchConfig:
 
 class Residual(nn.Sequential):
     def __init__(self, width: int) -> None:
-        super().__init__(nn.SiLU(), nn.Conv2d(width, width, 3, padding=1), nn.SiLU(), nn.Conv2d(width, width, 1))
+        super().__init__(
+            nn.SiLU(), nn.Conv2d(width, width, 3, padding=1), nn.SiLU(), nn.Conv2d(width, width, 1)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
@@ -66,16 +68,20 @@ class PatchAutoencoder(Autoencoder):
             memory_format=torch.channels_last
         )
 
-    def encode(self, video: Tensor, draws: Draws) -> Tensor:
+    def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
         return frame_by_frame(lambda images: self.encoder(self.patches(images)), video, FRAMES_AT_ONCE)
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:
-        return frame_by_frame(lambda part: F.pixel_shuffle(self.decoder(part), self.stride), z, FRAMES_AT_ONCE)
+        return frame_by_frame(
+            lambda part: F.pixel_shuffle(self.decoder(part), self.stride), z, FRAMES_AT_ONCE
+        )
 
     @torch.no_grad()
     def rescale(self, videos: Iterable[Tensor]) -> None:
         """Set the scale that gives these clips' latents the configured deviation."""
-        latents = (self.encoder(self.patches(images)) for video in videos for images in video.transpose(1, 2))
+        latents = (
+            self.encoder(self.patches(images)) for video in videos for images in video.transpose(1, 2)
+        )
         self.set_scale(torch.stack([z.square().mean() for z in latents]).mean().item())
 
     def set_scale(self, mean_square: float) -> None:
@@ -83,10 +89,12 @@ class PatchAutoencoder(Autoencoder):
 
 
 @torch.no_grad()
-def fitted(config: PatchConfig, videos: Iterable[Tensor]) -> PatchAutoencoder:
+def fit_pca_autoencoder(config: PatchConfig, videos: Iterable[Tensor]) -> PatchAutoencoder:
     """A new autoencoder whose linear maps are the principal components of these clips' patches. All on the CPU."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # so the same data gives the same fingerprint, and shares a cache
+        torch.default_generator.manual_seed(
+            0
+        )  # so the same data gives the same fingerprint, and shares a cache
         vae = PatchAutoencoder(config)
     moments = torch.zeros(2 * (3 * config.stride**2 + 1,), dtype=torch.float64)
     for images in (images for video in videos for images in video.transpose(1, 2)):

@@ -10,12 +10,15 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.runtime.rng import Draws
+from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, frame_by_frame
 
 FRAMES_AT_ONCE = 8
 GREY = -0.75  # pixels are coded as their offset from it, so that a dark ground is near zero
-IMAGES, PATCHES = "n c (h i p) (w j q)", "n h w (i j) (c p q)"  # h x w tiles, of i x j patches, of p x q pixels
+IMAGES, PATCHES = (
+    "n c (h i p) (w j q)",
+    "n h w (i j) (c p q)",
+)  # h x w tiles, of i x j patches, of p x q pixels
 
 
 @dataclass(frozen=True)
@@ -73,9 +76,11 @@ class TileAutoencoder(Autoencoder):
 
     def decode_images(self, z: Tensor) -> Tensor:
         h = self.from_latent(z.permute(0, 2, 3, 1))[..., None, :] + self.draw_place(self.places(z.device))
-        return rearrange(self.draw(h), f"{PATCHES} -> {IMAGES}", i=self.side, c=3, p=self.config.patch) + GREY
+        return (
+            rearrange(self.draw(h), f"{PATCHES} -> {IMAGES}", i=self.side, c=3, p=self.config.patch) + GREY
+        )
 
-    def encode(self, video: Tensor, draws: Draws) -> Tensor:
+    def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
         return frame_by_frame(self.encode_images, video, FRAMES_AT_ONCE)
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.runtime.distributed import send
-from models.runtime.rng import Draws
-from models.vae.base import Autoencoder, joined
+from models.runtime.distributed import to_device
+from models.runtime.rng import BatchRNG
+from models.vae.base import Autoencoder, concat_in_time
 from models.vae.kl import KLAutoencoder, KLConfig
 
 
@@ -41,10 +41,14 @@ class VideoConfig:
 class CausalConv(nn.Module):
     """Padded with zero frames in front, and none behind."""
 
-    def __init__(self, inputs: int, outputs: int, kernel: int = 3, stride: int = 1, bias: bool = True) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int = 3, stride: int = 1, bias: bool = True
+    ) -> None:
         super().__init__()
         self.front = kernel - stride
-        self.conv = nn.Conv3d(inputs, outputs, kernel, (stride, 1, 1), (0, kernel // 2, kernel // 2), bias=bias)
+        self.conv = nn.Conv3d(
+            inputs, outputs, kernel, (stride, 1, 1), (0, kernel // 2, kernel // 2), bias=bias
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv(F.pad(x, (0, 0, 0, 0, self.front, 0)))
@@ -104,7 +108,9 @@ class Decoder(nn.Module):
         levels = zip([*widths[1:], widths[-1]], widths, strict=True)
         self.block_res_blocks = nn.ModuleList(res_blocks(inputs, width, config) for inputs, width in levels)
         flags = zip(widths[1:], config.temporal_downsample, strict=False)
-        self.conv_blocks = nn.ModuleList(DepthToTime(w, 2 * w) if double else nn.Identity() for w, double in flags)
+        self.conv_blocks = nn.ModuleList(
+            DepthToTime(w, 2 * w) if double else nn.Identity() for w, double in flags
+        )
         self.norm1 = nn.GroupNorm(config.num_groups, widths[0])
         self.conv_out = CausalConv(widths[0], config.in_out_channels)
 
@@ -164,12 +170,12 @@ class VideoAutoencoder(Autoencoder):
 
     # This `scale` is a divisor. With a cache, the autoencoder is on the CPU while the latents are not.
     def scaled(self, z: Tensor) -> Tensor:
-        return (z - send(self.shift, z.device)) / send(self.scale, z.device)
+        return (z - to_device(self.shift, z.device)) / to_device(self.scale, z.device)
 
     def unscaled(self, latents: Tensor) -> Tensor:
         return latents * self.scale + self.shift
 
-    def encode(self, video: Tensor, draws: Draws) -> Tensor:
+    def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
         parts = video.split(self.chunks(video.shape[2]), dim=2)
         latents = (self.images.sample(self.images.encode(part, draws), draws) for part in parts)
         return torch.cat([self.temporal_vae.encode(part) for part in latents], dim=2)
@@ -177,4 +183,6 @@ class VideoAutoencoder(Autoencoder):
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:
         chunks = self.chunks(frames)
         parts = zip(z.split([self.latent_frames(chunk) for chunk in chunks], dim=2), chunks, strict=True)
-        return joined((self.images.decode(self.temporal_vae.decode(part, n), n) for part, n in parts), frames)
+        return concat_in_time(
+            (self.images.decode(self.temporal_vae.decode(part, n), n) for part, n in parts), frames
+        )

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from data.buckets import one_size
+from data.buckets import single_size_buckets
 from data.clips import Source
 from data.formats.media import probe, read_window
-from data.loader import describe_plan, load_batches, orders
+from data.loader import batch_specs, describe_plan, load_batches
 from data.scan import scan
 from models.runtime.checkpoint import EMA, save_checkpoint
 from tests.bench.measure import in_a_new_process, memory_mb, seconds, working_mb
@@ -25,7 +25,7 @@ from tests.footage import gif_folder, noisy_frames, write_video
 from tests.launch import REAL, logged, run
 from tests.scripts.test_contract import on_call
 
-BUCKETS = one_size((32, 32), 4, 4)
+BUCKETS = single_size_buckets((32, 32), 4, 4)
 
 
 def window_memory(path, known):
@@ -56,7 +56,7 @@ def get_ready(path, out):
     began = time.perf_counter()
     [(train, val)] = scan([Source(path, BUCKETS)], None, out, thorough=False)
     describe_plan(train, val, 0, 1, 1)
-    next(orders(train.sizes, train.buckets, 0))
+    next(batch_specs(train.sizes, train.buckets, 0))
     return time.perf_counter() - began, memory_mb("VmHWM")
 
 
@@ -88,7 +88,7 @@ def workers(folder):
         write_video(data / f"{index}.mp4", noisy_frames(30))
     [(train, _)] = scan([Source(data, BUCKETS)], None, folder, thorough=False)
     train.memory, found = 0, {}
-    loader = load_batches(train, orders(train.sizes, train.buckets, 0), 2, torch.device("cpu"))
+    loader = load_batches(train, batch_specs(train.sizes, train.buckets, 0), 2, torch.device("cpu"))
     for step, _ in enumerate(itertools.islice(loader, 2000), 1):
         if step in (200, 1000, 2000):
             pids = ["self", *(child.pid for child in multiprocessing.active_children())]

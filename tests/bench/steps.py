@@ -8,14 +8,21 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from models.diffusion import Gaussian, RectifiedFlow
-from models.layers import compile_for_fixed_sizes, recompute
+from models.diffusion import GaussianDiffusion, RectifiedFlow
+from models.layers import compile_for_fixed_sizes, enable_grad_checkpointing
 from models.mar import MAR, MARConfig, token_indices
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
-from models.presets.mar import sized
+from models.presets.mar import model_size
 from models.runtime.checkpoint import EMA
-from models.runtime.distributed import autocast, choose_device, keep_freed_memory, peak_bytes, rendezvous, send
-from models.runtime.rng import Draws
+from models.runtime.distributed import (
+    autocast,
+    choose_device,
+    keep_freed_memory,
+    peak_memory_bytes,
+    rendezvous,
+    to_device,
+)
+from models.runtime.rng import BatchRNG
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import pad_features
 from models.vae.kl import KLAutoencoder, KLConfig
@@ -61,7 +68,7 @@ def training_cost(model, loss):
 def switched(model, loss, grad_checkpoint=False, compiled=False):
     for block in model.blocks():
         if grad_checkpoint:
-            recompute(block)
+            enable_grad_checkpointing(block)
         if compiled:
             compile_for_fixed_sizes(block) if isinstance(model, PoseUNet) else block.compile()
     return model, loss
@@ -85,10 +92,10 @@ def dit_workload(config=DIT, batch=2, frames=8, side=32, lengths=(20, 60), devic
     x_mask = (torch.arange(frames) >= torch.arange(1, batch + 1)[:, None] % 2 * (frames // 4)).to(device)
 
     def loss(ddp):
-        draws = Draws(0, "loss", 0, range(batch), device)
+        draws = BatchRNG(0, "loss", 0, range(batch), device)
         t, noise, drop = flow.draw_times(draws, (27, 256, 256)), draws.normal(*x.shape[1:]), draws.uniform() < 0.1
         with autocast(device, precision):
-            y, y_mask = (send(tensor, device) for tensor in pad_features(features))
+            y, y_mask = (to_device(tensor, device) for tensor in pad_features(features))
             output = ddp(flow.add_noise(x, noise, t, x_mask), t, y, y_mask, fps, (256, 256), x_mask, drop)
         return flow.loss(output, x, noise, t, x_mask).mean()
 
@@ -107,7 +114,7 @@ def throughput(config, batch, frames, side, device):
     step = training(*switched(*dit_workload(config, batch, frames, side, (120,), device, "bf16"), compiled=True))
     synchronize, grid = torch.get_device_module(device).synchronize, (frames, side, side)
     [time] = seconds(lambda: (step(), synchronize()), repeats=9)
-    peak, a = peak_bytes(device), torch.randn(2 * [7 * config.hidden_size], dtype=torch.bfloat16, device=device)
+    peak, a = peak_memory_bytes(device), torch.randn(2 * [7 * config.hidden_size], dtype=torch.bfloat16, device=device)
     rate = 10 * 2 * len(a) ** 3 / seconds(lambda: ([a @ a for _ in range(10)], synchronize()), repeats=5)[0]
     figures = {"batch": batch, "seconds": time, "tokens_per_second": batch * math.prod(config.tokens(grid)) / time}
     share = 3 * batch * config.flops(grid, 120) / time / rate
@@ -126,14 +133,14 @@ def xl(folder):
 
 
 def mar_model():
-    return MAR(MARConfig(**sized(192, 4, 3, 3, 256), attn_dropout=0, proj_dropout=0))
+    return MAR(MARConfig(**model_size(192, 4, 3, 3, 256), attn_dropout=0, proj_dropout=0))
 
 
 def mar_workload():
     tokens = torch.randn(2, 4, 256, 16)
 
     def loss(ddp):
-        draws, count = Draws(0, "loss", 0, range(2), CPU), 222  # the mean number of hidden positions
+        draws, count = BatchRNG(0, "loss", 0, range(2), CPU), 222  # the mean number of hidden positions
         hidden, t = token_indices(draws.permutations(256)[:, :count], 4, 256), draws.integers(1000, 4 * count)
         noise = draws.normal(4 * count, 16).view(1, -1, 16)
         return ddp(tokens, tokens[:, :1].expand_as(tokens), hidden, t.view(1, -1), noise).mean()
@@ -143,8 +150,8 @@ def mar_workload():
 
 def mar_sampling():
     keep_freed_memory()
-    model, cond, draws = mar_model().eval(), torch.randn(1, 4, 256, 16), Draws(0, "sample", 0, [0], CPU)
-    process = Gaussian("cosine", respacing="25")
+    model, cond, draws = mar_model().eval(), torch.randn(1, 4, 256, 16), BatchRNG(0, "sample", 0, [0], CPU)
+    process = GaussianDiffusion("cosine", respacing="25")
     return lambda: model.sample_tokens(cond, draws.permutations(256), draws.normal(25, 1024, 16)[0], process, 8, 0.95)
 
 
@@ -158,7 +165,7 @@ def pose_workload():
     (model, source, pose), objective = pose_inputs(), PoseDiffusion()
 
     def loss(ddp):
-        draws, x = Draws(0, "loss", 0, range(2), CPU), source.flip(0)
+        draws, x = BatchRNG(0, "loss", 0, range(2), CPU), source.flip(0)
         t, noise = draws.integers(1000), draws.normal(3, 64, 64)
         x_t = objective.process.add_noise(x, noise, t)
         return sum(objective.losses(ddp(x_t, pose, t, source), x, x_t, noise, t)).mean()
@@ -168,14 +175,14 @@ def pose_workload():
 
 def pose_sampling():
     keep_freed_memory()
-    (model, source, pose), draws = pose_inputs(), Draws(0, "sample", 0, range(2), CPU)
+    (model, source, pose), draws = pose_inputs(), BatchRNG(0, "sample", 0, range(2), CPU)
     return lambda: PoseDiffusion().sample(model.eval(), source, pose, PoseSampling(steps=5), draws)
 
 
 @torch.no_grad()
 def vae_working_mb(frames):
     vae, video = KLAutoencoder(KLConfig()), torch.randn(1, 3, frames, 128, 128)
-    return working_mb(lambda: vae(video, Draws(0, "", 0, [0], CPU))) - video.nbytes / 2**20  # less the output
+    return working_mb(lambda: vae(video, BatchRNG(0, "", 0, [0], CPU))) - video.nbytes / 2**20  # less the output
 
 
 @torch.no_grad()

@@ -12,17 +12,17 @@ from hypothesis import strategies as st
 
 from data.buckets import (
     RESOLUTIONS,
-    VIDEO,
+    VIDEO_AREAS,
     aspect_table,
-    chances,
-    one_size,
-    reachable,
+    bucket_probabilities,
+    parse_bucket_table,
+    parse_buckets,
+    reachable_shapes,
     read_buckets,
-    to_buckets,
-    to_table,
+    single_size_buckets,
 )
 from data.formats.probe import Stride
-from data.loader import Epoch, orders
+from data.loader import Epoch, batch_specs
 from models.runtime.console import InputError
 
 CONFIG = {
@@ -33,12 +33,14 @@ CONFIG = {
 
 
 def buckets_of(config):
-    return to_buckets(to_table(json.loads(json.dumps(config))))
+    return parse_buckets(parse_bucket_table(json.loads(json.dumps(config))))
 
 
 def test_size_tables():
     tables = {name: dict(aspect_table(name)[1]) for name in RESOLUTIONS}
-    assert {name: len(table) for name, table in tables.items()} == {n: 17 if n in VIDEO else 40 for n in RESOLUTIONS}
+    assert {name: len(table) for name, table in tables.items()} == {
+        n: 17 if n in VIDEO_AREAS else 40 for n in RESOLUTIONS
+    }
     keys = "0.38 0.43 0.48 0.50 0.53 0.54 0.56 0.62 0.67 0.75 1.00 1.33 1.50 1.78 1.89 2.00 2.08"
     assert list(tables["720p"]) == [float(key) for key in keys.split()]
     examples = {
@@ -74,14 +76,14 @@ def test_size_tables():
 )
 def test_assignment(frames, height, width, interval, want):
     sizes = np.array([[Stride(interval).usable(frames, 24), height, width]])
-    found = [(bucket.resolution, *shape) for bucket, shape, _ in reachable(sizes, buckets_of(CONFIG))]
+    found = [(bucket.resolution, *shape) for bucket, shape, _ in reachable_shapes(sizes, buckets_of(CONFIG))]
     assert found == ([want] if want else [])
 
 
 def test_probabilities():
     buckets = buckets_of({"240p": {16: (1, 1), 32: ((0.5, 0.25), 1)}, "144p": {16: (1, 1), 32: (1, 1)}})
     sizes = np.tile((100, 240, 426), (20000, 1))
-    assert [chance[0] for _, chance in chances(sizes, buckets)] == [0.125, 0.75, 0.125, 0]
+    assert [chance[0] for _, chance in bucket_probabilities(sizes, buckets)] == [0.125, 0.75, 0.125, 0]
     drawn = {shape[:2]: len(rows) / len(sizes) for shape, _, rows in Epoch(sizes, buckets, 0, 0).groups}
     assert drawn == pytest.approx({(16, 240): 0.75, (32, 240): 0.125, (32, 144): 0.125}, abs=0.01)
 
@@ -151,7 +153,7 @@ MIXED = buckets_of({"64x64": {1: (1, 3), 16: (0.5, 1)}, "16x16": {1: (1, 4), 8: 
 
 def steps(sizes, buckets, ranks, accumulate, count, **start):
     """For each step, the orders of all ranks."""
-    streams = [orders(sizes, buckets, 5, rank, ranks, accumulate, **start) for rank in range(ranks)]
+    streams = [batch_specs(sizes, buckets, 5, rank, ranks, accumulate, **start) for rank in range(ranks)]
     return [[order for stream in streams for order in itertools.islice(stream, accumulate)] for _ in range(count)]
 
 
@@ -159,7 +161,10 @@ def steps(sizes, buckets, ranks, accumulate, count, **start):
 def test_sampler(rows, ranks, accumulate, stop):
     sizes = np.array(rows)
     whole = steps(sizes, MIXED, ranks, accumulate, 12)
-    assert steps(sizes, MIXED, ranks, accumulate, 12 - stop, step=stop, place=whole[stop - 1][0].place) == whole[stop:]
+    assert (
+        steps(sizes, MIXED, ranks, accumulate, 12 - stop, step=stop, data_position=whole[stop - 1][0].place)
+        == whole[stop:]
+    )
     for step in whole:
         positions = sorted(position for order in step for position in order.positions)
         assert positions == list(range(len(positions))) and len({(order.step, order.place) for order in step}) == 1
@@ -171,7 +176,7 @@ def test_sampler(rows, ranks, accumulate, stop):
 @given(st.integers(1, 40), st.sampled_from([(1, 4), (2, 2), (4, 1), (2, 1)]))
 def test_a_global_batch_does_not_depend_on_how_it_is_shared_out(count, sharing):
     def rows(ranks, accumulate):
-        buckets = one_size((8, 8), 4, 4 // (ranks * accumulate) or 1)
+        buckets = single_size_buckets((8, 8), 4, 4 // (ranks * accumulate) or 1)
         found = steps(np.tile((4, 8, 8), (count, 1)), buckets, ranks, accumulate, 15)
         return [
             sorted((p, r) for order in step for p, r in zip(order.positions, order.rows, strict=True)) for step in found
@@ -182,6 +187,6 @@ def test_a_global_batch_does_not_depend_on_how_it_is_shared_out(count, sharing):
 
 @pytest.mark.parametrize("count, batch_size, ranks", [(7, 4, 1), (5, 1, 4), (5, 8, 4), (3, 1, 2)])
 def test_no_clip_is_dropped_for_good(count, batch_size, ranks):
-    found = steps(np.tile((4, 8, 8), (count, 1)), one_size((8, 8), 4, batch_size), ranks, 1, 20)
+    found = steps(np.tile((4, 8, 8), (count, 1)), single_size_buckets((8, 8), 4, batch_size), ranks, 1, 20)
     assert {row for step in found for order in step for row in order.rows} == set(range(count))
     assert {len(order.rows) for step in found for order in step} == {batch_size}

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from data import scan as scanning
-from data.buckets import one_size
+from data.buckets import single_size_buckets
 from data.clips import Source
-from data.loader import fixed_orders, load_batch
+from data.loader import fixed_batch_specs, load_batch
 from data.scan import scan
 from models.runtime.console import InputError
 from tests.footage import gif_folder, noisy_frames, write_video
@@ -24,7 +24,7 @@ FROM_DISK = "import data.scan; data.scan.MEMORY_BYTES = 0\n"
 
 def scanned(path, out, frames=4, thorough=False):
     out.mkdir(exist_ok=True)
-    [(train, val)] = scan([Source(path, one_size((16, 16), frames, 2))], None, out, thorough)
+    [(train, val)] = scan([Source(path, single_size_buckets((16, 16), frames, 2))], None, out, thorough)
     return train, val, {Path(line["path"]).name: line for line in lines(out / "data.jsonl")}
 
 
@@ -107,7 +107,7 @@ def test_a_second_start_probes_only_what_changed(tmp_path, monkeypatch):
 
 def test_clips_kept_in_memory_equal_clips_from_the_disk(tmp_path):
     train, _, _ = scanned(INPUTS / "layouts/sidecars", tmp_path)
-    order = fixed_orders(train.sizes, train.buckets[:1], 2)[0]
+    order = fixed_batch_specs(train.sizes, train.buckets[:1], 2)[0]
     kept = load_batch(train, order)["video"]
     assert train.kept
     train.memory, train.kept = 0, {}
@@ -127,7 +127,7 @@ def test_when_every_file_is_gone(tmp_path):
     train, _, _ = scanned(gif_folder(tmp_path / "data", clips=2), tmp_path / "out")
     shutil.rmtree(tmp_path / "data")
     with pytest.raises(InputError, match="no file could be read"):
-        load_batch(train, fixed_orders(train.sizes, train.buckets, 1)[0])
+        load_batch(train, fixed_batch_specs(train.sizes, train.buckets, 1)[0])
 
 
 def entries(cache):

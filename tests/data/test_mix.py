@@ -5,16 +5,16 @@ import json
 import pytest
 import yaml
 
-from data.buckets import one_size
+from data.buckets import single_size_buckets
 from data.clips import Source
-from data.mix import Mix, Part, read_mix
+from data.mix import Mix, MixDataset, read_mix
 from data.scan import scan
 from models.runtime.console import InputError
 from tests.footage import gif_folder
 from tests.launch import lines, logged, refuse, run
 from tests.scripts.test_contract import assert_same_run, on_call
 
-SOURCE = Source(None, one_size((16, 16), 2, 2))
+SOURCE = Source(None, single_size_buckets((16, 16), 2, 2))
 SMALL = ["--size", 16, "--frames", 2, "--batch-size", 2, "--log-every", 1, "--sample-every", 0, "--val-every", 0]
 MODULE = """
 import random, torch
@@ -61,7 +61,7 @@ class Streamed(torch.utils.data.IterableDataset):
     ],
 )
 def test_the_table_of_ranks(index_map, weights, world, group, ranks, want):
-    mix = Mix([Part(SOURCE, weight) for weight in weights], tuple(map(int, index_map)))
+    mix = Mix([MixDataset(SOURCE, weight) for weight in weights], tuple(map(int, index_map)))
     if not ranks:
         with pytest.raises(InputError, match="no rank would read dataset 1"):
             mix.shares(world // group)

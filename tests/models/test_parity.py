@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 from data.keypoints import PoseMap, read_keypoints
-from models.diffusion import IDDPM, Gaussian, RectifiedFlow, frame_mean, where_frames
-from models.mar import MAR, MARConfig, from_tokens, to_tokens
+from models.diffusion import IDDPM, GaussianDiffusion, RectifiedFlow, frame_mean, where_frames
+from models.mar import MAR, MARConfig, patchify, unpatchify
 from models.metrics import VAELoss, load_lpips, psnr, ssim
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.presets.dit import read_dit
@@ -21,9 +21,9 @@ from models.presets.mar import read_mar
 from models.presets.pose import read_pose
 from models.presets.vae import load_autoencoder
 from models.runtime.pretrained import read_weights
-from models.runtime.weights import build
+from models.runtime.weights import build_with_weights
 from models.stdit import STDiT3, STDiTConfig
-from models.text_to_video import predictor
+from models.text_to_video import guided_predictor
 from models.vae.base import mean_and_logvar
 from tests.launch import ROOT
 from tests.reference import Case, Given
@@ -34,7 +34,7 @@ PATHS = sorted(Path(CHOSEN or ROOT / "tests/cases").glob("*.npz"))
 
 def load_dit(name):
     saved = read_dit(read_weights(str(name)), name)
-    return build(lambda: STDiT3(STDiTConfig(**saved["config"]["model"])), saved["model"], name)
+    return build_with_weights(lambda: STDiT3(STDiTConfig(**saved["config"]["model"])), saved["model"], name)
 
 
 def write_dit(case, folder):
@@ -85,7 +85,7 @@ def rflow_loss(case):
 @torch.no_grad()
 def rflow_sample(case):
     inputs, (flow, shape), times = case.inputs, flow_of(case), []
-    predict = predictor(dit_of(case), *conditions(inputs))
+    predict = guided_predictor(dit_of(case), *conditions(inputs))
     steps, guidance = (case.config["scheduler"][key] for key in ("num_sampling_steps", "cfg_scale"))
 
     def recording(z, t, x_mask):
@@ -163,7 +163,7 @@ def metrics(case):
 
 def gaussian(case):
     config, inputs = case.config, case.inputs
-    process = Gaussian(config["schedule"], config["steps"], config["respacing"])
+    process = GaussianDiffusion(config["schedule"], config["steps"], config["respacing"])
     x, t, noise, output, x_mask = *(inputs[key] for key in ("x0", "t", "noise", "output")), inputs.get("frame_mask")
     objective = IDDPM()
     vars(objective)["process"] = process
@@ -183,7 +183,9 @@ def mar_of(case, path=None):
             torch.save({"step": 1, "model": case.weights()}, path := Path(folder, "latest.pt"))
         saved = read_mar(read_weights(str(path)), str(path), heads=1)
     heads = {key: case.config[key] for key in ("encoder_num_heads", "decoder_num_heads")}
-    return build(lambda: MAR(replace(MARConfig(**saved["config"]["model"]), **heads)), saved["model"], path).eval()
+    return build_with_weights(
+        lambda: MAR(replace(MARConfig(**saved["config"]["model"]), **heads)), saved["model"], path
+    ).eval()
 
 
 def mar_inputs(case):
@@ -205,17 +207,17 @@ def mar_loss(case):
 
 def mar_sample(case):
     inputs, patch, cond = case.inputs, case.config["patch_size"], case.inputs["cond"].transpose(1, 2)
-    process = Gaussian("cosine", respacing=case.config["num_sampling_steps"])
+    process = GaussianDiffusion("cosine", respacing=case.config["num_sampling_steps"])
     settings = (inputs["noise"].flatten(1, 2), process, int(inputs["num_iter"]), float(inputs["temperature"]))
-    tokens = mar_of(case).sample_tokens(to_tokens(cond, patch), inputs["orders"].numpy(), *settings)
-    return {"latents": from_tokens(tokens, patch, cond.shape[3]).transpose(1, 2).flatten(0, 1)}
+    tokens = mar_of(case).sample_tokens(patchify(cond, patch), inputs["orders"].numpy(), *settings)
+    return {"latents": unpatchify(tokens, patch, cond.shape[3]).transpose(1, 2).flatten(0, 1)}
 
 
 def pose_of(case):
     with tempfile.TemporaryDirectory() as folder:
         torch.save({"ema": case.weights(), "model": {}}, path := Path(folder, "last.pt"))
         saved = read_pose(read_weights(str(path)), path)
-    return build(lambda: PoseUNet(PoseConfig(**saved["config"]["model"])), saved["model"], path).eval()
+    return build_with_weights(lambda: PoseUNet(PoseConfig(**saved["config"]["model"])), saved["model"], path).eval()
 
 
 def pose_output(model, x, inputs):

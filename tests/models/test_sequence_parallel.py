@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from models.runtime.checkpoint import checkpoints
+from models.runtime.checkpoint import list_checkpoints
 from tests.footage import gif_folder
 from tests.launch import ROOT, free_port, logged, refuse, run, wait_for_step
 from tests.reference import error
@@ -102,7 +102,9 @@ def test_two_nodes_train_are_killed_and_resume(clips, tmp_path):
     finally:
         for process in processes_of(tmp_path / "killed"):
             os.kill(process, signal.SIGKILL)
-    assert [agent.wait(60) != 0 for agent in agents] == [True, True] and 4 <= max(checkpoints(tmp_path / "killed")) < 40
+    assert [agent.wait(60) != 0 for agent in agents] == [True, True] and 4 <= max(
+        list_checkpoints(tmp_path / "killed")
+    ) < 40
     for name in ("killed", "whole"):
         assert [agent.wait(300) for agent in launch(tmp_path / name)] == [0, 0]
     assert_same_run(tmp_path / "killed", tmp_path / "whole")

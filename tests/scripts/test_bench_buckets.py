@@ -8,7 +8,14 @@ import pytest
 import torch
 
 from data.buckets import read_buckets
-from data.cli.bucket_search import Trial, explore, fastest, memory_margin, nearest, read_entries
+from data.cli.bucket_search import (
+    Trial,
+    best_throughput_size,
+    memory_margin,
+    nearest_time_size,
+    read_entries,
+    search_batch_sizes,
+)
 from models.runtime.console import is_out_of_memory
 from tests.launch import Job, logged, refuse, run
 from tests.scripts.test_contract import KILL, on_call
@@ -18,10 +25,10 @@ FAST = ["--warmup-steps", 0, "--active-steps", 1]
 
 def search(low, end, limit, target=math.inf):
     tried = []
-    found = explore(
+    found = search_batch_sizes(
         lambda b: tried.append(b) or (Trial(0.2 + 0.1 * b, 0) if b <= limit else None), low, max(low, end - 1), target
     )
-    return found and (nearest(found, target) if target < math.inf else fastest(found)), tried
+    return found and (nearest_time_size(found, target) if target < math.inf else best_throughput_size(found)), tried
 
 
 @pytest.mark.parametrize(
@@ -47,7 +54,7 @@ def test_few_trials_and_none_far_past_the_target():
         assert len(search(2, 256, limit)[1]) <= 20
         found, tried = search(2, 256, 300, 0.2 + 0.1 * limit + 0.04)
         assert found == min(max(limit, 2), 255) and len(tried) <= 20 and max(tried) <= 2 * max(limit, 2)
-    assert fastest({1: Trial(1, 0), 2: Trial(1.1, 0), 4: Trial(4, 0)}) == 2
+    assert best_throughput_size({1: Trial(1, 0), 2: Trial(1.1, 0), 4: Trial(4, 0)}) == 2
 
 
 def test_forms_of_a_range(tmp_path):

@@ -15,7 +15,7 @@ from copy import copy as duplicate
 import pytest
 import torch
 
-from models.runtime.checkpoint import checkpoints, read_model, read_shards, read_state
+from models.runtime.checkpoint import list_checkpoints, read_model, read_shards, read_state
 from tests.footage import gif_folder, people_folder
 from tests.launch import ROOT, Job, lines, logged, refuse, run, torchrun, wait_for_step, without
 from tests.reference import error
@@ -93,7 +93,7 @@ def copy(reference, tmp_path):
 
 def assert_same_run(a, b):
     assert logged(a, "step") == logged(b, "step") and logged(a) == logged(b)
-    assert_equal(*(read_shards(max(checkpoints(out).items())[1]) for out in (a, b)))
+    assert_equal(*(read_shards(max(list_checkpoints(out).items())[1]) for out in (a, b)))
     assert_equal(read_model(a)["model"], read_model(b)["model"])
 
 
@@ -166,7 +166,7 @@ def processes_of(out):
 def test_a_signal_to_one_rank_saves_on_all(trainer, tmp_path, number):
     send = at_steps([3], f"os.killpg(0, {int(number)}); time.sleep(0.3)", (1,))  # to its group, as torchrun does
     assert "stopped at step 3" in run(*trainer.command(tmp_path, "--steps", 99, "--workers", 1), ranks=2, before=send)
-    assert list(checkpoints(tmp_path)) == [3] and read_state(checkpoints(tmp_path)[3])["shards"] == 2
+    assert list(list_checkpoints(tmp_path)) == [3] and read_state(list_checkpoints(tmp_path)[3])["shards"] == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=slow)])
@@ -178,7 +178,7 @@ def test_a_signal_to_torchrun_saves_and_leaves_no_process(trainer, tmp_path, num
     finally:
         launcher.send_signal(number)
         launcher.wait(60)
-    assert list(checkpoints(tmp_path)) == logged(tmp_path, "step")[-1:] and not processes_of(tmp_path)
+    assert list(list_checkpoints(tmp_path)) == logged(tmp_path, "step")[-1:] and not processes_of(tmp_path)
 
 
 def test_another_cluster(trainer, tmp_path):
@@ -233,14 +233,14 @@ def test_another_model_or_task_is_refused(trainer, copy):
 def test_a_changed_rate_or_data_continues(trainer, copy, tmp_path):
     assert "--lr changed" in run(*trainer.command(copy, "--steps", 11, "--lr", 0.125))
     assert logged(copy, "lr")[-1] == 0.125
-    epoch = read_state(checkpoints(copy)[11])["places"]["0"][0]
+    epoch = read_state(list_checkpoints(copy)[11])["places"]["0"][0]
     moved = shutil.copytree(trainer.clips, tmp_path / "moved")
     assert "new epoch" not in run(
         *trainer.command(shutil.copytree(copy, tmp_path / "b"), "--steps", 12, "--data", moved)
     )
     min([*moved.rglob("*.gif"), *moved.rglob("*.jpg")]).unlink()
     assert "new epoch" in run(*trainer.command(copy, "--steps", 12, "--data", moved))
-    assert read_state(checkpoints(copy)[12])["places"]["0"] == [epoch + 1, 1]
+    assert read_state(list_checkpoints(copy)[12])["places"]["0"] == [epoch + 1, 1]
 
 
 def test_a_second_launch_is_refused(trainer, tmp_path):
@@ -278,7 +278,7 @@ def test_a_full_disk_leaves_checkpoints_whole(trainer, copy):
     before = contents(copy / "checkpoints") | {copy / "model.pt": (copy / "model.pt").read_bytes()}
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))"
     assert "cannot write" in refuse(*trainer.command(copy, "--steps", 11), before=limit)
-    assert before.items() <= contents(copy).items() and list(checkpoints(copy)) == [4, 8, 10]
+    assert before.items() <= contents(copy).items() and list(list_checkpoints(copy)) == [4, 8, 10]
 
 
 def test_a_lost_model_pt_comes_back(trainer, reference, copy):
@@ -291,28 +291,28 @@ def test_which_checkpoints_stay(trainer, copy):
     run(*trainer.command(copy, "--steps", 15, "--save-every", 1, "--keep-every", 8))
     assert sorted(os.listdir(copy / "checkpoints")) == ["step-13", "step-14", "step-15", "step-8"]
     output = run(*trainer.command(copy, "--steps", 17, "--save-every", 0, "--keep-every", 8, "--init", "other.pt"))
-    assert sorted(checkpoints(copy)) == [8, 15, 16, 17] and "continues from its own weights" in output
+    assert sorted(list_checkpoints(copy)) == [8, 15, 16, 17] and "continues from its own weights" in output
 
 
 def test_a_newer_format_is_refused(trainer, copy):
     torch.save(torch.load(copy / "model.pt") | {"format": 99}, copy / "model.pt")
     assert "format 99" in refuse(*trainer.command(copy.parent / "new", "--init", copy))
     (copy / "checkpoints/step-10/state.json").write_text('{"format": 99}')
-    assert "format 99" in refuse(*trainer.command(copy, "--steps", 11)) and 10 in checkpoints(copy)
+    assert "format 99" in refuse(*trainer.command(copy, "--steps", 11)) and 10 in list_checkpoints(copy)
 
 
 def test_a_bad_gradient_on_one_rank_skips_the_step_on_all(trainer, tmp_path):
     flags = ["--steps", 4, "--save-every", 1, "--log-every", 4]
     assert "step 3" in run(*trainer.command(tmp_path, *flags), ranks=2, before=at_steps([3], POISON, (1,)))
     assert [(line["step"], line.get("skipped")) for line in lines(tmp_path / "metrics.jsonl")] == [(3, True), (4, None)]
-    entries = read_shards(checkpoints(tmp_path)[4]).values()
+    entries = read_shards(list_checkpoints(tmp_path)[4]).values()
     assert all(entry["step"] == 3 and entry["ema"].isfinite().all() for entry in entries)
 
 
 def test_many_bad_gradients_stop_the_run(trainer, copy):
     before = contents(copy / "checkpoints") | {copy / "model.pt": (copy / "model.pt").read_bytes()}
     message = refuse(*trainer.command(copy, "--steps", 99, "--save-every", 1), before=at_steps(range(1, 99), POISON))
-    assert "in a row" in message and before.items() <= contents(copy).items() and max(checkpoints(copy)) == 10
+    assert "in a row" in message and before.items() <= contents(copy).items() and max(list_checkpoints(copy)) == 10
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageFilter
 
 from data import shapes
-from data.buckets import one_size
+from data.buckets import single_size_buckets
 from data.formats.media import read_frames
 from models.diffusion import RectifiedFlow
 from models.runtime.checkpoint import read_checkpoint
@@ -85,7 +85,7 @@ def test_the_report_keeps_text_as_text(tmp_path):
 
 
 def test_the_scorer():
-    dataset = shapes.Shapes("val", 32, one_size((32, 32), 8, 1))
+    dataset = shapes.ShapesDataset("val", 32, single_size_buckets((32, 32), 8, 1))
     clips = [dataset.window(row, (8, 32, 32), 0)["video"].permute(1, 2, 3, 0).numpy() for row in range(32)]
     assert shapes.score(clips, shapes.CAPTIONS) == {"colour": 32, "shape": 32, "direction": 32}
     assert shapes.score([clip[::-1] for clip in clips], shapes.CAPTIONS)["direction"] == 0

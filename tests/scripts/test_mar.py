@@ -9,8 +9,8 @@ import torch
 
 from data.formats.media import read_frames
 from models import mar as diffusion_head
-from models.mar import MAR, MARConfig, hidden_count
-from models.presets.mar import PRESETS, VIDEO_ONLY
+from models.mar import MAR, MARConfig, num_masked_tokens
+from models.presets.mar import PRESETS, VIDEO_ONLY_KEYS
 from models.runtime.checkpoint import read_model
 from tests.footage import gif_folder
 from tests.launch import INPUTS, lines, logged, refuse, run, without
@@ -51,7 +51,7 @@ def test_sampling_in_bounded_batches_changes_nothing(monkeypatch):
 
 
 def test_mask_ratios():
-    ratios = [hidden_count(10_000, 0.7, 0.25, u) / 10_000 for u in np.arange(1000) / 1000]
+    ratios = [num_masked_tokens(10_000, 0.7, 0.25, u) / 10_000 for u in np.arange(1000) / 1000]
     assert (min(ratios), max(ratios), np.mean(ratios)) == pytest.approx((0.7, 1, 0.867), abs=0.002)
 
 
@@ -105,7 +105,9 @@ def test_other_files(kl16, clips, tmp_path):
     assert "--size" in refuse(*train({"model": weights}, "--vae", kl16, "--size", 32))
     assert "--num-heads" in refuse("sample.py", "--ckpt", UVA, "--image", PHOTO)
 
-    image = {k: v for k, v in weights.items() if not k.startswith(VIDEO_ONLY)} | {"class_emb.weight": torch.ones(1)}
+    image = {k: v for k, v in weights.items() if not k.startswith(VIDEO_ONLY_KEYS)} | {
+        "class_emb.weight": torch.ones(1)
+    }
     content = {"model": {}, "model_ema": image | {"fake_latent": torch.ones(1)}, "args": argparse.Namespace()}
     assert "a partial start" in run(*train(content, "--vae", kl16, "--frames", 3, "--size", "8x24"))
     after = read_model(tmp_path / "run")["model"]

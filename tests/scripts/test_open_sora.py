@@ -14,14 +14,29 @@ from safetensors.torch import save_file
 
 from data.buckets import named_size
 from data.formats.media import read_frames
-from models.diffusion import IDDPM, KINDS, Gaussian, draw_masks, given_frames, kept_timesteps, parse_masks
+from models.diffusion import (
+    IDDPM,
+    MASK_KINDS,
+    GaussianDiffusion,
+    conditioning_frames,
+    parse_mask_ratios,
+    sample_frame_masks,
+    space_timesteps,
+)
 from models.lora import add_lora, base_weights
 from models.runtime.checkpoint import read_checkpoint, read_model, read_shards
 from models.runtime.console import InputError
-from models.runtime.rng import Draws
-from models.runtime.weights import build
+from models.runtime.rng import BatchRNG
+from models.runtime.weights import build_with_weights
 from models.stdit import STDiT3, STDiTConfig
-from models.text_to_video import aligned, clean, parse_strategy, paste_into, prompt_at, with_scores
+from models.text_to_video import (
+    align_start,
+    append_scores,
+    clean_caption,
+    parse_mask_strategy,
+    paste_into,
+    prompt_for_loop,
+)
 from tests.footage import gif_folder
 from tests.launch import INPUTS, Job, logged, refuse, run
 from tests.models.test_parity import load_dit, stdit, write_autoencoder, write_dit
@@ -159,25 +174,32 @@ def test_sampling_mistakes(trained, tmp_path, flags, cause):
 def test_mask_strategies(strategy, align, want):
     references = [torch.tensor([ord(letter) for letter in text]).view(1, -1, 1, 1) for text in ("abcdefghij", "z")]
     z, edit = torch.full((1, 15, 1, 1), ord(".")), torch.ones(15)
-    for paste in parse_strategy(strategy, 2, 1):
+    for paste in parse_mask_strategy(strategy, 2, 1):
         paste_into(z, edit, references[paste.reference], paste, align)
     assert "".join(map(chr, z.flatten().tolist())) == want and edit.tolist() == [letter == "." for letter in want]
 
 
 def test_names_alignment_and_prompts():
-    assert [aligned(start, 15, 5) for start in (2, 3, 8, 13)] == [0, 5, 10, 10] and aligned(8, 14, 5) == 5
+    assert [align_start(start, 15, 5) for start in (2, 3, 8, 13)] == [0, 5, 10, 10] and align_start(8, 14, 5) == 5
     assert [named_size("240p", "9:16"), named_size("720P", "16:9")] == [(240, 426), (1280, 720)]
-    assert [prompt_at("|0|a|2|b", loop) for loop in range(4)] == ["a", "a", "b", "b"] and prompt_at(
+    assert [prompt_for_loop("|0|a|2|b", loop) for loop in range(4)] == ["a", "a", "b", "b"] and prompt_for_loop(
         "a|1|b", 1
     ) == "a|1|b"
-    assert with_scores("a.", 6.5, 2, "pan") == "a. aesthetic score: 6.5. motion score: 2.0. camera motion: pan."
-    assert clean("A dog's well-kept garden, at 3.5 o'clock.") == "a dog's well-kept garden, at 3.5 o'clock."
-    assert clean("<b>Sea</b> 海 @me https://a.org/b IMG_1.jpg (calm),blue a_b_c_d_e") == "sea calm , blue a b c d e"
+    assert append_scores("a.", 6.5, 2, "pan") == "a. aesthetic score: 6.5. motion score: 2.0. camera motion: pan."
+    assert clean_caption("A dog's well-kept garden, at 3.5 o'clock.") == "a dog's well-kept garden, at 3.5 o'clock."
+    assert (
+        clean_caption("<b>Sea</b> 海 @me https://a.org/b IMG_1.jpg (calm),blue a_b_c_d_e")
+        == "sea calm , blue a b c d e"
+    )
 
 
 @given(st.text("0123456789,;.-e=imag_hd|", max_size=20))
 def test_any_text_parses_or_is_refused(text):
-    for parse in (parse_masks, lambda text: parse_strategy(text, 2, 2), lambda text: prompt_at(f"|0|{text}", 1)):
+    for parse in (
+        parse_mask_ratios,
+        lambda text: parse_mask_strategy(text, 2, 2),
+        lambda text: prompt_for_loop(f"|0|{text}", 1),
+    ):
         try:
             parse(text)
         except InputError as refusal:
@@ -187,9 +209,9 @@ def test_any_text_parses_or_is_refused(text):
 def test_mask_kinds():
     def patterns(kind, frames):
         rng = np.random.default_rng(0)
-        return {"".join("x" if g else "." for g in given_frames(kind, frames, rng)) for _ in range(300)}
+        return {"".join("x" if g else "." for g in conditioning_frames(kind, frames, rng)) for _ in range(300)}
 
-    assert all("." in pattern for kind in KINDS for frames in range(1, 10) for pattern in patterns(kind, frames))
+    assert all("." in pattern for kind in MASK_KINDS for frames in range(1, 10) for pattern in patterns(kind, frames))
     assert patterns("quarter_head", 8) == {"x.......", "xx......"} and patterns("quarter_tail", 3) == {"..x"}
     assert patterns("quarter_head_tail", 8) == {"x......x", "xx....xx"} and patterns("image_head_tail", 3) == {"x.x"}
     assert patterns("image_random", 3) == {"x..", ".x.", "..x"} and patterns("interpolate", 4) == {"x.x.", ".x.x"}
@@ -197,18 +219,18 @@ def test_mask_kinds():
 
 
 def test_mask_probabilities():
-    chances = parse_masks("mask_no=0.5, mask_image_head=0.3,intepolate=0.2")
-    assert chances == parse_masks("interpolate=0.2,image_head=0.3")
-    free = Counter(draw_masks(chances, 4, Draws(0, "", 0, range(4000), CPU)).sum(1).tolist())
+    chances = parse_mask_ratios("mask_no=0.5, mask_image_head=0.3,intepolate=0.2")
+    assert chances == parse_mask_ratios("interpolate=0.2,image_head=0.3")
+    free = Counter(sample_frame_masks(chances, 4, BatchRNG(0, "", 0, range(4000), CPU)).sum(1).tolist())
     assert [free[count] / 4000 for count in (4, 3, 2)] == pytest.approx([0.5, 0.3, 0.2], abs=0.025)
     for text in ("head=0.1", "random=2", "random", "random=0.6,image_head=0.6", "mask_no=0.5"):
         with pytest.raises(InputError, match="--masks"):
-            parse_masks(text)
+            parse_mask_ratios(text)
 
 
 def test_the_iddpm_sampler_finds_the_data_and_keeps_given_frames():
     """With the ideal network for data that is always 0.7."""
-    process, masks = Gaussian(), []
+    process, masks = GaussianDiffusion(), []
 
     def predict(z, t, x_mask):
         masks.append(x_mask[0].tolist())
@@ -217,12 +239,12 @@ def test_the_iddpm_sampler_finds_the_data_and_keeps_given_frames():
         return output, output
 
     z, edit = torch.randn(1, 4, 3, 2, 2), torch.tensor([[0, 0.5, 1]])
-    out = IDDPM().sample(predict, z, (3, 16, 16), 10, 7.0, edit, Draws(0, "", 0, [0], CPU))
+    out = IDDPM().sample(predict, z, (3, 16, 16), 10, 7.0, edit, BatchRNG(0, "", 0, [0], CPU))
     assert torch.equal(out[:, :, 0], z[:, :, 0]) and (out[:, :, 1:] - 0.7).abs().max() < 1e-3
     assert masks == [[False, False, True]] * 5 + [[False, True, True]] * 5
     assert (
-        kept_timesteps("ddim50", 1000)[-1] == 980
-        and kept_timesteps("21", 1000) != np.linspace(0, 999, 21).round().tolist()
+        space_timesteps("ddim50", 1000)[-1] == 980
+        and space_timesteps("21", 1000) != np.linspace(0, 999, 21).round().tolist()
     )
 
 
@@ -261,7 +283,7 @@ def test_lora(trained, clips, tmp_path):
     weights = read_checkpoint(checkpoint, "weight")["model"] | {n: e["ema"] for n, e in read_shards(checkpoint).items()}
     settings = STDiTConfig(**shared["config"]["model"])
     plain, adapted, merged = (
-        build(lambda: STDiT3(settings), base_weights(w), "") for w in (weights, weights, shared["model"])
+        build_with_weights(lambda: STDiT3(settings), base_weights(w), "") for w in (weights, weights, shared["model"])
     )
     add_lora(adapted, adapted.blocks(), 2, weights)
     inputs = (torch.randn(1, 12, 2, 2, 2), torch.ones(1), torch.randn(1, 3, 64), None, torch.ones(1), (16, 16))

@@ -17,12 +17,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from data import figures
-from data.keypoints import PoseMap, city_block, parse_keypoints
+from data.keypoints import PoseMap, l1_distance_transform, parse_keypoints
 from data.people import scan_people
-from models.diffusion import kept_timesteps
+from models.diffusion import space_timesteps
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.runtime.checkpoint import read_model
-from models.runtime.rng import Draws
+from models.runtime.rng import BatchRNG
 from tests.footage import people_folder
 from tests.launch import lines, logged, refuse, run
 from tests.models.test_parity import pose_of
@@ -75,7 +75,7 @@ def test_any_text_gives_joints_or_a_reason(text):
 def test_distances_are_exact():
     shapes = np.random.default_rng(0).random((3, 13, 37)) < 0.01
     grid = np.indices(shapes.shape[1:])
-    for shape, found in zip(shapes, city_block(shapes), strict=True):
+    for shape, found in zip(shapes, l1_distance_transform(shapes), strict=True):
         assert (found == np.abs(grid - np.argwhere(shape)[:, :, None, None]).sum(1).min(0)).all()
 
 
@@ -160,12 +160,12 @@ def test_portrait_sizes(size):
 
 
 def test_any_step_count_and_scale():
-    assert all(len(set(kept_timesteps(f"even{n}", 1000))) == n for n in (1, 30, 300, 1000))
-    assert kept_timesteps("even50", 1000) == kept_timesteps("ddim50", 1000)
+    assert all(len(set(space_timesteps(f"even{n}", 1000))) == n for n in (1, 30, 300, 1000))
+    assert space_timesteps("even50", 1000) == space_timesteps("ddim50", 1000)
     model, inputs = pose_of(CASE), CASE.inputs
 
     def sample(source, *settings):
-        draws = Draws(0, "", 0, range(2), torch.device("cpu"))
+        draws = BatchRNG(0, "", 0, range(2), torch.device("cpu"))
         return PoseDiffusion().sample(model, source, inputs["pose"], PoseSampling(*settings), draws)
 
     for sampler in ("ddim", "ddpm"):  # at a scale of 0 the source does not matter, and at 1 it does
@@ -237,8 +237,10 @@ def test_the_scorer():
     people = [figures.random_figure(np.random.default_rng(seed)) for seed in range(32)]
 
     def score(picture):
-        return sum(figures.is_right(picture(index), colours, poses[1]) for index, (colours, poses) in enumerate(people))
+        return sum(
+            figures.matches_figure(picture(index), colours, poses[1]) for index, (colours, poses) in enumerate(people)
+        )
 
-    assert score(lambda i: figures.draw(people[i][0], people[i][1][1], (32, 32))) == 32
-    assert score(lambda i: figures.draw(people[i][0], people[i][1][0], (32, 32))) < 8  # a copy of the source
-    assert score(lambda i: figures.draw(people[i - 1][0], people[i][1][1], (32, 32))) < 8  # another's colours
+    assert score(lambda i: figures.draw_figure(people[i][0], people[i][1][1], (32, 32))) == 32
+    assert score(lambda i: figures.draw_figure(people[i][0], people[i][1][0], (32, 32))) < 8  # a copy of the source
+    assert score(lambda i: figures.draw_figure(people[i - 1][0], people[i][1][1], (32, 32))) < 8  # another's colours

@@ -18,7 +18,7 @@ from models.metrics import psnr, ssim
 from models.presets.vae import load_autoencoder
 from models.runtime.checkpoint import read_model
 from models.runtime.console import InputError
-from models.runtime.rng import Draws
+from models.runtime.rng import BatchRNG
 from models.vae.patch import PatchAutoencoder, PatchConfig
 from models.vae.tile import TileAutoencoder, TileConfig
 from tests.footage import gif_folder
@@ -29,7 +29,7 @@ from tests.scripts.test_contract import NPU, assert_equal
 
 CASES = ROOT / "tests/cases"
 KL, VIDEO = Case(CASES / "kl_vae-ldm-tiny.npz"), Case(CASES / "video_vae-22-frames.npz")
-DRAWS = Draws(0, "test", 0, [0], torch.device("cpu"))
+DRAWS = BatchRNG(0, "test", 0, [0], torch.device("cpu"))
 
 
 @pytest.fixture(scope="module")
@@ -222,14 +222,14 @@ def test_the_commands_of_the_demo(tmp_path):
 
 
 def test_the_latent_scale_is_recorded(tmp_path):
-    from data.buckets import one_size
-    from data.loader import fitting_clips
-    from data.shapes import Shapes
+    from data.buckets import single_size_buckets
+    from data.loader import clips_for_pca
+    from data.shapes import ShapesDataset
 
     run("train_vae.py", "--out", tmp_path, "--steps", 20, "--frames", 2, "--warmup-steps", 0, "--lr", 0.01)
     vae, clips = (
         load_autoencoder(str(tmp_path)),
-        torch.cat([*fitting_clips(Shapes("val", 64, one_size((32, 32), 2, 1)))]),
+        torch.cat([*clips_for_pca(ShapesDataset("val", 64, single_size_buckets((32, 32), 2, 1)))]),
     )
     assert vae.sample(vae.encode(clips, DRAWS), DRAWS).square().mean().sqrt().item() == pytest.approx(0.5, rel=1e-3)
     assert read_model(tmp_path)["config"]["latent_scale"] == vae.scale
