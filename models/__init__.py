@@ -1,3 +1,3 @@
-"""Networks and diffusion maths, with their presets and the runtime that trains them."""
+"""The networks and the diffusion maths, with their presets and the runtime that trains them."""
 
-from . import compat  # noqa: F401  (release 0.1's import paths)
+from . import compat  # noqa: F401  (keeps release 0.1's import paths working)

@@ -1,4 +1,9 @@
-"""Rectified flow as in Open-Sora 1.2: a straight path from the clip at t = 0 to noise at t = 1000."""
+"""Diffusion objectives and samplers: rectified flow, Gaussian diffusion (IDDPM, DDPM, DDIM) and frame masks.
+
+`RectifiedFlow` and `IDDPM` are the text-to-video objectives. They have the same methods, and sample with
+classifier-free guidance. In both, x is the clean latents (B, C, T, H, W), `draws` is the batch's RNG, and
+the frame mask `x_mask` (B, T) is true on frames to generate and false on conditioning frames.
+"""
 
 import itertools
 import math
@@ -15,60 +20,70 @@ from models.runtime.console import InputError
 from models.runtime.rng import BatchRNG
 
 Shape = tuple[int, int, int]  # frames, height and width in pixels
-# (latents, times, frames to generate) -> the network's output with the caption, and with the null caption
+# (noisy latents, timesteps, x_mask) -> the network's conditional and unconditional outputs
 Predict = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 
 def frame_mean(values: Tensor, x_mask: Tensor | None) -> Tensor:
     """(B, C, T, H, W) -> (B): each sample's mean over its generated frames."""
     per_frame = values.mean((1, 3, 4))
-    return per_frame.mean(1) if x_mask is None else (per_frame * x_mask).sum(1) / x_mask.sum(1).clamp(min=1)
+    if x_mask is None:
+        return per_frame.mean(1)
+    return (per_frame * x_mask).sum(1) / x_mask.sum(1).clamp(min=1)
 
 
 def where_frames(mask: Tensor, x: Tensor, other: Tensor) -> Tensor:
-    """The frames of x where `mask` (B, T) is true, and else those of `other`."""
+    """Take frames from x where `mask` (B, T) is true, and from `other` elsewhere."""
     return torch.where(mask[:, None, :, None, None], x, other)
 
 
 @dataclass(frozen=True)
 class RectifiedFlow:
-    """The defaults are the released recipe."""
+    """Rectified flow (flow matching). The defaults are Open-Sora 1.2's released recipe.
+
+    x_t = (1 - s) x + s noise, with s = t / 1000, so t = 0 is clean and t = 1000 is pure noise.
+    loss = mean (v - (x - noise))^2, so the predicted velocity v points from the noise to the data.
+    """
 
     kind = "rflow"
-    sample_method: str = "logit-normal"  # or "uniform"
-    use_timestep_transform: bool = True  # more time near noise for larger and longer clips
-    transform_scale: float = 1.0  # a further factor, in training only
-    shift: float = 1.0  # not in the original: a factor in training and sampling alike
+    sample_method: str = "logit-normal"  # the distribution of training timesteps, or "uniform"
+    use_timestep_transform: bool = True  # shift timesteps towards noise for larger and longer clips
+    transform_scale: float = 1.0  # multiplies that shift, in training only
+    shift: float = 1.0  # not in the original: multiplies the shift in both training and sampling
 
     def ratio(self, shape: Shape) -> float:
+        """The timestep shift r in t = 1000 r u / (1 + (r - 1) u). Above 1, it moves t towards noise."""
         if not self.use_timestep_transform:
             return self.shift
         frames, height, width = shape
-        # The released autoencoder makes 5 latent frames of 17, and ceil(n / 4) of fewer.
-        latent_frames = 5 * (frames // 17) or math.ceil(frames / 4)
+        # Open-Sora's VAE encodes every 17 frames as 5 latent frames, and n < 17 frames as ceil(n / 4).
+        latent_frames = 5 * (frames // 17) if frames >= 17 else math.ceil(frames / 4)
         return self.shift * math.sqrt(height * width / 512**2 * latent_frames)
 
     def times(self, u: Tensor, shape: Shape) -> Tensor:
-        """Training times for draws u in [0, 1]."""
-        r = self.ratio(shape) * (self.transform_scale if self.use_timestep_transform else 1)
+        """Map u in [0, 1] to shifted training timesteps in [0, 1000]."""
+        r = self.ratio(shape)
+        if self.use_timestep_transform:
+            r *= self.transform_scale
         return 1000 * r * u / (1 + (r - 1) * u)
 
     def draw_times(self, draws: BatchRNG, shape: Shape) -> Tensor:
-        return self.times(
-            draws.normal().sigmoid() if self.sample_method == "logit-normal" else draws.uniform(), shape
-        )
+        u = draws.normal().sigmoid() if self.sample_method == "logit-normal" else draws.uniform()
+        return self.times(u, shape)
 
     def add_noise(self, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
-        noisy = torch.lerp(x, noise, t.view(-1, 1, 1, 1, 1) / 1000)
-        return noisy if x_mask is None else where_frames(x_mask, noisy, x)
+        x_t = torch.lerp(x, noise, t.view(-1, 1, 1, 1, 1) / 1000)
+        return x_t if x_mask is None else where_frames(x_mask, x_t, x)
 
     def loss(self, output: Tensor, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
-        """(B). The target is the velocity from noise to clip; any variance channels of the output go unused."""
-        return frame_mean((output[:, : x.shape[1]] - (x - noise)).square(), x_mask)
+        """The loss of each sample, (B). Any variance channels of the output go unused."""
+        velocity = output[:, : x.shape[1]]
+        return frame_mean((velocity - (x - noise)).square(), x_mask)
 
     def sampling_times(self, steps: int, shape: Shape) -> list[float]:
+        """The steps + 1 shifted timesteps from 1000 down to 0, at u = i / steps."""
         r = self.ratio(shape)
-        return [1000 * r * left / (steps + (r - 1) * left) for left in range(steps, -1, -1)]
+        return [1000 * r * i / (steps + (r - 1) * i) for i in range(steps, -1, -1)]
 
     def sample(
         self,
@@ -80,122 +95,51 @@ class RectifiedFlow:
         edit: Tensor | None,
         draws: BatchRNG,
     ) -> Tensor:
-        """Guided Euler steps from noise z, into which reference frames may have been pasted.
+        """Take Euler steps from the noise z, along v = uncond + guidance (cond - uncond).
 
-        `edit` (B, T) is 1 to generate a frame and 0 to keep it. Between them, a frame is noised and joins in at
-        that fraction of the way to pure noise.
+        z may hold reference frames. The edit ratio `edit` (B, T) is 1 to generate a frame and 0 to keep it.
+        In between, the frame is kept until t falls to 1000 edit, and is then noised to t and denoised.
         """
-        times = self.sampling_times(steps, shape)
-        active = None if edit is None else edit == 1
-        for now, after in zip(times, times[1:], strict=False):
-            t = torch.full((len(z),), now, device=z.device)
-            if edit is not None and active is not None:
-                joining = (1000 * edit >= now) & ~active
-                z, active = self.add_noise(z, draws.normal(*z.shape[1:]), t, joining), active | joining
-            text, null = (output[:, : z.shape[1]] for output in predict(z, t, active))
-            stepped = z + torch.lerp(null, text, guidance) * ((now - after) / 1000)
-            z = stepped if active is None else where_frames(active, stepped, z)
+        x_mask = None if edit is None else edit == 1
+        for t_now, t_next in itertools.pairwise(self.sampling_times(steps, shape)):
+            t = torch.full((len(z),), t_now, device=z.device)
+            if edit is not None and x_mask is not None:
+                starting = (1000 * edit >= t_now) & ~x_mask
+                z = self.add_noise(z, draws.normal(*z.shape[1:]), t, starting)
+                x_mask = x_mask | starting
+            cond, uncond = (output[:, : z.shape[1]] for output in predict(z, t, x_mask))
+            z_next = z + torch.lerp(uncond, cond, guidance) * ((t_now - t_next) / 1000)
+            z = z_next if x_mask is None else where_frames(x_mask, z_next, z)
         return z
 
 
-# Frame masks for training: which latent frames are given, so that the model learns to extend, join and animate.
-
-
-MASK_KINDS = (
-    "identity", "quarter_head", "quarter_tail", "quarter_head_tail", "quarter_random",
-    "image_head", "image_tail", "image_head_tail", "image_random", "interpolate", "random",
-)  # fmt: skip
-MASK_ALIASES = {
-    "no": "identity",
-    "intepolate": "interpolate",
-}  # Open-Sora 1.1's mask_no, and 1.2's spelling
-
-
-def parse_mask_ratios(text: str) -> dict[str, float]:
-    """The probabilities in image_head=0.2,random=0.05. What is left goes to identity, which gives no frame."""
-    chances: dict[str, float] = {}
-    for entry in filter(None, text.lower().replace(" ", "").split(",")):
-        name, _, value = entry.removeprefix("mask_").partition("=")
-        kind = MASK_ALIASES.get(name, name)
-        if kind not in MASK_KINDS or kind in chances:
-            raise InputError(f"--masks: {name!r} is repeated, or not one of {', '.join(MASK_KINDS)}")
-        try:
-            chances[kind] = float(value)
-        except ValueError:
-            chances[kind] = math.nan
-        if not 0 <= chances[kind] <= 1:
-            raise InputError(f"--masks: {entry!r} needs a probability from 0 to 1, as in image_head=0.2")
-    total = sum(chances.values())
-    if total > 1 + 1e-6 or ("identity" in chances and total < 1 - 1e-6):
-        raise InputError(
-            f"--masks: the probabilities sum to {total:g}; with identity they must make 1, and never more"
-        )
-    return {kind: chances[kind] for kind in MASK_KINDS[1:] if chances.get(kind)}
-
-
-def conditioning_frames(kind: str, frames: int, rng: np.random.Generator) -> np.ndarray:
-    """(T), true on given frames. At least one frame is always left to generate."""
-    index, given = np.arange(frames), np.zeros(frames, bool)
-    count = rng.integers(1, max(frames // 4, 1) + 1) if kind.startswith("quarter") else 1
-    if "head" in kind:
-        given[:count] = True
-    if "tail" in kind:
-        given[-count:] = True
-    if kind.endswith("_random"):
-        start = rng.integers(frames - count + 1)
-        given[start : start + count] = True
-    if kind == "interpolate":
-        given = index % 2 == rng.integers(2)
-    if kind == "random":
-        given = rng.random(frames) < rng.uniform(0.1, 0.9)
-    if given.all():
-        given[-1] = False
-    return given
-
-
-def sample_frame_masks(mask_ratios: dict[str, float], frames: int, draws: BatchRNG) -> Tensor | None:
-    """(B, T), true on frames to generate; None if no kind has a chance."""
-    if not mask_ratios:
-        return None
-    kinds, edges = [*mask_ratios, "identity"], np.cumsum(list(mask_ratios.values()))
-    drawn = [kinds[np.searchsorted(edges, rng.random(), side="right")] for rng in draws.generators]
-    return draws.stack(
-        [~conditioning_frames(kind, frames, rng) for kind, rng in zip(drawn, draws.generators, strict=True)]
-    )
-
-
-# Gaussian diffusion with a learned variance (IDDPM), for data of any shape (B, C, ...).
-#
-# The network's output has 2 C channels: the noise, then a value v that places the variance between its two bounds.
-# t (B) indexes the kept timesteps; the network is given `timesteps(t)`.
-
-
 class Coefficients(NamedTuple):
-    """With a the product of (1 - beta) up to t, and p the same up to t - 1."""
+    """Gaussian diffusion's schedule at t. Here a is alpha-bar, the product of 1 - beta up to t."""
 
     signal: Tensor  # sqrt(a)
     noise: Tensor  # sqrt(1 - a)
-    earlier_signal: Tensor  # sqrt(p)
-    earlier_variance: Tensor  # 1 - p
-    of_clean: Tensor  # the posterior mean is of_clean x_0 + of_noisy x_t
+    earlier_signal: Tensor  # sqrt(a_prev), where a_prev is alpha-bar at t - 1
+    earlier_variance: Tensor  # 1 - a_prev
+    of_clean: Tensor  # the posterior q(x_{t-1} | x_t, x_0) has the mean of_clean x_0 + of_noisy x_t
     of_noisy: Tensor
-    variance: Tensor  # the posterior's, 0 at t = 0
-    log_low: Tensor  # its logarithm, which t = 0 borrows from t = 1
-    log_high: Tensor  # log beta
-    timestep: Tensor
+    variance: Tensor  # the posterior variance, which is 0 at t = 0
+    log_low: Tensor  # the learned log-variance's lower bound: log(variance), with t = 1's value at t = 0
+    log_high: Tensor  # its upper bound: log(beta)
+    timestep: Tensor  # the timestep before respacing, which is what the network takes
 
 
 def schedule_betas(schedule: str, steps: int) -> np.ndarray:
+    """DDPM's "linear" noise schedule, or else IDDPM's cosine schedule."""
     if schedule == "linear":
         return np.linspace(0.1 / steps, 20 / steps, steps)
-    curve = np.cos((np.arange(steps + 1) / steps + 0.008) / 1.008 * np.pi / 2) ** 2
-    return np.minimum(1 - curve[1:] / curve[:-1], 0.999)
+    alpha_bar = np.cos((np.arange(steps + 1) / steps + 0.008) / 1.008 * np.pi / 2) ** 2
+    return np.minimum(1 - alpha_bar[1:] / alpha_bar[:-1], 0.999)
 
 
 def space_timesteps(respacing: str, steps: int) -> list[int]:
-    """All for "", N from first to last for "N", and every s-th from 0 for "ddimN".
+    """The timesteps to keep: all for "", N from first to last for "N", N at one stride from 0 for "ddimN".
 
-    "evenN" equals "ddimN" where N divides the steps, and unlike it takes any N.
+    "evenN" equals "ddimN" where N divides `steps`, but accepts any N.
     """
     count = int(respacing.removeprefix("ddim").removeprefix("even") or steps)
     if count == 1:
@@ -204,33 +148,51 @@ def space_timesteps(respacing: str, steps: int) -> list[int]:
         raise InputError(f"Gaussian diffusion samples in 1 to {steps} --steps, not {count}")
     if respacing.startswith("even"):
         return [index * steps // count for index in range(count)]
-    if not respacing.startswith(
-        "ddim"
-    ):  # by repeated addition: a product would round some halves the other way
-        return [round(k) for k in itertools.accumulate([0.0] + [(steps - 1) / (count - 1)] * (count - 1))]
-    stride = math.ceil(steps / count)
-    if len(range(0, steps, stride)) != count:
-        raise InputError(
-            f"no whole stride gives {count} of {steps} timesteps: choose a number that divides {steps}"
-        )
-    return list(range(0, steps, stride))
+    if respacing.startswith("ddim"):
+        timesteps = list(range(0, steps, math.ceil(steps / count)))
+        if len(timesteps) != count:
+            raise InputError(
+                f"no whole stride gives {count} of {steps} timesteps: choose a number that divides {steps}"
+            )
+        return timesteps
+    # The original adds the stride repeatedly. Multiplying would round some halves the other way.
+    stride = (steps - 1) / (count - 1)
+    return [round(t) for t in itertools.accumulate([stride] * (count - 1), initial=0.0)]
 
 
 class GaussianDiffusion:
+    """Gaussian diffusion with a learned variance, for data of any shape (B, C, ...).
+
+    x_t = sqrt(a) x_0 + sqrt(1 - a) noise, where a is alpha-bar at t. The network outputs 2 C channels: the
+    noise, then a value v that takes the log-variance from its lower bound (v = -1) to its upper one (v = 1).
+    t (B) is an index into the respaced timesteps, so the network must be given `timesteps(t)`.
+    """
+
     def __init__(self, schedule: str = "linear", steps: int = 1000, respacing: str = "") -> None:
-        kept = space_timesteps(respacing, steps)
-        a = np.cumprod(1 - schedule_betas(schedule, steps))[kept]  # float64, on the CPU
-        p = np.append(1, a[:-1])
-        beta = 1 - a / p
-        variance = beta * (1 - p) / (1 - a)
-        means = beta * p**0.5 / (1 - a), (1 - p) * (1 - beta) ** 0.5 / (1 - a)
-        logs = np.log(np.append(variance[1] if len(kept) > 1 else beta, variance[1:])), np.log(beta)
-        rows = [a**0.5, (1 - a) ** 0.5, p**0.5, 1 - p, *means, variance, *logs, kept]  # the Coefficients
-        self.table = torch.from_numpy(np.stack(rows)).float()
-        self.steps = len(kept)
+        timesteps = space_timesteps(respacing, steps)
+        a = np.cumprod(1 - schedule_betas(schedule, steps))[timesteps]  # float64, on the CPU
+        a_prev = np.append(1, a[:-1])
+        beta = 1 - a / a_prev
+        variance = beta * (1 - a_prev) / (1 - a)
+        first_variance = variance[1] if len(timesteps) > 1 else beta  # variance[0] is 0, which has no log
+        rows = {  # in the order of Coefficients' fields
+            "signal": a**0.5,
+            "noise": (1 - a) ** 0.5,
+            "earlier_signal": a_prev**0.5,
+            "earlier_variance": 1 - a_prev,
+            "of_clean": beta * a_prev**0.5 / (1 - a),
+            "of_noisy": (1 - a_prev) * (1 - beta) ** 0.5 / (1 - a),
+            "variance": variance,
+            "log_low": np.log(np.append(first_variance, variance[1:])),
+            "log_high": np.log(beta),
+            "timestep": timesteps,
+        }
+        self.table = torch.from_numpy(np.stack(list(rows.values()))).float()
+        self.steps = len(timesteps)
 
     def at(self, t: Tensor, dimensions: int) -> Coefficients:
-        self.table = self.table.to(t.device)  # once: it stays there
+        """The coefficients at t, each shaped (B, 1, ...) to broadcast over a tensor of `dimensions` axes."""
+        self.table = self.table.to(t.device)  # only the first call copies
         return Coefficients(*self.table[:, t].view(-1, len(t), *[1] * (dimensions - 1)))
 
     def timesteps(self, t: Tensor) -> Tensor:
@@ -243,42 +205,43 @@ class GaussianDiffusion:
     def read(
         self, output: Tensor, x_t: Tensor, c: Coefficients, clip: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The clean estimate, held within ±clip unless that is 0, and the mean and log-variance of the step before."""
+        """The predicted x_0 (clamped to ±clip unless that is 0), and p(x_{t-1} | x_t)'s mean and logvar."""
         noise, v = output.float().chunk(2, dim=1)
-        clean = (
-            x_t - c.noise * noise.detach()
-        ) / c.signal  # detached, so the variational term trains only v
-        clean = clean.clamp(-clip, clip) if clip else clean
-        return (
-            clean,
-            c.of_clean * clean + c.of_noisy * x_t,
-            c.log_low + (v + 1) / 2 * (c.log_high - c.log_low),
-        )
+        x_0 = (x_t - c.noise * noise.detach()) / c.signal  # detached, so the variational term trains only v
+        if clip:
+            x_0 = x_0.clamp(-clip, clip)
+        mean = c.of_clean * x_0 + c.of_noisy * x_t
+        logvar = c.log_low + (v + 1) / 2 * (c.log_high - c.log_low)
+        return x_0, mean, logvar
 
     def losses(
         self, output: Tensor, x: Tensor, x_t: Tensor, noise: Tensor, t: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """For each value: the squared error of the noise, and the variational term in bits."""
+        """The hybrid loss's two terms per element: the noise's squared error, and the variational bound.
+
+        The bound is in bits: KL(q(x_{t-1} | x_t, x_0) || p(x_{t-1} | x_t)), or -log p(x_0 | x_t) at t = 0.
+        """
         c = self.at(t, x.dim())
         _, mean, logvar = self.read(output, x_t, c, clip=0)
-        distance = (c.of_clean * x + c.of_noisy * x_t - mean).square()
-        kl = 0.5 * (logvar - c.log_low - 1 + (c.log_low - logvar).exp() + distance * (-logvar).exp())
+        mean_error = (c.of_clean * x + c.of_noisy * x_t - mean).square()
+        kl = 0.5 * (logvar - c.log_low - 1 + (c.log_low - logvar).exp() + mean_error * (-logvar).exp())
 
-        def below(edge: Tensor) -> Tensor:
+        def cdf(edge: Tensor) -> Tensor:  # the tanh approximation of the Gaussian CDF
             z = (edge - mean) * (-logvar / 2).exp()
             return 0.5 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)))
 
-        # At t = 0, the chance of x's 8-bit bin, even for latents. The outermost bins reach to infinity.
-        chance = torch.where(x > 0.999, 1, below(x + 1 / 255)) - torch.where(
-            x < -0.999, 0, below(x - 1 / 255)
-        )
-        term = torch.where(c.variance == 0, -chance.clamp(min=1e-12).log(), kl)
-        return (noise - output[:, : x.shape[1]].float()).square(), term / math.log(2)
+        # The likelihood is that of x's 8-bit bin, even for latents. The outermost bins reach to infinity.
+        upper = torch.where(x > 0.999, 1, cdf(x + 1 / 255))
+        lower = torch.where(x < -0.999, 0, cdf(x - 1 / 255))
+        nll = -(upper - lower).clamp(min=1e-12).log()
+        vb = torch.where(c.variance == 0, nll, kl)
+        mse = (noise - output[:, : x.shape[1]].float()).square()
+        return mse, vb / math.log(2)
 
     def ddpm(
         self, output: Tensor, x_t: Tensor, t: Tensor, z: Tensor, clip: float = 0, temperature: float = 1
     ) -> Tensor:
-        """One ancestral step, with fresh noise z."""
+        """One ancestral (DDPM) step from x_t to x_{t-1}. z is fresh noise, which is left out at t = 0."""
         c = self.at(t, x_t.dim())
         _, mean, logvar = self.read(output, x_t, c, clip)
         return mean + (c.variance > 0) * (logvar / 2).exp() * z * temperature
@@ -286,25 +249,23 @@ class GaussianDiffusion:
     def ddim(
         self, output: Tensor, x_t: Tensor, t: Tensor, z: Tensor, clip: float = 0, eta: float = 0
     ) -> Tensor:
-        """One implicit step, which ignores v and, at eta = 0, z."""
+        """One DDIM step. It ignores the learned variance and, at eta = 0, the fresh noise z."""
         c = self.at(t, x_t.dim())
-        clean, variance = self.read(output, x_t, c, clip)[0], eta**2 * c.variance
-        noise = (x_t - c.signal * clean) / c.noise
-        kept_noise = (c.earlier_variance - variance).clamp(min=0).sqrt() * noise
-        return c.earlier_signal * clean + kept_noise + variance.sqrt() * z
-
-
-# Open-Sora 1.1's objective and sampler: Gaussian diffusion with frame masks, under RectifiedFlow's method names.
+        x_0, _, _ = self.read(output, x_t, c, clip)
+        variance = eta**2 * c.variance
+        noise = (x_t - c.signal * x_0) / c.noise
+        direction = (c.earlier_variance - variance).clamp(min=0).sqrt() * noise
+        return c.earlier_signal * x_0 + direction + variance.sqrt() * z
 
 
 @dataclass(frozen=True)
 class IDDPM:
+    """Open-Sora 1.1's objective and sampler: GaussianDiffusion with frame masks, and loss = mse + vb."""
+
     kind = "iddpm"
-    guided_channels: int | None = 3  # the original guides three of its four; None guides all
+    guided_channels: int | None = 3  # the original guides 3 of its 4 latent channels; None guides all
     schedule: str = "linear"
-    clip: float = (
-        0  # not in the original: a bound on the clean estimate, without which a small model blows up
-    )
+    clip: float = 0  # not in the original: a bound on the predicted x_0, without which small models blow up
 
     @cached_property
     def process(self) -> GaussianDiffusion:
@@ -314,16 +275,15 @@ class IDDPM:
         return draws.integers(1000)
 
     def add_noise(self, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
-        """Given frames are noised to step 0, not left clean."""
-        noisy = self.process.add_noise(x, noise, t)
-        return (
-            noisy
-            if x_mask is None
-            else where_frames(x_mask, noisy, self.process.add_noise(x, noise, 0 * t))
-        )
+        """Conditioning frames are noised to timestep 0, which is not quite clean."""
+        x_t = self.process.add_noise(x, noise, t)
+        if x_mask is None:
+            return x_t
+        return where_frames(x_mask, x_t, self.process.add_noise(x, noise, torch.zeros_like(t)))
 
     def loss(self, output: Tensor, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
-        mse, vb = self.process.losses(output, x, self.add_noise(x, noise, t, x_mask), noise, t)
+        x_t = self.add_noise(x, noise, t, x_mask)
+        mse, vb = self.process.losses(output, x, x_t, noise, t)
         return frame_mean(mse + vb, x_mask)
 
     def sample(
@@ -336,21 +296,21 @@ class IDDPM:
         edit: Tensor | None,
         draws: BatchRNG,
     ) -> Tensor:
-        """Guided ancestral steps. `edit` is as in RectifiedFlow.sample, and a kept frame comes back unchanged."""
+        """Take guided DDPM steps. `edit` is as in RectifiedFlow.sample; kept frames come back unchanged."""
         process = GaussianDiffusion(self.schedule, respacing=str(steps))
-        guided = min(self.guided_channels or z.shape[1], z.shape[1])
-        first = None if edit is None else (edit * steps).floor()  # the step at which each frame joins in
+        num_guided = min(self.guided_channels or z.shape[1], z.shape[1])
+        start_step = None if edit is None else (edit * steps).floor()  # (B, T), where denoising starts
         for step in reversed(range(steps)):
             t = torch.full((len(z),), step, device=z.device)
-            joining_noise, step_noise = draws.normal(2, *z.shape[1:]).unbind(1)
-            if first is not None and step:
-                z = where_frames(first == step, process.add_noise(z, joining_noise, t), z)
-            text, null = predict(z, process.timesteps(t), None if first is None else first > step)
-            output = torch.cat(
-                [torch.lerp(null[:, :guided], text[:, :guided], guidance), text[:, guided:]], dim=1
-            )
-            stepped = process.ddpm(output, z, t, step_noise, self.clip)
-            z = stepped if first is None else where_frames(first >= max(step, 1), stepped, z)
+            start_noise, step_noise = draws.normal(2, *z.shape[1:]).unbind(1)
+            if start_step is not None and step > 0:
+                z = where_frames(start_step == step, process.add_noise(z, start_noise, t), z)
+            x_mask = None if start_step is None else start_step > step
+            cond, uncond = predict(z, process.timesteps(t), x_mask)
+            guided = torch.lerp(uncond[:, :num_guided], cond[:, :num_guided], guidance)
+            output = torch.cat([guided, cond[:, num_guided:]], dim=1)
+            z_next = process.ddpm(output, z, t, step_noise, self.clip)
+            z = z_next if start_step is None else where_frames(start_step >= max(step, 1), z_next, z)
         return z
 
 
@@ -359,3 +319,67 @@ Objective = RectifiedFlow | IDDPM
 
 def make_objective(kind: str, **settings: Any) -> Objective:
     return RectifiedFlow(**settings) if kind == "rflow" else IDDPM(**settings)
+
+
+# Training on frame masks teaches the model to extend clips, join them and animate images.
+MASK_KINDS = (
+    "identity", "quarter_head", "quarter_tail", "quarter_head_tail", "quarter_random",
+    "image_head", "image_tail", "image_head_tail", "image_random", "interpolate", "random",
+)  # fmt: skip
+# Open-Sora 1.1 has mask_no, and 1.2 misspells interpolate.
+MASK_ALIASES = {"no": "identity", "intepolate": "interpolate"}
+
+
+def parse_mask_ratios(text: str) -> dict[str, float]:
+    """Parse "image_head=0.2,random=0.05". The remaining probability goes to identity: no conditioning."""
+    ratios: dict[str, float] = {}
+    for entry in filter(None, text.lower().replace(" ", "").split(",")):
+        name, _, value = entry.removeprefix("mask_").partition("=")
+        kind = MASK_ALIASES.get(name, name)
+        if kind not in MASK_KINDS or kind in ratios:
+            raise InputError(f"--masks: {name!r} is repeated, or not one of {', '.join(MASK_KINDS)}")
+        try:
+            ratios[kind] = float(value)
+        except ValueError:
+            ratios[kind] = math.nan
+        if not 0 <= ratios[kind] <= 1:
+            raise InputError(f"--masks: {entry!r} needs a probability from 0 to 1, as in image_head=0.2")
+    total = sum(ratios.values())
+    if total > 1 + 1e-6 or ("identity" in ratios and total < 1 - 1e-6):
+        raise InputError(
+            f"--masks: the probabilities sum to {total:g}; with identity they must make 1, and never more"
+        )
+    return {kind: ratios[kind] for kind in MASK_KINDS if kind != "identity" and ratios.get(kind)}
+
+
+def conditioning_frames(kind: str, frames: int, rng: np.random.Generator) -> np.ndarray:
+    """A mask (T) that is true on conditioning frames. At least one frame is always left to generate."""
+    is_cond = np.zeros(frames, bool)
+    count = rng.integers(1, max(frames // 4, 1) + 1) if kind.startswith("quarter") else 1
+    if "head" in kind:
+        is_cond[:count] = True
+    if "tail" in kind:
+        is_cond[-count:] = True
+    if kind.endswith("_random"):
+        start = rng.integers(frames - count + 1)
+        is_cond[start : start + count] = True
+    if kind == "interpolate":
+        is_cond = np.arange(frames) % 2 == rng.integers(2)
+    if kind == "random":
+        is_cond = rng.random(frames) < rng.uniform(0.1, 0.9)
+    if is_cond.all():
+        is_cond[-1] = False
+    return is_cond
+
+
+def sample_frame_masks(mask_ratios: dict[str, float], frames: int, draws: BatchRNG) -> Tensor | None:
+    """Draw `x_mask` (B, T), with one kind of mask for each sample. Returns None if there are no ratios."""
+    if not mask_ratios:
+        return None
+    kinds = [*mask_ratios, "identity"]
+    cumulative = np.cumsum(list(mask_ratios.values()))
+    masks = []
+    for rng in draws.generators:
+        kind = kinds[np.searchsorted(cumulative, rng.random(), side="right")]
+        masks.append(~conditioning_frames(kind, frames, rng))
+    return draws.stack(masks)

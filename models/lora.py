@@ -1,4 +1,4 @@
-"""LoRA: a frozen linear layer W becomes W + B A, with A and B thin and B starting at zero."""
+"""LoRA: a frozen linear layer W becomes W + B A, where A and B have low rank and B starts at 0."""
 
 import torch
 import torch.nn.functional as F
@@ -24,23 +24,25 @@ def base_weights(weights: StateDict) -> StateDict:
 
 
 def add_lora(model: nn.Module, blocks: list[nn.Module], rank: int, weights: StateDict) -> None:
-    """Freeze the model and adapt each linear layer of these blocks. Adapters among `weights` are restored."""
+    """Freeze the model, add adapters to the linear layers of `blocks`, and load any found in `weights`."""
     model.requires_grad_(False)
     for block in blocks:
         for name, layer in list(block.named_modules()):
             if isinstance(layer, nn.Linear):
                 block.set_submodule(name, LoRALinear(layer, rank))
-    model.load_state_dict({key: value for key, value in weights.items() if ".lora_" in key}, strict=False)
+    adapters = {key: value for key, value in weights.items() if ".lora_" in key}
+    model.load_state_dict(adapters, strict=False)
 
 
 def merge_lora(weights: StateDict) -> StateDict:
-    """The weights of an ordinary model that computes the same."""
-    layers = [key.removesuffix("lora_a") for key in weights if key.endswith(".lora_a")]
-    sums = {
-        f"{n}weight": torch.addmm(weights[f"{n}weight"], weights[f"{n}lora_b"], weights[f"{n}lora_a"])
-        for n in layers
-    }
-    return base_weights(weights) | sums
+    """The state dict of an equivalent model without adapters, in which each W is W + B A."""
+    merged = base_weights(weights)
+    for key, lora_a in weights.items():
+        if key.endswith(".lora_a"):
+            layer = key.removesuffix(".lora_a")
+            lora_b = weights[f"{layer}.lora_b"]
+            merged[f"{layer}.weight"] = torch.addmm(weights[f"{layer}.weight"], lora_b, lora_a)
+    return merged
 
 
 keep_old_names(__name__)  # release 0.1's names still import from here

@@ -1,8 +1,8 @@
-"""Sequence parallelism: what the n ranks of a group exchange while each holds a part of one batch's tokens.
+"""Sequence parallelism: differentiable all-to-all and all-gather among n ranks that shard the tokens.
 
-Spatial blocks need whole frames and temporal blocks need whole positions, so a rank holds 1/n of the frames, then
-1/n of the positions. Padding only ever lies along the axis that is split, where no attention looks.
-Without a group, each function does what is left of it on one rank.
+Spatial attention needs every position of a frame, and temporal attention every frame of a position. So a
+rank holds 1/n of a batch's frames, then 1/n of its positions. Neither count need be divisible by n: only
+the sharded axis is padded, and attention never runs along it. `group=None` means a single rank.
 """
 
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class FakeProcessGroup:
-    """Stands in for a group, with the same shapes but no communication: a rank may run out of memory in it alone."""
+    """A group with real shapes but no communication, so a rank that runs out of memory blocks no other."""
 
-    ranks: int
-    own: int
+    ranks: int  # the size of the group
+    own: int  # this process's rank in it
 
     def size(self) -> int:
         return self.ranks
@@ -33,11 +33,12 @@ Group = dist.ProcessGroup | FakeProcessGroup
 
 
 class AllToAll(torch.autograd.Function):
-    """Part i of the first axis goes to rank i. The exchange is its own inverse, and so its own backward pass."""
+    """Sends chunk i of the first axis to rank i. This is its own inverse, and so its own backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        ctx.group, x = group, x.contiguous()  # gloo silently scrambles an output that is not contiguous
+        ctx.group = group
+        x = x.contiguous()  # gloo silently scrambles an output that is not contiguous
         if isinstance(group, FakeProcessGroup):
             return x.clone()
         received = torch.empty_like(x)
@@ -50,52 +51,57 @@ class AllToAll(torch.autograd.Function):
 
 
 class AllGather(torch.autograd.Function):
-    """Every rank gets the whole, and computes the same loss from it.
+    """Joins the shards along the second axis. Every rank gets the full tensor and computes the same loss.
 
-    Each then finds the gradient of its own part only, and DDP averages those where they should be summed: hence n.
+    Each rank then backpropagates through its own shard only. DDP averages these gradients where they should
+    be summed, so the backward pass multiplies them by n.
     """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        ctx.group, parts = group, [x.contiguous().clone() for _ in range(group.size())]
+        ctx.group = group
+        shards = [x.contiguous().clone() for _ in range(group.size())]
         if not isinstance(group, FakeProcessGroup):
-            dist.all_gather(parts, x.contiguous(), group=group)
-        return torch.cat(parts, dim=1)
+            dist.all_gather(shards, x.contiguous(), group=group)
+        return torch.cat(shards, dim=1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return gradient.chunk(ctx.group.size(), dim=1)[ctx.group.rank()] * ctx.group.size(), None
+        local_gradient = gradient.chunk(ctx.group.size(), dim=1)[ctx.group.rank()]
+        return local_gradient * ctx.group.size(), None
 
 
 def pad_to_multiple(x: Tensor, dim: int, multiple: int) -> Tensor:
     missing = -x.shape[dim] % multiple
-    return F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (0, missing)) if missing else x
+    later_axes = x.dim() - 1 - dim  # F.pad lists the axes from last to first
+    return F.pad(x, (0, 0) * later_axes + (0, missing)) if missing else x
 
 
 def split_sequence(x: Tensor, group: Group | None) -> Tensor:
-    """(B, T, ...) -> this rank's (B, T / n, ...). A copy, so that the whole can be freed."""
-    return (
-        x
-        if group is None
-        else pad_to_multiple(x, 1, group.size()).chunk(group.size(), dim=1)[group.rank()].clone()
-    )
+    """(B, T, ...) -> this rank's shard (B, T / n, ...). It is a copy, so the full tensor can be freed."""
+    if group is None:
+        return x
+    shards = pad_to_multiple(x, 1, group.size()).chunk(group.size(), dim=1)
+    return shards[group.rank()].clone()
 
 
 def all_to_all_transpose(x: Tensor, length: int, group: Group | None) -> Tensor:
-    """(B, G / n, N, D) -> (B, N / n, G, D), where G is `length`: from split frames to split positions, or back."""
+    """(B, T / n, S, D) -> (B, S / n, T, D) with `length` = T, or the reverse with `length` = S."""
     if group is None:
         return x.transpose(1, 2).contiguous()
-    x = rearrange(pad_to_multiple(x, 2, group.size()), "b g (rank n) d -> rank b n g d", rank=group.size())
-    return rearrange(AllToAll.apply(x, group), "rank b n g d -> b n (rank g) d")[:, :, :length].contiguous()
+    x = pad_to_multiple(x, 2, group.size())
+    x = rearrange(x, "b t (rank s) d -> rank b s t d", rank=group.size())
+    x = rearrange(AllToAll.apply(x, group), "rank b s t d -> b s (rank t) d")
+    return x[:, :, :length].contiguous()
 
 
 def gather_sequence(x: Tensor, length: int, group: Group | None) -> Tensor:
-    """(B, T / n, ...) -> (B, T, ...), where T is `length`."""
+    """All-gather (B, T / n, ...) -> (B, T, ...), where `length` is T before padding."""
     return x if group is None else AllGather.apply(x, group)[:, :length]
 
 
 def all_reduce_sum(x: Tensor, group: Group) -> Tensor:
-    """Each rank has filled its own places among zeros. Afterwards all have everything."""
+    """Sum x over the ranks in place. This gathers if each rank has filled its own part of a zero tensor."""
     if not isinstance(group, FakeProcessGroup):
         dist.all_reduce(x, group=group)
     return x

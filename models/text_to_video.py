@@ -1,4 +1,9 @@
-"""Prompts to pixels. sample.py and the previews of train_dit.py both come through here."""
+"""The text-to-video sampling pipeline, which sample.py and the previews of train_dit.py both use.
+
+In order: prompt cleaning, conditioning on reference images and clips (Open-Sora's mask strategies),
+classifier-free guidance, and `TextToVideo`, which denoises the latents and decodes them with the VAE.
+A long video is made in loops: clips that each continue from the last frames of the one before.
+"""
 
 import html
 import re
@@ -22,63 +27,6 @@ from models.stdit import STILL_FPS, Size, STDiT3
 from models.text_encoder import TextEncoder, pad_features
 from models.vae.base import Autoencoder, to_frames
 
-# Open-Sora's mask strategies: which latent frames of which reference go where, and how far they may change.
-
-
-class Paste(NamedTuple):
-    """Starts and lengths count latent frames, and negative starts count from the end."""
-
-    loop: int = 0
-    reference: int = 0
-    source: int = 0
-    target: int = 0
-    length: int = 1
-    edit: float = 0  # 0 keeps the frames, and 1 generates them anew
-
-
-def parse_mask_strategy(text: str, references: int, loops: int) -> list[Paste]:
-    """Pastes separated by semicolons, each `loop,reference,source,target,length,edit` or the first few of those."""
-    pastes = []
-    for part in filter(str.strip, text.split(";")):
-        try:
-            values = part.split(",")
-            paste = Paste(*map(int, values[:5]), *map(float, values[5:]))  # type: ignore[arg-type]
-        except (ValueError, TypeError):
-            raise InputError(
-                f"--mask-strategy {part!r} is not up to six numbers: {','.join(Paste._fields)}"
-            ) from None
-        exists = 0 <= paste.loop < loops and 0 <= paste.reference < references
-        if not (exists and paste.length > 0 and 0 <= paste.edit <= 1):
-            raise InputError(
-                f"--mask-strategy {part!r} needs a loop below {loops}, a reference below {references} (the number "
-                "of files in --reference-path), a length of 1 or more, and an edit ratio from 0 to 1"
-            )
-        pastes.append(paste)
-    return pastes
-
-
-def align_start(start: int, frames: int, align: int) -> int:
-    """The nearest start of a chunk, but a later one only if that chunk is whole."""
-    if not -frames <= start < frames:
-        raise InputError(f"--mask-strategy: the start {start} is outside a clip of {frames} latent frames")
-    chunk, offset = divmod(start % frames, align)
-    return align * (chunk + (offset > align / 2 and (chunk + 2) * align <= frames))
-
-
-def paste_into(z: Tensor, edit: Tensor, reference: Tensor, paste: Paste, align: int) -> None:
-    """Change one sample's latents z (C, T, H, W) and edit ratios (T) in place."""
-    source, target = (
-        align_start(paste.source, reference.shape[1], align),
-        align_start(paste.target, z.shape[1], align),
-    )
-    length = min(paste.length, reference.shape[1] - source, z.shape[1] - target)
-    z[:, target : target + length] = reference[:, source : source + length]
-    edit[target : target + length] = paste.edit
-
-
-# Prompts as Open-Sora's weights expect them: with scores appended, cleaned like its captions, and changing by loop.
-
-
 CAPTION_REPLACEMENTS = {
     r"<person>": "person",
     r"(https?://|www\.)\S+|\b[\w-]{1,63}\.(com|co|ru|net|org|edu|gov|it)\b\S*": "",  # addresses
@@ -97,7 +45,7 @@ CAPTION_REPLACEMENTS = {
 
 
 def clean_caption(text: str) -> str:
-    """Plain English prose is only lower-cased."""
+    """Clean a prompt as Open-Sora cleaned its training captions. Plain English prose is only lower-cased."""
     text = unicodedata.normalize("NFC", html.unescape(unquote_plus(text))).lower()
     for pattern, replacement in CAPTION_REPLACEMENTS.items():
         text = re.sub(pattern, replacement, text)
@@ -107,30 +55,81 @@ def clean_caption(text: str) -> str:
 
 
 def append_scores(prompt: str, aes: float | None, flow: float | None, camera_motion: str | None) -> str:
-    """A score that the prompt already states is not added again."""
-    numbers = {"aesthetic score": aes, "motion score": flow}
-    scores = {name: f"{value:.1f}" for name, value in numbers.items() if value} | {
-        "camera motion": camera_motion
-    }
-    return prompt + "".join(
-        f" {name}: {value}." for name, value in scores.items() if value and f"{name}:" not in prompt
-    )
+    """Append the scores that end Open-Sora's training captions, except any that the prompt states."""
+    caption = prompt
+    if aes and "aesthetic score:" not in prompt:
+        caption += f" aesthetic score: {aes:.1f}."
+    if flow and "motion score:" not in prompt:
+        caption += f" motion score: {flow:.1f}."
+    if camera_motion and "camera motion:" not in prompt:
+        caption += f" camera motion: {camera_motion}."
+    return caption
 
 
 def prompt_for_loop(prompt: str, loop: int) -> str:
-    """In |0|a cat|2|a dog, the cat is for loops 0 and 1, and the dog from loop 2 on."""
+    """The prompt "|0|a cat|2|a dog" gives "a cat" for loops 0 and 1, and "a dog" from loop 2 on."""
     if not prompt.startswith("|0|"):
         return prompt
     parts = re.split(r"\|([0-9]{1,9})\|", prompt)[1:]
     starts = [int(start) for start in parts[::2]]
     if starts != sorted(set(starts)):
         raise InputError(f"the loops of the prompt {prompt[:60]!r} must rise, as in |0|a cat|2|a dog")
-    return parts[1::2][sum(start <= loop for start in starts) - 1].strip()
+    started = [text for start, text in zip(starts, parts[1::2], strict=True) if start <= loop]
+    return started[-1].strip()
 
 
-Condition = tuple[
-    list[Tensor], list[Paste]
-]  # one prompt's reference clips (1, 3, T, H, W), and what to do with them
+class Paste(NamedTuple):
+    """One entry of a mask strategy: which latent frames of a reference to copy into the clip, and where."""
+
+    loop: int = 0
+    reference: int = 0  # an index into the prompt's reference clips
+    source: int = 0  # the first latent frame to copy; a negative one counts from the end
+    target: int = 0  # the first latent frame to overwrite, counted likewise
+    length: int = 1  # in latent frames
+    edit: float = 0  # the edit ratio: 0 keeps the frames, and 1 generates them anew
+
+
+# One prompt's reference clips, each (1, 3, T, H, W), and its mask strategy.
+Condition = tuple[list[Tensor], list[Paste]]
+
+
+def parse_mask_strategy(text: str, references: int, loops: int) -> list[Paste]:
+    """Parse `loop,reference,source,target,length,edit;...`. An entry may leave out its last numbers."""
+    pastes = []
+    for entry in filter(str.strip, text.split(";")):
+        try:
+            values = entry.split(",")
+            paste = Paste(*map(int, values[:5]), *map(float, values[5:]))  # type: ignore[arg-type]
+        except (ValueError, TypeError):
+            names = ",".join(Paste._fields)
+            raise InputError(f"--mask-strategy {entry!r} is not up to six numbers: {names}") from None
+        in_range = 0 <= paste.loop < loops and 0 <= paste.reference < references
+        if not (in_range and paste.length > 0 and 0 <= paste.edit <= 1):
+            raise InputError(
+                f"--mask-strategy {entry!r} needs a loop below {loops}, a reference below {references} (the "
+                "number of files in --reference-path), a length of 1 or more, and an edit ratio from 0 to 1"
+            )
+        pastes.append(paste)
+    return pastes
+
+
+def align_start(start: int, frames: int, align: int) -> int:
+    """Round a latent frame to the nearest multiple of `align`, but up only if a whole chunk fits there."""
+    if not -frames <= start < frames:
+        raise InputError(f"--mask-strategy: the start {start} is outside a clip of {frames} latent frames")
+    chunk, offset = divmod(start % frames, align)
+    if offset > align / 2 and (chunk + 2) * align <= frames:
+        chunk += 1
+    return align * chunk
+
+
+def paste_into(z: Tensor, edit: Tensor, reference: Tensor, paste: Paste, align: int) -> None:
+    """Copy reference latents into one sample's latents z (C, T, H, W), and set their edit ratios (T)."""
+    source = align_start(paste.source, reference.shape[1], align)
+    target = align_start(paste.target, z.shape[1], align)
+    length = min(paste.length, reference.shape[1] - source, z.shape[1] - target)
+    z[:, target : target + length] = reference[:, source : source + length]
+    edit[target : target + length] = paste.edit
 
 
 @dataclass(frozen=True)
@@ -139,20 +138,19 @@ class Sampling:
     frames: int
     fps: float
     steps: int
-    guidance: float
-    negative_prompt: str | None = None  # guidance leads away from this, and else from the null caption
-    aes: float | None = None  # the scores that end Open-Sora's captions
-    flow: float | None = None
+    guidance: float  # the classifier-free guidance scale
+    negative_prompt: str | None = None  # replaces the null caption in the unconditional branch
+    aes: float | None = None  # the aesthetic score to append to the prompt
+    flow: float | None = None  # the motion score to append
     camera_motion: str | None = None
-    clean: bool = False
-    loop: int = 1  # clips, each of which continues the last
-    condition_frame_length: int | None = None  # the latent frames that they share
-    align: int | None = (
-        None  # starts are rounded to multiples of this; by default to the autoencoder's chunks
-    )
+    clean: bool = False  # apply clean_caption twice, as Open-Sora does
+    loop: int = 1  # the number of clips, each of which continues the one before
+    condition_frame_length: int | None = None  # the latent frames that consecutive loops share
+    align: int | None = None  # pastes start at multiples of this; by default, at the VAE's chunks
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "Sampling":
+        """Build from a dict, ignoring keys that are not fields."""
         return cls(**{field.name: settings[field.name] for field in fields(cls) if field.name in settings})
 
     def caption(self, prompt: str, loop: int) -> str:
@@ -163,35 +161,42 @@ class Sampling:
 def guided_predictor(
     model: STDiT3, y: Tensor, y_mask: Tensor, fps: Tensor, size: Size, group: Group | None = None
 ) -> Predict:
-    """Runs both sides of guidance as one batch. y holds B captions, and then B negative ones if there are any."""
+    """Run the conditional and unconditional branches of classifier-free guidance as one batch of 2 B.
+
+    y holds the features of B captions, optionally followed by those of B negative prompts. Without negative
+    prompts, the second half repeats the captions with `drop` set, so that the model uses its null caption.
+    """
+    batch_size = len(fps)
     drop = None
-    if len(y) == len(fps):
-        drop = torch.arange(2 * len(y), device=y.device) >= len(y)
+    if len(y) == batch_size:
+        drop = torch.arange(2 * batch_size, device=y.device) >= batch_size
         y, y_mask = torch.cat([y, y]), torch.cat([y_mask, y_mask])
 
     def predict(z: Tensor, t: Tensor, x_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         x_mask = None if x_mask is None else torch.cat([x_mask, x_mask])
-        text, null = model(
-            torch.cat([z, z]), t.repeat(2), y, y_mask, fps.repeat(2), size, x_mask, drop, group
-        ).chunk(2)
-        return text, null
+        output = model(torch.cat([z, z]), t.repeat(2), y, y_mask, fps.repeat(2), size, x_mask, drop, group)
+        cond, uncond = output.chunk(2)
+        return cond, uncond
 
     return predict
 
 
 def loop_overlap_frames(vae: Autoencoder, sampling: Sampling) -> int:
-    """The pixel frames that a loop shares with the one before: one chunk, or a quarter if there are no chunks."""
-    chunk, frames = vae.chunk_frames, sampling.frames
-    per_chunk = vae.latent_frames(chunk)
-    latents = sampling.condition_frame_length or (
-        per_chunk if chunk > 1 else max(1, vae.latent_frames(frames) // 4)
-    )
-    if frames % chunk or latents % per_chunk or latents >= vae.latent_frames(frames):
+    """The pixel frames that a loop shares with the one before.
+
+    The default is one chunk of the VAE, or a quarter of the clip if the VAE has no chunks.
+    """
+    chunk = vae.chunk_frames
+    chunk_latents = vae.latent_frames(chunk)
+    clip_latents = vae.latent_frames(sampling.frames)
+    default = chunk_latents if chunk > 1 else max(1, clip_latents // 4)
+    overlap = sampling.condition_frame_length or default  # in latent frames
+    if sampling.frames % chunk or overlap % chunk_latents or overlap >= clip_latents:
         raise InputError(
-            f"--loop needs --frames to be a multiple of {chunk}, and --condition-frame-length ({latents}) to be a "
-            f"multiple of {per_chunk} below the clip's {vae.latent_frames(frames)} latent frames"
+            f"--loop needs --frames to be a multiple of {chunk}, and --condition-frame-length ({overlap}) "
+            f"to be a multiple of {chunk_latents} below the clip's {clip_latents} latent frames"
         )
-    return max(count for count in range(1, frames) if vae.latent_frames(count) <= latents)
+    return max(count for count in range(1, sampling.frames) if vae.latent_frames(count) <= overlap)
 
 
 @dataclass
@@ -200,9 +205,10 @@ class TextToVideo:
     vae: Autoencoder
     text_encoder: TextEncoder
     objective: Objective
-    group: Group | None = None  # ranks that make the same clips together
+    group: Group | None = None  # sequence-parallel ranks, which generate the same clips together
 
     def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
+        """Pixels (B, 3, T, H, W) -> scaled latents, sampled from the VAE's posterior."""
         return self.vae.sample(self.vae.encode(video, draws), draws)
 
     @torch.no_grad()
@@ -214,56 +220,61 @@ class TextToVideo:
         sampling: Sampling,
         conditions: list[Condition] | None = None,
     ) -> Iterator[np.ndarray]:
-        """Each loop's new frames, uint8 (B, T, H, W, 3). They depend on the seed and position, not on the batch."""
-        device, shape = self.model.rope.freqs.device, (sampling.frames, *sampling.size)
-        fps = torch.full(
-            (len(prompts),), STILL_FPS if sampling.frames == 1 else sampling.fps, device=device
-        )
+        """Yield each loop's new frames as uint8 (B, T, H, W, 3).
+
+        `positions` numbers the prompts. A clip depends on the seed and its position, not on the batch.
+        """
+        device = self.model.rope.freqs.device
+        shape = (sampling.frames, *sampling.size)
+        frame_rate = STILL_FPS if sampling.frames == 1 else sampling.fps
+        fps = torch.full((len(prompts),), frame_rate, device=device)
         align = sampling.align or self.vae.latent_frames(self.vae.chunk_frames)
-        shared, tail = loop_overlap_frames(self.vae, sampling) if sampling.loop > 1 else 0, None
+        overlap = loop_overlap_frames(self.vae, sampling) if sampling.loop > 1 else 0
+        tail = None  # the last `overlap` pixel frames of the previous loop
         for loop in range(sampling.loop):
-            draws = BatchRNG(seed, "sample", loop, positions, device)
-            z = draws.normal(*self.vae.latent_shape(*shape))
-            edit, conditioned = torch.ones(len(z), z.shape[2], device=device), tail is not None
+            rng = BatchRNG(seed, "sample", loop, positions, device)
+            z = rng.normal(*self.vae.latent_shape(*shape))  # (B, C, T, H, W)
+
+            # Conditioning frames replace the noise: first the references, then the previous loop's tail.
+            edit = torch.ones(len(z), z.shape[2], device=device)  # (B, T)
+            conditioned = False
             for index, (references, pastes) in enumerate(conditions or []):
-                for paste in (paste for paste in pastes if paste.loop == loop):
-                    own = BatchRNG(seed, "reference", paste.reference, [positions[index]], device)
-                    paste_into(
-                        z[index],
-                        edit[index],
-                        self.encode(references[paste.reference], own)[0],
-                        paste,
-                        align,
-                    )
-                    conditioned = True
+                for paste in pastes:
+                    if paste.loop == loop:
+                        paste_rng = BatchRNG(seed, "reference", paste.reference, [positions[index]], device)
+                        reference = self.encode(references[paste.reference], paste_rng)[0]
+                        paste_into(z[index], edit[index], reference, paste, align)
+                        conditioned = True
             if tail is not None:
-                start = self.encode(tail, draws)
-                z[:, :, : start.shape[2]], edit[:, : start.shape[2]] = start, 0
+                tail_latents = self.encode(tail, rng)
+                z[:, :, : tail_latents.shape[2]] = tail_latents
+                edit[:, : tail_latents.shape[2]] = 0
+                conditioned = True
 
             captions = [sampling.caption(prompt, loop) for prompt in prompts]
-            captions += (
-                [sampling.negative_prompt] * len(prompts) if sampling.negative_prompt is not None else []
-            )
-            y, y_mask = (to_device(part, device) for part in pad_features(self.text_encoder(captions)))
+            if sampling.negative_prompt is not None:
+                captions += [sampling.negative_prompt] * len(prompts)
+            y, y_mask = pad_features(self.text_encoder(captions))
+            y, y_mask = to_device(y, device), to_device(y_mask, device)
+
             predict = guided_predictor(self.model, y, y_mask, fps, sampling.size, self.group)
             z = self.objective.sample(
-                predict, z, shape, sampling.steps, sampling.guidance, edit if conditioned else None, draws
+                predict, z, shape, sampling.steps, sampling.guidance, edit if conditioned else None, rng
             )
-            video = self.vae.decode(z, sampling.frames)
-            yield to_frames(video[:, :, shared:] if loop else video)
-            tail = video[:, :, sampling.frames - shared :]
+            video = self.vae.decode(z, sampling.frames)  # (B, 3, frames, height, width)
+            yield to_frames(video if loop == 0 else video[:, :, overlap:])
+            tail = video[:, :, sampling.frames - overlap :]
 
     def previews(
         self, prompts: list[str], seed: int, sampling: Sampling, batch_size: int
     ) -> list[np.ndarray]:
-        batches = [
-            range(len(prompts))[start : start + batch_size] for start in range(0, len(prompts), batch_size)
-        ]
-        return [
-            clip
-            for b in batches
-            for clip in next(self.generate([prompts[i] for i in b], b, seed, sampling))
-        ]
+        """The first loop's clip for each prompt, as uint8 (T, H, W, 3)."""
+        clips: list[np.ndarray] = []
+        for start in range(0, len(prompts), batch_size):
+            batch = prompts[start : start + batch_size]
+            positions = range(start, start + len(batch))
+            clips.extend(next(self.generate(batch, positions, seed, sampling)))
+        return clips
 
 
 keep_old_names(__name__)  # release 0.1's names still import from here

@@ -1,1 +1,1 @@
-"""For each task: its table of presets, and a configured model from a preset or a checkpoint."""
+"""One file for each task: its table of presets, and how a preset or a checkpoint configures a model."""

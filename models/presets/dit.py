@@ -1,4 +1,8 @@
-"""The sizes of the text-to-video model, each with a recipe that suits it."""
+"""Text-to-video presets, the choice of a run's VAE, text encoder and objective, and Open-Sora checkpoints.
+
+A preset is a model size with a training recipe that suits it. In the `choose_*` functions, a command-line
+flag (`override`) outranks the checkpoint that the run starts from, which outranks the preset.
+"""
 
 import math
 from dataclasses import asdict, fields, replace
@@ -21,7 +25,8 @@ from models.stdit import STDiTConfig
 from models.text_encoder import T5Encoder, TextEncoder, WordEncoder
 from models.vae.base import Autoencoder
 
-OPEN_SORA_VAE, OPEN_SORA_TEXT_ENCODER = "hpcai-tech/OpenSora-VAE-v1.2", "DeepFloyd/t5-v1_1-xxl"
+OPEN_SORA_VAE = "hpcai-tech/OpenSora-VAE-v1.2"
+OPEN_SORA_TEXT_ENCODER = "DeepFloyd/t5-v1_1-xxl"
 OPEN_SORA_SAMPLING = {
     "size": (240, 426),
     "frames": 51,
@@ -32,54 +37,66 @@ OPEN_SORA_SAMPLING = {
     "clean": True,
 }
 
+# `model`, `rflow` and `iddpm` hold fields of STDiTConfig, RectifiedFlow and IDDPM. `frozen` names the
+# submodules that are not trained, and `flags` holds defaults for the flags of train_dit.py.
 # fmt: off
 TINY: dict[str, Any] = dict(
-    model=dict(hidden_size=64, depth=2, num_heads=4, patch_size=(1, 1, 1), caption_channels=64, pred_sigma=False,
-               frame_embedding=True),
-    vae=dict(source="patch"), text=dict(source="words", normalize=True),
-    rflow=dict(use_timestep_transform=False, shift=4.0), iddpm=dict(guided_channels=None, schedule="cosine", clip=4.0),
-    sampling=dict(steps=20, guidance=3.0), adam=dict(betas=(0.9, 0.99), eps=1e-8),
-    frozen=["fps_embedder"],  # with few clips, the frame rate would give a clip away and the caption go unread
+    model=dict(hidden_size=64, depth=2, num_heads=4, patch_size=(1, 1, 1), caption_channels=64,
+               pred_sigma=False, frame_embedding=True),
+    vae=dict(source="patch"),
+    text=dict(source="words", normalize=True),
+    rflow=dict(use_timestep_transform=False, shift=4.0),
+    iddpm=dict(guided_channels=None, schedule="cosine", clip=4.0),
+    sampling=dict(steps=20, guidance=3.0),
+    adam=dict(betas=(0.9, 0.99), eps=1e-8),
+    frozen=["fps_embedder"],  # with few clips, the model would tell them apart by fps and ignore the caption
     flags=dict(size=(32, 32), frames=8, steps=3600, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
 )
-DEMO: dict[str, Any] = TINY | dict(  # for the autoencoder of train_vae.py --preset demo, with one token for each frame
-    vae=dict(source="runs/demo-vae"),
-    rflow=dict(use_timestep_transform=False, shift=0.8), sampling=dict(steps=20, guidance=1.5),
+DEMO: dict[str, Any] = TINY | dict(
+    vae=dict(source="runs/demo-vae"),  # made by train_vae.py --preset demo; it gives one token per frame
+    rflow=dict(use_timestep_transform=False, shift=0.8),
+    sampling=dict(steps=20, guidance=1.5),
     flags=TINY["flags"] | dict(steps=2400, batch_size=32, lr=5e-3, decay_steps=1200),
 )
 SMALL: dict[str, Any] = TINY | dict(
-    model=TINY["model"] | dict(hidden_size=384, depth=6, num_heads=6, patch_size=(1, 2, 2), caption_channels=512),
-    sampling=dict(steps=30, guidance=4.0), frozen=[],
-    flags=dict(size=(128, 128), frames=16, steps=50_000, batch_size=16, lr=3e-4, warmup_steps=1000, workers=4),
+    model=TINY["model"] | dict(hidden_size=384, depth=6, num_heads=6, patch_size=(1, 2, 2),
+                               caption_channels=512),
+    sampling=dict(steps=30, guidance=4.0),
+    frozen=[],
+    flags=dict(size=(128, 128), frames=16, steps=50_000, batch_size=16, lr=3e-4, warmup_steps=1000,
+               workers=4),
 )
 BASE = SMALL | dict(
     model=SMALL["model"] | dict(hidden_size=768, depth=12, num_heads=12, caption_channels=768),
     flags=SMALL["flags"] | dict(size=(256, 256), steps=200_000, batch_size=4, lr=2e-4),
 )
-XL: dict[str, Any] = dict(  # Open-Sora 1.2's last stage
-    model={}, vae=dict(source=OPEN_SORA_VAE), text=dict(source=OPEN_SORA_TEXT_ENCODER, normalize=False),
-    rflow={}, iddpm={}, sampling=dict(steps=30, guidance=7.0), adam=dict(betas=(0.9, 0.999), eps=1e-15),
+XL: dict[str, Any] = dict(  # the last training stage of Open-Sora 1.2
+    model={},
+    vae=dict(source=OPEN_SORA_VAE),
+    text=dict(source=OPEN_SORA_TEXT_ENCODER, normalize=False),
+    rflow={},
+    iddpm={},
+    sampling=dict(steps=30, guidance=7.0),
+    adam=dict(betas=(0.9, 0.999), eps=1e-15),
     frozen=["y_embedder"],
-    flags=dict(size=(256, 256), frames=51, steps=30_000, batch_size=1, lr=1e-4, warmup_steps=1000, workers=8,
-               decay_steps=0, grad_checkpoint=True,
-               masks="random=0.01,interpolate=0.002,quarter_random=0.002,quarter_head=0.002,quarter_tail=0.002,"
-                     "quarter_head_tail=0.002,image_head=0.22,image_tail=0.005,image_head_tail=0.005"),
+    flags=dict(size=(256, 256), frames=51, steps=30_000, batch_size=1, lr=1e-4, warmup_steps=1000,
+               workers=8, decay_steps=0, grad_checkpoint=True,
+               masks="random=0.01,interpolate=0.002,quarter_random=0.002,quarter_head=0.002,"
+                     "quarter_tail=0.002,quarter_head_tail=0.002,image_head=0.22,image_tail=0.005,"
+                     "image_head_tail=0.005"),
 )
 PRESETS = {"tiny": TINY, "demo": DEMO, "small": SMALL, "base": BASE, "xl": XL}
 # fmt: on
 
 
-# A text-to-video model's parts. A flag outranks what the starting weights bring, and they outrank the preset.
-
-
 def choose_autoencoder(
     override: str | None, ckpt: Checkpoint | None, preset: dict[str, Any]
 ) -> Autoencoder | None:
-    """None asks for a new patch autoencoder, fitted to the data."""
+    """Returns None if the caller must fit a new patch autoencoder to the data."""
     if ckpt:
-        return autoencoder_from_checkpoint(
-            ckpt, None if override == "patch" and "vae" in ckpt else override
-        )
+        if override == "patch" and "vae" in ckpt:
+            override = None  # keep the autoencoder that is stored in the checkpoint
+        return autoencoder_from_checkpoint(ckpt, override)
     name = override or preset["vae"]["source"]
     return None if name == "patch" else load_autoencoder(name)
 
@@ -87,7 +104,8 @@ def choose_autoencoder(
 def choose_objective(override: str | None, ckpt: Checkpoint | None, preset: dict[str, Any]) -> Objective:
     if ckpt and override in (None, ckpt["config"]["objective"]["kind"]):
         return make_objective(**ckpt["config"]["objective"])
-    return make_objective(override or "rflow", **preset[override or "rflow"])
+    kind = override or "rflow"
+    return make_objective(kind, **preset[kind])
 
 
 def choose_model_config(
@@ -97,35 +115,38 @@ def choose_model_config(
     text_encoder: TextEncoder,
     objective: Objective,
 ) -> STDiTConfig:
-    """A new model takes its widths from the encoders."""
-    settings, variance = (
-        STDiTConfig(**(ckpt["config"] if ckpt else preset)["model"]),
-        objective.kind == "iddpm",
-    )
-    if ckpt and variance and not settings.pred_sigma:
-        raise InputError(
-            "--objective iddpm needs a model that predicts a variance, and these weights do not"
-        )
-    widths = replace(settings, in_channels=vae.channels, caption_channels=text_encoder.width)
-    return settings if ckpt else replace(widths, pred_sigma=settings.pred_sigma or variance)
+    """The checkpoint's config, or else the preset's with the channels of the VAE and the text encoder."""
+    needs_variance = objective.kind == "iddpm"
+    if ckpt:
+        config = STDiTConfig(**ckpt["config"]["model"])
+        if needs_variance and not config.pred_sigma:
+            raise InputError(
+                "--objective iddpm needs a model that predicts a variance, and these weights do not"
+            )
+        return config
+    config = STDiTConfig(**preset["model"])
+    config = replace(config, in_channels=vae.channels, caption_channels=text_encoder.width)
+    return replace(config, pred_sigma=config.pred_sigma or needs_variance)
 
 
 def choose_text_encoder(config: dict[str, Any], override: str | None) -> TextEncoder:
-    """The encoder that a model's config names, or the one that --text-encoder does. It is not loaded yet."""
-    name, model = override or config["text"]["source"], STDiTConfig(**config["model"])
+    """The text encoder that --text-encoder names, or else the one in `config`. It is not loaded yet."""
+    name = override or config["text"]["source"]
+    model_config = STDiTConfig(**config["model"])
     if name == "words":
-        return WordEncoder(model.caption_channels, model.model_max_length)
-    return T5Encoder(name, model.model_max_length, config["text"]["normalize"])
+        return WordEncoder(model_config.caption_channels, model_config.model_max_length)
+    return T5Encoder(name, model_config.model_max_length, config["text"]["normalize"])
 
 
 def load_text_encoder(
     encoder: TextEncoder, precision: str, ckpt: Checkpoint | None, override: str | None
 ) -> None:
-    """Load it, and check it against the trained model that it is for."""
+    """Load the text encoder's weights, and check its width and fingerprint against the checkpoint."""
     encoder.load(precision)
     if not ckpt:
         return
-    if encoder.width != (width := ckpt["config"]["model"]["caption_channels"]):
+    width = ckpt["config"]["model"]["caption_channels"]
+    if encoder.width != width:
         raise InputError(
             f"--text-encoder {encoder.source} has {encoder.width} channels, but the model takes {width}"
         )
@@ -137,67 +158,64 @@ def load_text_encoder(
         print0(f"--text-encoder {override} is not the one that this model was trained with")
 
 
-# STDiT3 from any file. An Open-Sora 1.2 checkpoint comes back in the form of our model.pt, with its recipe.
-
-
 def infer_config_fields(weights: StateDict) -> dict[str, Any]:
-    """Every setting that shapes tell."""
+    """The fields of STDiTConfig that follow from the shapes in a state dict."""
     width, channels, *patch = weights["x_embedder.proj.weight"].shape
-    length, caption_channels = weights["y_embedder.y_embedding"].shape
-    hidden = len(weights["spatial_blocks.0.mlp.fc1.weight"])
+    max_length, caption_channels = weights["y_embedder.y_embedding"].shape
+    mlp_width = len(weights["spatial_blocks.0.mlp.fc1.weight"])
     return {
         "in_channels": channels,
         "patch_size": tuple(patch),
         "hidden_size": width,
         "depth": len(layer_indices(weights, "spatial_blocks.")),
         "num_heads": width // (2 * len(weights["rope.freqs"])),
-        "mlp_ratio": infer_mlp_ratio(hidden, width),
+        "mlp_ratio": infer_mlp_ratio(mlp_width, width),
         "caption_channels": caption_channels,
-        "model_max_length": length,
+        "model_max_length": max_length,
         "qk_norm": "spatial_blocks.0.attn.q_norm.weight" in weights,
         "pred_sigma": len(weights["final_layer.linear.weight"]) == 2 * channels * math.prod(patch),
     }
 
 
 def infer_config(loaded: ExternalCheckpoint) -> STDiTConfig:
-    """The shapes, and config.json for the rest. Where both speak they must agree."""
-    shapes = infer_config_fields(loaded.weights)
-    stated = {
-        f.name: loaded.config[f.name] for f in fields(STDiTConfig) if loaded.config.get(f.name) is not None
-    }
-    stated = {name: tuple(value) if isinstance(value, list) else value for name, value in stated.items()}
+    """Infer the config from the weights' shapes, and take the rest from config.json. The two must agree."""
+    config = infer_config_fields(loaded.weights)
     if loaded.config.get("skip_y_embedder"):
         raise InputError(
             "its config.json has skip_y_embedder, for captions that are already projected: not supported"
         )
-    free = {
-        name: stated[name]
-        for name in stated.keys() & {"model_max_length", "input_sq_size", "class_dropout_prob"}
-    }
-    for name, value in stated.items():
-        if name in free and not (type(value) in (int, float) and 0 <= value <= 65536):
-            raise InputError(f"its config.json gives {name} as {value!r}")
-        if name in shapes.keys() - {"model_max_length", "mlp_ratio"} and shapes[name] != value:
+    for name in (field.name for field in fields(STDiTConfig)):
+        value: Any = loaded.config.get(name)
+        if value is None:
+            continue
+        if isinstance(value, list):
+            value = tuple(value)
+        if name in ("model_max_length", "input_sq_size", "class_dropout_prob"):  # config.json decides these
+            if not (type(value) in (int, float) and 0 <= value <= 65536):
+                raise InputError(f"its config.json gives {name} as {value!r}")
+            config[name] = value
+        elif name in config and name != "mlp_ratio" and config[name] != value:
             raise InputError(
-                f"its config.json gives {name} as {value!r}, but the weights have {shapes[name]}"
+                f"its config.json gives {name} as {value!r}, but the weights have {config[name]}"
             )
-    return STDiTConfig(**shapes | free)
+    return STDiTConfig(**config)
 
 
 def read_dit(loaded: Checkpoint | ExternalCheckpoint, name: str) -> Checkpoint:
+    """Return one of our checkpoints as it is, or convert Open-Sora 1.2's to our format, with its recipe."""
     if not isinstance(loaded, ExternalCheckpoint):
         check_task(loaded, "dit", name)
         return loaded
     with config_inference_errors(name, "STDiT3", loaded.weights):
-        settings = infer_config(loaded)
+        model_config = infer_config(loaded)
         weights = {key: value for key, value in loaded.weights.items() if not key.startswith("pos_embed")}
-        null = weights["y_embedder.y_embedding"]  # cut to the caption length, or extended by its last row
-        weights["y_embedder.y_embedding"] = null[
-            torch.arange(settings.model_max_length).clamp(max=len(null) - 1)
-        ]
+        # Cut the null caption to model_max_length, or extend it by repeating its last row.
+        null_caption = weights["y_embedder.y_embedding"]
+        rows = torch.arange(model_config.model_max_length).clamp(max=len(null_caption) - 1)
+        weights["y_embedder.y_embedding"] = null_caption[rows]
     config = {
         "preset": "xl",
-        "model": asdict(settings),
+        "model": asdict(model_config),
         "objective": {"kind": "rflow", **asdict(RectifiedFlow())},
         "vae": {"source": OPEN_SORA_VAE},
         "text": {"source": OPEN_SORA_TEXT_ENCODER, "normalize": False},
