@@ -1,4 +1,8 @@
-"""The dataset of people's photos: pairs of one person in two poses, from files or DeepFashion's LMDB."""
+"""The pose model's dataset: pairs of photos of one person in two poses, and the scan that finds them.
+
+The data is in DeepFashion's layout (lists of pairs, with image files or an LMDB), or has a folder for each
+person. The scan checks every photo and its keypoints, and writes a line for each to the run's data.jsonl.
+"""
 
 import csv
 import functools
@@ -31,16 +35,23 @@ from data.scan import HOLD_OUT_FROM, ScanSummary, manifest_record
 from models.compat import keep_old_names
 from models.runtime.console import InputError, import_extra, print0, progress_bar
 
+_MAX_ZOOM = 1.05
+_EXIF_ORIENTATION = 0x0112  # its values above 4 swap width and height
+_MAX_FOLDER_DEPTH = 20  # anything deeper is taken for a loop of symbolic links
+
+# Each entry holds the names of target photos, and of the photos that may be their source.
+Pairs = list[tuple[list[str], list[str]]]
+
 
 class Photo(NamedTuple):
     path: Path
     joints: np.ndarray  # (18, 2), as fractions of the width and height
-    key: bytes = b""  # in the LMDB
+    key: bytes = b""  # the photo's key in the LMDB
 
 
 @functools.cache
 def open_lmdb(folder: Path) -> Any:
-    """Read-only and without locks, so forked workers can share it."""
+    """The database is read-only and has no locks, so that forked workers can share it."""
     lmdb = import_extra("lmdb", "lmdb", f"reading {folder}")
     try:
         return lmdb.open(os.fspath(folder), readonly=True, lock=False, readahead=False)
@@ -49,7 +60,7 @@ def open_lmdb(folder: Path) -> Any:
 
 
 def open_photo(path: Path, key: bytes, lmdb: Path | None) -> Image.Image:
-    """Its pixels are not read yet."""
+    """Open a photo from the LMDB if there is one, else from its file. The pixels are not decoded yet."""
     if not lmdb:
         if not path.is_file():
             raise UnreadableError(path, "no such file")
@@ -62,204 +73,210 @@ def open_photo(path: Path, key: bytes, lmdb: Path | None) -> Image.Image:
 
 @dataclass
 class PeopleDataset:
-    """A row is a target photo and the photos that may be its source. Photos are stretched to the size, not cropped."""
+    """Pairs of a source and a target photo. Photos are stretched to the training size, not cropped."""
 
     photos: list[Photo]
-    rows: list[tuple[int, list[int]]]
+    rows: list[tuple[int, list[int]]]  # a target and its possible sources, as indices into `photos`
     sizes: np.ndarray
     buckets: list[Bucket]
     pose_map: PoseMap
     lmdb: Path | None
-    out: Path
+    out: Path  # the run's folder, where unreadable photos are reported
     fingerprint: str
     augment: bool
-    noun, fps = "pairs", 1.0
+    noun = "pairs"
+    fps = 1.0
 
     def caption(self, row: int) -> str:
         return ""
 
     def load(self, photo: Photo, shape: Shape, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The picture (3, H, W) and its pose map. In training, each is zoomed by up to 5 % and cropped back."""
+        """The image (3, H, W) and its pose map. With `augment`, both get a random zoom and crop."""
         _, height, width = shape
         try:
-            with as_unreadable(photo.path), open_photo(photo.path, photo.key, self.lmdb) as image:
-                picture = to_display_rgb(image).resize((width, height), Image.Resampling.BICUBIC)
+            with as_unreadable(photo.path), open_photo(photo.path, photo.key, self.lmdb) as original:
+                image = to_display_rgb(original).resize((width, height), Image.Resampling.BICUBIC)
         except UnreadableError as error:
             report_problem(self.out, str(photo.path), f"{error.reason}; going on without it")
             raise
-        zoom = rng.uniform(1, 1.05) if self.augment else 1
-        zoomed = (int(width * zoom), int(height * zoom))
-        left, top = rng.integers(zoomed[0] - width + 1), rng.integers(zoomed[1] - height + 1)
-        pixels = np.asarray(picture.resize(zoomed, Image.Resampling.BICUBIC))[
-            top : top + height, left : left + width
-        ]
-        return pixels.transpose(2, 0, 1), self.pose_map(
-            photo.joints * zoomed - (left, top), (height, width)
-        )
+        zoom = rng.uniform(1, _MAX_ZOOM) if self.augment else 1
+        image = image.resize((int(width * zoom), int(height * zoom)), Image.Resampling.BICUBIC)
+        left = rng.integers(image.width - width + 1)
+        top = rng.integers(image.height - height + 1)
+        pixels = np.asarray(image)[top : top + height, left : left + width]
+        joints = photo.joints * image.size - (left, top)
+        return pixels.transpose(2, 0, 1), self.pose_map(joints, (height, width))
 
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         """uint8 "photos" (2, 3, H, W) and "poses" (2, 20, H, W): the source, then the target."""
         target, sources = self.rows[row]
-        while (source := sources[rng.integers(len(sources))]) == target:
-            pass
-        pair = [self.load(self.photos[index], shape, rng) for index in (source, target)]
-        photos, poses = (torch.from_numpy(np.stack(both)) for both in zip(*pair, strict=True))
-        if (
-            self.augment and rng.random() < 0.5
-        ):  # left and right joints keep their colours, as in the original
+        source = target
+        while source == target:  # the list of sources may include the target
+            source = sources[rng.integers(len(sources))]
+        source_image, source_pose = self.load(self.photos[source], shape, rng)
+        target_image, target_pose = self.load(self.photos[target], shape, rng)
+        photos = torch.from_numpy(np.stack([source_image, target_image]))
+        poses = torch.from_numpy(np.stack([source_pose, target_pose]))
+        if self.augment and rng.random() < 0.5:  # as in PIDM, left and right joints keep their colours
             photos, poses = photos.flip(-1), poses.flip(-1)
         return {"photos": photos, "poses": poses}
 
 
-# Finding the pairs in DeepFashion's layout, or in a folder for each person. data.jsonl gets a line for each photo.
-
-
-Pairs = list[
-    tuple[list[str], list[str]]
-]  # the names of targets, and of the photos that may be their source
+# Finding and checking the pairs.
 
 
 def keypoints_beside(photo: Path) -> Path | None:
-    return next(
-        (
-            path
-            for suffix in SUFFIXES
-            if (path := find_path(photo.with_name(photo.stem + suffix))).is_file()
-        ),
-        None,
-    )
+    for suffix in SUFFIXES:
+        path = find_path(photo.with_name(photo.stem + suffix))
+        if path.is_file():
+            return path
+    return None
 
 
 def listed_pairs(path: Path) -> Pairs:
-    """Lines of `target,source[,source...]`. What names no picture is a title, a header or a remark."""
+    """Read lines of `target,source[,source...]`. Headers and remarks name no image, and are ignored."""
     lines = [line for line in iter_lines(path) if re.search(r"\.\w{3,4}\b", line)]
     separator = max(",;\t", key=lambda character: sum(character in line for line in lines))
+    pairs = []
     try:
-        rows = [
-            [cell.strip().replace("\\", "/") for cell in cells if cell.strip()]
-            for cells in csv_reader(lines, separator)
-        ]
+        for cells in csv_reader(lines, separator):
+            names = [cell.strip().replace("\\", "/") for cell in cells]
+            names = [name for name in names if os.path.splitext(name)[1].lower() in STILL_SUFFIXES]
+            if names:
+                pairs.append((names[:1], names[1:]))
     except csv.Error as error:
         raise InputError(f"{path}: {error}. Each line must be target,source") from None
-    pairs = ([name for name in row if os.path.splitext(name)[1].lower() in STILL_SUFFIXES] for row in rows)
-    return [(pair[:1], pair[1:]) for pair in pairs if pair]
+    return pairs
 
 
 def folder_pairs(root: Path) -> Pairs:
-    """Each photo, with the others of its folder."""
+    """Pair each photo with the others in its folder. Hidden files and a run's subfolders are skipped."""
     pairs = []
-    for parent, children, files in os.walk(root, followlinks=True):
-        looped = len(Path(parent).relative_to(root).parts) > 20
-        children[:] = sorted(
-            name for name in children if name[0] != "." and not looped and "run.lock" not in files
-        )
-        photos = sorted(
-            name for name in files if name[0] != "." and Path(name).suffix.lower() in STILL_SUFFIXES
-        )
-        names = [(Path(parent) / name).relative_to(root).as_posix() for name in photos]
+    for parent, subfolders, files in os.walk(root, followlinks=True):
+        folder = Path(parent).relative_to(root)
+        if len(folder.parts) > _MAX_FOLDER_DEPTH or "run.lock" in files:
+            subfolders.clear()
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        paths = [folder / name for name in sorted(files) if not name.startswith(".")]
+        names = [path.as_posix() for path in paths if path.suffix.lower() in STILL_SUFFIXES]
         pairs.append((names, names))
     return pairs
 
 
 def find_lmdb(root: Path, size: Size) -> Path | None:
-    """That of this size; or the largest, if there are no photo files."""
-    found = {
-        tuple(map(int, p.name.split("-"))): p
-        for p in root.iterdir()
-        if re.fullmatch(r"[0-9]+-[0-9]+", p.name)
-    }
-    return found.get(size) or (found[max(found)] if found and not (root / "img").is_dir() else None)
+    """The LMDB named <height>-<width> for this size; else the largest one, unless there are image files."""
+    folders = [path for path in root.iterdir() if re.fullmatch(r"[0-9]+-[0-9]+", path.name)]
+    by_size = {tuple(map(int, path.name.split("-"))): path for path in folders}
+    if size in by_size:
+        return by_size[size]
+    if by_size and not (root / "img").is_dir():
+        return by_size[max(by_size)]
+    return None
 
 
 def probe_photo(
     root: Path, name: str, listed: bool, lmdb: Path | None, thorough: bool
 ) -> tuple[dict[str, Any], Photo | None]:
-    """A photo's line for data.jsonl, and the photo if it can be used."""
-    path, key = find_path(root / name), os.path.splitext(name)[0].encode(errors="replace") + b".png"
+    """A photo's record for data.jsonl, and the Photo if it is usable.
+
+    `listed` means that it comes from a list of pairs, as in DeepFashion. `thorough` decodes its pixels too.
+    """
+    path = find_path(root / name)
+    key = os.path.splitext(name)[0].encode(errors="replace") + b".png"
     record = manifest_record(Row(name, str(path), ""))
     try:
         with as_unreadable(path), open_photo(path, key, lmdb) as image:
             if thorough:
                 image.load()
-            size = (
-                image.size if image.getexif().get(0x0112, 1) > 4 else image.size[::-1]
-            )  # as shown, after EXIF's turn
-        record.update(frames=1, height=size[0], width=size[1])
-        fashion = find_path(root / "pose" / Path(name.removeprefix("img/")).with_suffix(".txt"))
-        if listed and fashion.is_file():
-            return record, Photo(path, read_keypoints(fashion, None), key)
-        if not (beside := keypoints_beside(path)):
-            wanted = fashion if listed else " or ".join(path.stem + suffix for suffix in SUFFIXES)
-            raise UnreadableError(path, f"no keypoints: it needs {wanted}")
-        return record, Photo(path, read_keypoints(beside, size), key)
+            is_rotated = image.getexif().get(_EXIF_ORIENTATION, 1) > 4
+            height, width = image.size if is_rotated else image.size[::-1]  # as displayed
+        record.update(frames=1, height=height, width=width)
+        deepfashion_file = find_path(root / "pose" / Path(name.removeprefix("img/")).with_suffix(".txt"))
+        if listed and deepfashion_file.is_file():
+            return record, Photo(path, read_keypoints(deepfashion_file, size=None), key)
+        keypoints_file = keypoints_beside(path)
+        if not keypoints_file:
+            names_beside = " or ".join(path.stem + suffix for suffix in SUFFIXES)
+            expected = deepfashion_file if listed else names_beside
+            raise UnreadableError(path, f"no keypoints: it needs {expected}")
+        return record, Photo(path, read_keypoints(keypoints_file, (height, width)), key)
     except UnreadableError as error:
         return record | {"status": "skipped", "reason": error.reason}, None
 
 
 def held_out_photos(targets: dict[int, str]) -> set[int]:
-    """The photos of a few people, chosen by a hash of their folders, so that nobody is on both sides."""
-    folders = sorted(
-        set(map(os.path.dirname, targets.values())), key=lambda f: hashlib.sha256(os.fsencode(f)).digest()
-    )
-    enough = len(targets) >= HOLD_OUT_FROM and len(folders) > 1
-    chosen = folders[: min(max(len(folders) // 25, 1), 16)] if enough else []
-    return {index for index, name in targets.items() if os.path.dirname(name) in chosen}
+    """The indices of the validation photos among `targets`, which maps indices to names.
+
+    Whole folders are held out, chosen by a hash of their names, so that nobody is in both splits.
+    """
+    folders = {os.path.dirname(name) for name in targets.values()}
+    if len(targets) < HOLD_OUT_FROM or len(folders) < 2:
+        return set()
+    count = min(max(len(folders) // 25, 1), 16)  # 4 % of the people, but from 1 to 16
+    held_out = sorted(folders, key=lambda folder: hashlib.sha256(os.fsencode(folder)).digest())[:count]
+    return {index for index, name in targets.items() if os.path.dirname(name) in held_out}
+
+
+def _pair_rows(pairs: Pairs, usable: dict[str, int]) -> tuple[list[tuple[int, list[int]]], set[int]]:
+    """The dataset's rows, given the index of each usable photo, and the indices that those rows use."""
+    rows = []
+    paired = set()
+    for target_names, source_names in pairs:
+        sources = [usable[name] for name in dict.fromkeys(source_names) if name in usable]
+        targets = [usable[name] for name in dict.fromkeys(target_names) if name in usable]
+        targets = [target for target in targets if any(source != target for source in sources)]
+        if targets:
+            # The rows share one list of sources, so memory stays linear in a person's photos.
+            rows += [(target, sources) for target in targets]
+            paired.update(targets + sources)
+    return rows, paired
 
 
 def list_people(
     root: Path, pairs_name: str, blank: PeopleDataset, thorough: bool
 ) -> tuple[PeopleDataset, list[dict[str, Any]], list[str]]:
-    """The usable pairs under a folder, the lines for data.jsonl, and the photos' names in that order."""
+    """The dataset of usable pairs under `root`, and every photo's record for data.jsonl and its name.
+
+    `pairs_name` is the list of pairs to read if it exists. `blank` is an empty dataset with the settings.
+    """
     if not root.is_dir():
         raise InputError(
             f"{root}: no such folder. Give DeepFashion's root, or one that has a folder for each person"
         )
     root = Path(os.path.abspath(root))
-    listed = (pairs_file := find_path(root / pairs_name)).is_file()
+    bucket_sizes = blank.buckets[0].sizes
+    pairs_file = find_path(root / pairs_name)
+    listed = pairs_file.is_file()
     pairs = listed_pairs(pairs_file) if listed else folder_pairs(root)
-    lmdb = find_lmdb(root, blank.buckets[0].sizes[0][1]) if listed else None
+    lmdb = find_lmdb(root, size=bucket_sizes[0][1]) if listed else None
     if lmdb:
-        open_lmdb(lmdb)  # now, for threads that raced to open it would be refused
-    names, looked = (
-        list(dict.fromkeys(name for targets, sources in pairs for name in targets + sources)),
-        [],
-    )
+        open_lmdb(lmdb)  # open it now, because threads that race to open it would be refused
+
+    names = list(dict.fromkeys(name for targets, sources in pairs for name in targets + sources))
+    records = []
+    photos: list[Any] = []  # None for an unusable photo, which no row refers to
     with (
         ThreadPoolExecutor(8) as pool,
         progress_bar("checking photos", len(names), unit="photo", delay=1) as bar,
     ):
-        for result in pool.map(lambda name: probe_photo(root, name, listed, lmdb, thorough), names):
-            looked.append(result)
+        for record, photo in pool.map(lambda name: probe_photo(root, name, listed, lmdb, thorough), names):
+            records.append(record)
+            photos.append(photo)
             bar.update()
-    usable = {
-        name: index for index, (name, (_, photo)) in enumerate(zip(names, looked, strict=True)) if photo
-    }
-    rows, paired = list[tuple[int, list[int]]](), set[int]()
-    for pair in pairs:
-        targets, sources = (
-            [usable[name] for name in dict.fromkeys(side) if name in usable] for side in pair
-        )
-        if targets := [target for target in targets if len(sources) > 1 or sources not in ([], [target])]:
-            rows += [
-                (target, sources) for target in targets
-            ]  # one list for all, however many photos a person has
-            paired.update(targets + sources)
+    usable = {name: index for index, name in enumerate(names) if photos[index]}
+    rows, paired = _pair_rows(pairs, usable)
     for index in set(usable.values()) - paired:
-        looked[index][0].update(
-            status="skipped", reason="no partner: it is the only usable photo of its person"
-        )
-    photos: list[Any] = [photo for _, photo in looked]
-    digest = hashlib.sha256(ascii((pairs, sorted(paired), blank.buckets[0].sizes)).encode()).hexdigest()[
-        :16
-    ]
-    people = replace(
-        blank, photos=photos, rows=rows, sizes=np.ones((len(rows), 3), int), lmdb=lmdb, fingerprint=digest
-    )
-    return people, [record for record, _ in looked], names
+        reason = "no partner: it is the only usable photo of its person"
+        records[index].update(status="skipped", reason=reason)
+
+    fingerprint = hashlib.sha256(ascii((pairs, sorted(paired), bucket_sizes)).encode()).hexdigest()[:16]
+    sizes = np.ones((len(rows), 3), int)
+    people = replace(blank, photos=photos, rows=rows, sizes=sizes, lmdb=lmdb, fingerprint=fingerprint)
+    return people, records, names
 
 
 def subset(people: PeopleDataset, targets: Collection[int]) -> PeopleDataset:
-    rows = [row for row in people.rows if row[0] in targets]
+    rows = [(target, sources) for target, sources in people.rows if target in targets]
     return replace(people, rows=rows, sizes=np.ones((len(rows), 3), int))
 
 
@@ -272,46 +289,51 @@ def scan_people(
     out: Path,
     thorough: bool,
 ) -> tuple[PeopleDataset | FiguresDataset, PeopleDataset | FiguresDataset]:
-    """The training pairs; and those of `val_root` or test_pairs.txt, or of a few people held out, or else the same."""
+    """The training and validation datasets. Without `root`, training uses the built-in stick figures.
+
+    Validation uses `val_root`, else test_pairs.txt, else a few held-out people, else the training pairs.
+    """
     shutil.rmtree(out / "problems", ignore_errors=True)
     blank = PeopleDataset(
-        [],
-        [],
-        np.zeros(0),
-        single_size_buckets(size, 1, batch_size),
-        pose_map,
-        None,
-        out,
-        "",
+        photos=[],
+        rows=[],
+        sizes=np.zeros(0),
+        buckets=single_size_buckets(size, 1, batch_size),
+        pose_map=pose_map,
+        lmdb=None,
+        out=out,
+        fingerprint="",
         augment=False,
     )
-    val_root = val_root or (root if root and find_path(root / "test_pairs.txt").is_file() else None)
+    if root and not val_root and find_path(root / "test_pairs.txt").is_file():
+        val_root = root
     train: PeopleDataset | FiguresDataset = FiguresDataset("train", 65536, size, batch_size, pose_map)
     val: PeopleDataset | FiguresDataset = FiguresDataset("val", 64, size, batch_size, pose_map)
-    listings: list[
-        tuple[Path, list[dict[str, Any]], Collection[int]]
-    ] = []  # with the photos that are held out
+    # For each folder: its path, its photos' records, and the indices of its validation photos.
+    scans: list[tuple[Path, list[dict[str, Any]], Collection[int]]] = []
     if root:
         people, records, names = list_people(root, "train_pairs.txt", blank, thorough)
         targets = {target: names[target] for target, _ in people.rows}
-        held = set() if val_root else held_out_photos(targets)
-        train = replace(subset(people, targets.keys() - held) if held else people, augment=True)
-        val = subset(people, held) if held else people
-        listings.append((root, records, held))
+        held_out = set() if val_root else held_out_photos(targets)
+        train = replace(subset(people, targets.keys() - held_out), augment=True)
+        val = subset(people, held_out) if held_out else people
+        scans.append((root, records, held_out))
     if val_root:
         val, records, names = list_people(val_root, "test_pairs.txt", blank, thorough)
-        listings.append((val_root, records, range(len(names))))
+        scans.append((val_root, records, range(len(names))))
 
-    lines, tallies = [], [ScanSummary(folder, captioned=False) for folder, _, _ in listings]
-    for tally, (_, records, validating) in zip(tallies, listings, strict=True):
+    lines = []
+    summaries = [ScanSummary(folder, captioned=False) for folder, _, _ in scans]
+    for summary, (_, records, val_indices) in zip(summaries, scans, strict=True):
         for index, record in enumerate(records):
-            tally.add(record)
-            lines.append(json.dumps(record | {"split": "valid" if index in validating else "train"}) + "\n")
-        print0(str(tally))
+            summary.add(record)
+            split = "valid" if index in val_indices else "train"
+            lines.append(json.dumps(record | {"split": split}) + "\n")
+        print0(str(summary))
     (out / "data.jsonl").write_text("".join(lines))
-    for tally in tallies:
-        if not tally.used:
-            raise InputError(tally.nothing_left(out))
+    for summary in summaries:
+        if not summary.used:
+            raise InputError(summary.nothing_left(out))
     return train, val
 
 

@@ -1,10 +1,14 @@
-"""PIDM's UNet: it denoises a person in a target pose, and attends to features of a source photo for their looks.
+"""PIDM's pose-guided UNet, its diffusion loss, and DDIM and DDPM sampling with classifier-free guidance.
 
-Attribute names are the keys of its checkpoints. The parameters that those hold but never use are left out.
+The UNet denoises a person in pixel space. The target pose enters as extra input channels, and the
+appearance through cross-attention to the features that a texture encoder computes from a source photo.
+
+Attribute names are the keys of PIDM's checkpoints. Parameters that those hold but never use are left out.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,26 +25,24 @@ from models.runtime.rng import BatchRNG
 class PoseConfig:
     """The defaults are the released model."""
 
-    in_channels: int = 23  # the noisy image, then the pose map
-    out_channels: int = 6  # the prediction, then the variance value
+    in_channels: int = 23  # the noisy image (3), then the pose map (20)
+    out_channels: int = 6  # the prediction (3), then the learned variance (3)
     model_channels: int = 128
     embed_channels: int = 512
     channel_mult: tuple[int, ...] = (1, 1, 2, 2, 4, 4)
     num_res_blocks: int = 2
-    attention_levels: tuple[int, ...] = (
-        3,
-        4,
-        5,
-    )  # from 0 at full resolution; the middle always has attention
+    # Level 0 is the full resolution. The middle block always has attention.
+    attention_levels: tuple[int, ...] = (3, 4, 5)
     dropout: float = 0.1
 
     def stages(self) -> list[tuple[int, int, int]]:
-        """For each input block: its level, its place in that level, and the width that it gives."""
+        """For each input block: its level, its index within that level, and its output channels."""
         widths = [self.model_channels * multiplier for multiplier in self.channel_mult]
-        places = [
-            (level, place) for level in range(len(widths)) for place in range(self.num_res_blocks + 1)
-        ]
-        return [(level, place, widths[level if place else max(level - 1, 0)]) for level, place in places]
+        stages = []
+        for level, width in enumerate(widths):
+            stages.append((level, 0, widths[max(level - 1, 0)]))  # downsampling keeps the previous width
+            stages += [(level, index, width) for index in range(1, self.num_res_blocks + 1)]
+        return stages
 
 
 class Norm(nn.GroupNorm):
@@ -61,102 +63,110 @@ def zero_init(layer: nn.Module) -> nn.Module:
     return layer
 
 
-class ResBlock(nn.Module):
-    def __init__(self, inputs: int, width: int, config: PoseConfig, timed: bool = True) -> None:
-        super().__init__()
-        self.in_layers = nn.Sequential(Norm(inputs), nn.SiLU(), conv(inputs, width))
-        self.emb_layers = (
-            nn.Sequential(nn.SiLU(), nn.Linear(config.embed_channels, 2 * width)) if timed else None
-        )
-        layers = (Norm(width), nn.SiLU(), nn.Dropout(config.dropout), zero_init(conv(width, width)))
-        self.out_layers = nn.Sequential(*layers)
-        self.skip_connection = nn.Identity() if inputs == width else nn.Conv2d(inputs, width, 1)
-
-    def forward(self, x: Tensor, time: Tensor | None, size: tuple[int, ...] | None = None) -> Tensor:
-        """`size` is half or twice x's. Halves round up and doubles are cropped, so that any size works."""
-        norm, activation, convolution = self.in_layers
-        h = activation(norm(x))
-        if size:
-            h, x = resample(h, size), resample(x, size)
-        norm, activation, dropout, last = self.out_layers
-        h = norm(convolution(h))
-        if self.emb_layers:
-            scale, shift = self.emb_layers(time)[:, :, None, None].chunk(2, dim=1)
-            h = torch.addcmul(shift, h, 1 + scale)
-        return self.skip_connection(x) + last(dropout(activation(h)))
-
-
 def resample(x: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Halve or double x to `size`. Halving rounds up and doubling crops, so that any image size works."""
     if size[0] * size[1] < x.shape[2] * x.shape[3]:
         return F.avg_pool2d(x, 2, ceil_mode=True)
     return F.interpolate(x, scale_factor=2.0)[:, :, : size[0], : size[1]]
 
 
+class ResBlock(nn.Module):
+    def __init__(self, inputs: int, width: int, config: PoseConfig, timed: bool = True) -> None:
+        """`timed` blocks take the timestep embedding. Those of the texture encoder do not."""
+        super().__init__()
+        self.in_layers = nn.Sequential(Norm(inputs), nn.SiLU(), conv(inputs, width))
+        self.emb_layers: nn.Sequential | None = None
+        if timed:
+            self.emb_layers = nn.Sequential(nn.SiLU(), nn.Linear(config.embed_channels, 2 * width))
+        self.out_layers = nn.Sequential(
+            Norm(width), nn.SiLU(), nn.Dropout(config.dropout), zero_init(conv(width, width))
+        )
+        self.skip_connection = nn.Identity() if inputs == width else nn.Conv2d(inputs, width, 1)
+
+    def forward(self, x: Tensor, time: Tensor | None, size: tuple[int, ...] | None = None) -> Tensor:
+        """`time` is the timestep embedding. With `size`, the block downsamples or upsamples to it."""
+        in_norm, in_act, in_conv = self.in_layers
+        out_norm, out_act, dropout, out_conv = self.out_layers
+        h = in_act(in_norm(x))
+        if size:
+            h, x = resample(h, size), resample(x, size)
+        h = out_norm(in_conv(h))
+        if self.emb_layers:
+            scale, shift = self.emb_layers(time)[:, :, None, None].chunk(2, dim=1)
+            h = torch.addcmul(shift, h, 1 + scale)
+        return self.skip_connection(x) + out_conv(dropout(out_act(h)))
+
+
 def pointwise(layer: nn.Module, x: Tensor) -> Tensor:
-    """A 1-D convolution of kernel 1 on (B, N, C)."""
+    """Apply a Conv1d of kernel size 1 as a linear layer, to x (B, H W, C)."""
     return F.linear(x, layer.get_parameter("weight")[:, :, 0], layer.get_parameter("bias"))
 
 
-class CrossAttention(nn.Module):
-    """One head, with no positions, and no norm on the keys and values."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norm, self.to_q = Norm(width), nn.Conv1d(width, width, 1)
-        self.to_kv, self.proj_out2 = nn.Conv1d(width, 2 * width, 1), zero_init(nn.Conv1d(width, width, 1))
-
-    def keys_and_values(self, feature: Tensor) -> Tensor:
-        return pointwise(self.to_kv, feature.flatten(2).transpose(1, 2))
-
-    def forward(self, x: Tensor, kv: Tensor) -> Tensor:
-        q = pointwise(self.to_q, self.norm(x).flatten(2).transpose(1, 2))  # (B, H W, C)
-        k, v = kv[:, :, None].chunk(2, dim=-1)
-        h = attention(repeat_for_guidance(q, kv)[:, :, None], k, v)[:, :, 0]
-        return repeat_for_guidance(x, kv) + pointwise(self.proj_out2, h).transpose(1, 2).unflatten(
-            2, x.shape[2:]
-        )
-
-
 def repeat_for_guidance(x: Tensor, other: Tensor) -> Tensor:
-    """In guidance, the two passes are one until the first attention. What was computed before it serves both."""
+    """Double the batch of x if `other` holds both branches of classifier-free guidance and x does not yet.
+
+    The branches are identical up to the first cross-attention, so that part runs once.
+    """
     return x if len(x) == len(other) else torch.cat([x, x])
 
 
+class CrossAttention(nn.Module):
+    """One-head attention to texture features, with no position embedding and no norm on keys and values."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = Norm(width)
+        self.to_q = nn.Conv1d(width, width, 1)
+        self.to_kv = nn.Conv1d(width, 2 * width, 1)
+        self.proj_out2 = zero_init(nn.Conv1d(width, width, 1))
+
+    def keys_and_values(self, feature: Tensor) -> Tensor:
+        return pointwise(self.to_kv, feature.flatten(2).transpose(1, 2))  # (B, H W, 2 C)
+
+    def forward(self, x: Tensor, kv: Tensor) -> Tensor:
+        q = pointwise(self.to_q, self.norm(x).flatten(2).transpose(1, 2))  # (B, H W, C)
+        k, v = kv[:, :, None].chunk(2, dim=-1)  # (B, H W, 1 head, C)
+        h = attention(repeat_for_guidance(q, kv)[:, :, None], k, v)[:, :, 0]
+        h = pointwise(self.proj_out2, h).transpose(1, 2).unflatten(2, x.shape[2:])  # (B, C, H, W)
+        return repeat_for_guidance(x, kv) + h
+
+
 def input_blocks(config: PoseConfig, channels: int, timed: bool) -> nn.ModuleList:
+    """The UNet's downsampling path or, if not `timed`, the texture encoder, which has no attention."""
     stages = config.stages()
     blocks = nn.ModuleList([nn.ModuleList([conv(channels, stages[0][2])])])
-    for (_, _, inputs), (level, place, width) in zip(stages, stages[1:], strict=False):
-        attends = timed and level in config.attention_levels and place == config.num_res_blocks
-        blocks.append(
-            nn.ModuleList(
-                [ResBlock(inputs, width, config, timed), *([CrossAttention(width)] if attends else [])]
-            )
-        )
+    for (_, _, in_width), (level, index, width) in pairwise(stages):
+        block = nn.ModuleList([ResBlock(in_width, width, config, timed)])
+        if timed and level in config.attention_levels and index == config.num_res_blocks:
+            block.append(CrossAttention(width))
+        blocks.append(block)
     return blocks
 
 
 class PoseUNet(nn.Module):
     def __init__(self, config: PoseConfig) -> None:
         super().__init__()
-        self.config, self.stages = config, config.stages()
-        channels, embed, width = config.model_channels, config.embed_channels, self.stages[-1][2]
-        time_mlp = nn.Sequential(nn.Linear(channels, embed), nn.SiLU(), nn.Linear(embed, embed))
+        self.config = config
+        self.stages = config.stages()
+        channels, embed_dim = config.model_channels, config.embed_channels
+        time_mlp = nn.Sequential(nn.Linear(channels, embed_dim), nn.SiLU(), nn.Linear(embed_dim, embed_dim))
         self.time_embed = nn.ModuleDict({"time_embed": time_mlp})
-        self.encoder = nn.ModuleDict(
-            {"input_blocks": input_blocks(config, 3, timed=False)}
-        )  # the texture encoder
+        texture_encoder = input_blocks(config, channels=3, timed=False)
+        self.encoder = nn.ModuleDict({"input_blocks": texture_encoder})
         self.input_blocks = input_blocks(config, config.in_channels, timed=True)
+        _, _, width = self.stages[-1]
         self.middle_block = nn.ModuleList(
             [ResBlock(width, width, config), CrossAttention(width), ResBlock(width, width, config)]
         )
         self.output_blocks = nn.ModuleList()
-        for level, place, skip in reversed(self.stages):
-            inputs, width = width + skip, channels * config.channel_mult[level]
-            block = nn.ModuleList([ResBlock(inputs, width, config)])
-            if place == 1 and level in config.attention_levels:
+        for level, index, skip_width in reversed(self.stages):
+            in_width = width + skip_width
+            width = channels * config.channel_mult[level]
+            block = nn.ModuleList([ResBlock(in_width, width, config)])
+            if index == 1 and level in config.attention_levels:
                 block.append(CrossAttention(width))
-            if place == 0 and level > 0:
-                block.append(ResBlock(width, width, config))  # it doubles the size
+            if index == 0 and level > 0:
+                block.append(ResBlock(width, width, config))  # this one upsamples
             self.output_blocks.append(block)
         self.out = nn.Sequential(Norm(width), nn.SiLU(), zero_init(conv(width, config.out_channels)))
 
@@ -164,74 +174,77 @@ class PoseUNet(nn.Module):
         return [module for module in self.modules() if isinstance(module, (ResBlock, CrossAttention))]
 
     def down(self, block: Any, index: int, h: Tensor, time: Tensor | None) -> Tensor:
-        """The first layer of input block `index`, which halves the size on entering a level."""
+        """Run the first layer of input block `index`, which downsamples if the block opens a new level."""
         if index == 0:
-            return block[0](h)
-        return block[0](
-            h, time, ((h.shape[2] + 1) // 2, (h.shape[3] + 1) // 2) if self.stages[index][1] == 0 else None
-        )
+            return block[0](h)  # the input convolution
+        _, index_in_level, _ = self.stages[index]
+        half_size = ((h.shape[2] + 1) // 2, (h.shape[3] + 1) // 2)
+        return block[0](h, time, half_size if index_in_level == 0 else None)
 
     def textures(self, source: Tensor) -> list[Tensor]:
-        """The keys and values of every attention, in their order. They depend on nothing but the source."""
-        features: list[Tensor] = []
+        """The keys and values of every cross-attention, in order. They depend only on the source photo."""
+        h = source
+        features = []
         for index, block in enumerate(self.encoder["input_blocks"].children()):
-            features.append(source := self.down(block, index, source, None))
+            h = self.down(block, index, h, time=None)
+            features.append(h)
         blocks = [*self.input_blocks, self.middle_block, *self.output_blocks]
-        pairs = zip(blocks, [*features, features[-1], *reversed(features)], strict=True)
-        return [
-            layer.keys_and_values(f)
-            for block, f in pairs
-            for layer in block.children()
-            if isinstance(layer, CrossAttention)
-        ]
+        textures = []
+        for block, feature in zip(blocks, [*features, features[-1], *reversed(features)], strict=True):
+            for layer in block.children():
+                if isinstance(layer, CrossAttention):
+                    textures.append(layer.keys_and_values(feature))
+        return textures
 
     def denoise(self, x: Tensor, pose: Tensor, t: Tensor, textures: list[Tensor]) -> Tensor:
-        """x (B, 3, H, W), pose (B, 20, H, W), t (B or 1) -> (B, 6, H, W); or (2 B, ...) for textures of 2 B."""
-        time, kv = (
-            self.time_embed["time_embed"](sinusoidal_embedding(t, self.config.model_channels)),
-            iter(textures),
-        )
-        h, skips = torch.cat([x, pose], dim=1), []
+        """x (B, 3, H, W), pose (B, 20, H, W), t (B or 1) -> (B, 6, H, W).
+
+        For classifier-free guidance, the textures and the output have a batch of 2 B.
+        """
+        t_emb = self.time_embed["time_embed"](sinusoidal_embedding(t, self.config.model_channels))
+        kv = iter(textures)
+        h = torch.cat([x, pose], dim=1)
         if pose.is_contiguous(memory_format=torch.channels_last):  # every layer follows its input's layout
             h = h.contiguous(memory_format=torch.channels_last)
+        skips = []
         for index, block in enumerate(self.input_blocks):
-            h = self.down(block, index, h, time)
-            for layer in [*block.children()][1:]:
-                h = layer(h, next(kv))
+            h = self.down(block, index, h, t_emb)
+            for cross_attention in [*block.children()][1:]:
+                h = cross_attention(h, next(kv))
             skips.append(h)
-        first, attend, second = self.middle_block
-        h = second(attend(first(h, time), next(kv)), time)
+        first, cross_attention, second = self.middle_block
+        h = second(cross_attention(first(h, t_emb), next(kv)), t_emb)
         for block in self.output_blocks:
             first, *rest = block.children()
-            h = first(torch.cat([h, repeat_for_guidance(skips.pop(), h)], dim=1), time)
+            h = first(torch.cat([h, repeat_for_guidance(skips.pop(), h)], dim=1), t_emb)
             for layer in rest:
-                h = (
-                    layer(h, next(kv))
-                    if isinstance(layer, CrossAttention)
-                    else layer(h, time, skips[-1].shape[2:])
-                )
+                if isinstance(layer, CrossAttention):
+                    h = layer(h, next(kv))
+                else:
+                    upsampled_size = skips[-1].shape[2:]
+                    h = layer(h, t_emb, upsampled_size)
         return self.out(h).float()
 
     def forward(self, x: Tensor, pose: Tensor, t: Tensor, source: Tensor) -> Tensor:
-        """The null condition is a source of zeros, mid grey, and goes through the encoder like any other."""
+        """The unconditional source is all zeros (mid grey), and goes through the encoder like any other."""
         return self.denoise(x, pose, t, self.textures(source))
 
 
-# The pose model's loss and its guided samplers. sample.py and the previews of train_pose.py both come through here.
+# The loss, and the sampler of sample.py and of the previews of train_pose.py.
 
 
 @dataclass(frozen=True)
 class PoseSampling:
-    sampler: str = "ddim"  # or "ddpm", which always clips
+    sampler: str = "ddim"  # or "ddpm"
     steps: int = 50
     guidance: float = 2.0
-    clip: bool = False
+    clip: bool = False  # whether DDIM clips the predicted image to [-1, 1]; DDPM always does
 
 
 @dataclass(frozen=True)
 class PoseDiffusion:
-    # The network predicts the "noise", as released, or "v" = sqrt(a) noise - sqrt(1 - a) x, which keeps colours
-    # from drifting in a briefly trained model.
+    # The network predicts the "noise", as released, or "v" = sqrt(alpha_bar) noise - sqrt(1 - alpha_bar) x,
+    # which keeps colours from drifting in a briefly trained model.
     prediction: str = "noise"
 
     @cached_property
@@ -239,19 +252,22 @@ class PoseDiffusion:
         return GaussianDiffusion("linear")
 
     def as_noise(self, output: Tensor, x_t: Tensor, t: Tensor, process: GaussianDiffusion) -> Tensor:
+        """The network's output, with a v-prediction converted to a noise prediction."""
         if self.prediction == "noise":
             return output
-        c, (v, variance) = process.at(t, 4), output.chunk(2, dim=1)
-        return torch.cat([c.signal * v + c.noise * x_t, variance], dim=1)
+        coeffs = process.at(t, 4)
+        v, variance = output.chunk(2, dim=1)
+        return torch.cat([coeffs.signal * v + coeffs.noise * x_t, variance], dim=1)
 
     def losses(
         self, output: Tensor, x: Tensor, x_t: Tensor, noise: Tensor, t: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each sample's squared error and variational term (B)."""
+        """Each sample's mean squared error (B) and variational bound term (B)."""
         mse, vb = self.process.losses(self.as_noise(output, x_t, t, self.process), x, x_t, noise, t)
         if self.prediction == "v":
-            c = self.process.at(t, 4)
-            mse = (output[:, : x.shape[1]] - (c.signal * noise - c.noise * x)).square()
+            coeffs = self.process.at(t, 4)
+            target = coeffs.signal * noise - coeffs.noise * x
+            mse = (output[:, : x.shape[1]] - target).square()
         return mse.mean((1, 2, 3)), vb.mean((1, 2, 3))
 
     @torch.no_grad()
@@ -264,27 +280,30 @@ class PoseDiffusion:
         draws: BatchRNG,
         edit: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """(B, 3, H, W), not clamped. `edit` is a reference image, and a mask that is 1 where it is to be redrawn."""
-        ddim = sampling.sampler == "ddim"
-        process = GaussianDiffusion("linear", respacing=f"{'even' * ddim}{sampling.steps}")
-        textures = model.textures(
-            torch.cat([source, torch.zeros_like(source[:1])])
-        )  # one null source serves all
+        """Sample images (B, 3, H, W), not clamped. Guidance drops the source; both branches see the pose.
+
+        `edit` is for inpainting: a reference image, and a mask that is 1 where it is to be regenerated.
+        """
+        use_ddim = sampling.sampler == "ddim"
+        respacing = f"even{sampling.steps}" if use_ddim else str(sampling.steps)
+        process = GaussianDiffusion("linear", respacing=respacing)
+        # The unconditional source is encoded once, and then repeated for every sample.
+        textures = model.textures(torch.cat([source, torch.zeros_like(source[:1])]))
         textures = [torch.cat([kv[:-1], kv[-1:].expand_as(kv[:-1])]) for kv in textures]
         x = draws.normal(*source.shape[1:])
         for step in reversed(range(process.steps)):
             t = torch.full((1,), step, device=x.device)
-            given, null = model.denoise(x, pose, process.timesteps(t), textures).chunk(
-                2
-            )  # both with the pose
-            output = self.as_noise(torch.lerp(null, given, sampling.guidance), x, t, process)
-            if ddim:
+            cond, uncond = model.denoise(x, pose, process.timesteps(t), textures).chunk(2)
+            output = self.as_noise(torch.lerp(uncond, cond, sampling.guidance), x, t, process)
+            if use_ddim:
                 x = process.ddim(output, x, t, z=x, clip=sampling.clip)  # at eta = 0, z has no effect
             else:
-                x = process.ddpm(output, x, t, draws.normal(*x.shape[1:]), clip=1)
-            if edit and (ddim or step):  # noised to the step just left, as the original has it
+                x = process.ddpm(output, x, t, z=draws.normal(*x.shape[1:]), clip=1)
+            # As in PIDM, the reference is noised to the timestep just left, and DDPM skips the last blend.
+            if edit and (use_ddim or step > 0):
                 reference, mask = edit
-                x = torch.lerp(process.add_noise(reference, draws.normal(*x.shape[1:]), t), x, mask)
+                noisy_reference = process.add_noise(reference, draws.normal(*x.shape[1:]), t)
+                x = torch.lerp(noisy_reference, x, mask)
         return x
 
 

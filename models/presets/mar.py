@@ -1,4 +1,8 @@
-"""The sizes of the masked autoregressive model, each with its recipe."""
+"""MAR's presets (model size and training recipe), the choice of its VAE, and loading its checkpoints.
+
+Checkpoints of UVA, of the script that trains it on GIFs and of the image MAR are converted to the form of
+our model.pt.
+"""
 
 import math
 from dataclasses import asdict, replace
@@ -19,52 +23,57 @@ from models.vae.base import Autoencoder
 from models.vae.video import VideoAutoencoder
 
 UVA_SAMPLING = {"fps": 4.0, "respacing": "100", "iterations": 64, "temperature": 0.95, "stretch": True}
-
-KL16 = "pretrained_models/vae/kl16.ckpt"  # where the original script looks
+KL16 = "pretrained_models/vae/kl16.ckpt"  # where the GIF script looks for MAR's KL-16 VAE
 
 
 def model_size(width: int, depth: int, num_heads: int, head_depth: int, head_width: int) -> dict[str, Any]:
-    stack = {"embed_dim": width, "depth": depth, "num_heads": num_heads}
-    stacks = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in stack.items()}
-    return stacks | {"diffloss_d": head_depth, "diffloss_w": head_width}
+    """MARConfig fields for an encoder and a decoder of the same size, and for the diffusion head."""
+    encoder = dict(encoder_embed_dim=width, encoder_depth=depth, encoder_num_heads=num_heads)
+    decoder = dict(decoder_embed_dim=width, decoder_depth=depth, decoder_num_heads=num_heads)
+    return encoder | decoder | dict(diffloss_d=head_depth, diffloss_w=head_width)
 
 
 # fmt: off
 TINY: dict[str, Any] = dict(
     model=model_size(64, 2, 4, 2, 64) | dict(attn_dropout=0.0, proj_dropout=0.0, position_deviation=0.5,
-                                         frames_share_mask=False),
-    vae="patch", previews=8, adam=dict(betas=(0.9, 0.99)),
-    mask_ratio=dict(low=0.05, deviation=0.6),  # late iterations, which hide little, need training too
-    # The "100" spacing starts at t = 999, where a briefly trained head blows up.
+                                             frames_share_mask=False),
+    vae="patch",
+    previews=8,
+    adam=dict(betas=(0.9, 0.99)),
+    mask_ratio=dict(low=0.05, deviation=0.6),  # late iterations, with few masked tokens, need training too
+    # The "100" respacing starts at t = 999, where a briefly trained diffusion head blows up.
     sampling=dict(respacing="even25", iterations=64, temperature=0.7),
-    flags=dict(size=(32, 32), frames=4, steps=6000, batch_size=16, lr=2e-3, warmup_steps=100, weight_decay=0.0,
-               grad_clip=1.0, ema_decay=0.99, noise_draws=2, window="random", stretch=False, workers=0,
-               sample_every=3000, save_every=500),
+    flags=dict(size=(32, 32), frames=4, steps=6000, batch_size=16, lr=2e-3, warmup_steps=100,
+               weight_decay=0.0, grad_clip=1.0, ema_decay=0.99, noise_draws=2, window="random",
+               stretch=False, workers=0, sample_every=3000, save_every=500),
 )
 SMALL: dict[str, Any] = TINY | dict(
     model=TINY["model"] | model_size(384, 4, 6, 3, 512),
     flags=TINY["flags"] | dict(size=(128, 128), steps=50_000, lr=3e-4, warmup_steps=1000, workers=4),
 )
-BASE: dict[str, Any] = dict(  # the recipe of the GIF script: a constant rate, and neither clipping nor an average
-    model=model_size(768, 12, 12, 6, 1024), vae=KL16, previews=1, adam=dict(betas=(0.9, 0.999)),
-    mask_ratio=dict(low=0.7, deviation=0.25), sampling=UVA_SAMPLING,
-    flags=dict(size=(256, 256), frames=4, steps=10_000, batch_size=4, lr=1e-4, warmup_steps=0, decay_steps=0,
-               weight_decay=0.01, grad_clip=0.0, ema_decay=0.0, noise_draws=1, window="first", stretch=True, workers=4,
-               sample_every=100, save_every=1000),
+# The GIF script's recipe: a constant learning rate, no gradient clipping and no EMA.
+BASE: dict[str, Any] = dict(
+    model=model_size(768, 12, 12, 6, 1024),
+    vae=KL16,
+    previews=1,
+    adam=dict(betas=(0.9, 0.999)),
+    mask_ratio=dict(low=0.7, deviation=0.25),
+    sampling=UVA_SAMPLING,
+    flags=dict(size=(256, 256), frames=4, steps=10_000, batch_size=4, lr=1e-4, warmup_steps=0,
+               decay_steps=0, weight_decay=0.01, grad_clip=0.0, ema_decay=0.0, noise_draws=1,
+               window="first", stretch=True, workers=4, sample_every=100, save_every=1000),
 )
+# fmt: on
 LARGE = BASE | dict(model=model_size(1024, 16, 16, 8, 1280))
 HUGE = BASE | dict(model=model_size(1280, 20, 16, 12, 1536))
-PRESETS: dict[str, dict[str, Any]] = {"tiny": TINY, "small": SMALL, "base": BASE, "large": LARGE, "huge": HUGE}
-# fmt: on
-
-
-# MAR's autoencoder. A flag outranks what the starting weights bring, and they outrank the preset.
+PRESETS: dict[str, dict[str, Any]] = dict(tiny=TINY, small=SMALL, base=BASE, large=LARGE, huge=HUGE)
 
 
 def embedded_autoencoder(ckpt: Checkpoint) -> Autoencoder | None:
-    """That of a UVA checkpoint, if it is whole."""
+    """The VAE inside a UVA checkpoint, or None if it is missing or incomplete."""
+    source = ckpt["config"]["vae"]["source"]
     try:
-        return load_autoencoder(source) if (source := ckpt["config"]["vae"]["source"]) else None
+        return load_autoencoder(source) if source else None
     except InputError as error:
         print0(f"not using the checkpoint's own autoencoder: {error}")
         return None
@@ -73,139 +82,129 @@ def embedded_autoencoder(ckpt: Checkpoint) -> Autoencoder | None:
 def choose_autoencoder(
     override: str | None, ckpt: Checkpoint | None, fallback: str | None
 ) -> Autoencoder | None:
-    """--vae, or that of the starting weights, or the fallback. None asks for a new patch autoencoder."""
-    if ckpt and "fingerprint" in ckpt["config"]["vae"]:
-        vae = autoencoder_from_checkpoint(ckpt, None if override == "patch" and "vae" in ckpt else override)
-    elif not override and ckpt and (inside := embedded_autoencoder(ckpt)):
-        vae = inside
-    elif not (name := override or fallback):
+    """The VAE of --vae (`override`), else the checkpoint's, else the preset's (`fallback`).
+
+    Returns None if the caller is to fit a new patch autoencoder.
+    """
+    if ckpt and "fingerprint" in ckpt["config"]["vae"]:  # one of our own checkpoints
+        if override == "patch" and "vae" in ckpt:
+            override = None  # keep the patch autoencoder that the checkpoint holds
+        return autoencoder_from_checkpoint(ckpt, override)
+    if ckpt and not override and (embedded := embedded_autoencoder(ckpt)):
+        return embedded
+    name = override or fallback
+    if not name:
         raise InputError("these weights bring no whole autoencoder: give --vae, such as MAR's kl16.ckpt")
-    elif name == "patch":
+    if name == "patch":
         return None
-    else:
-        try:
-            vae = load_autoencoder(name)
-        except InputError as error:
-            raise InputError(f"--vae {error}") from None
-    return vae
+    try:
+        return load_autoencoder(name)
+    except InputError as error:
+        raise InputError(f"--vae {error}") from None
 
 
 def image_stage(vae: Autoencoder) -> Autoencoder:
-    """MAR's frames must be coded apart, or the given one would hold something of those to predict."""
+    """MAR encodes frame by frame, or the frames to predict would leak into the conditioning latents."""
     if not isinstance(vae, VideoAutoencoder):
         return vae
     print0("of this video autoencoder, only the image stage is used")
     return vae.images
 
 
-# MAR from any file. UVA's, its GIF script's and the image MAR's checkpoints come back in the form of our model.pt.
-
-RELEASED_NUM_HEADS = {
-    (768, 3): 6,
-    (768, 6): 6,
-    (768, 12): 12,
-    (1024, 16): 16,
-    (1280, 20): 16,
-}  # by width and depth
-# Video mode never depends on these.
+# The number of attention heads of each released (width, depth).
+RELEASED_NUM_HEADS = {(768, 3): 6, (768, 6): 6, (768, 12): 12, (1024, 16): 16, (1280, 20): 16}
+# Prefixes of state-dict keys. UVA's video mode never depends on the unused ones.
 UNUSED_KEYS = ("action_proj_cond.", "diffactloss.", "diffproploss.")
-IMAGE_ONLY_KEYS: tuple[str, ...] = ("class_emb.", "fake_latent", "mask_token")
-IMAGE_ONLY_KEYS += tuple(f"{part}_pos_embed_l" for part in ("encoder", "decoder", "diffusion"))
-VIDEO_ONLY_KEYS: tuple[str, ...] = ("z_proj_cond.", "proj_cond_x_layer.", "fake_")
-VIDEO_ONLY_KEYS += tuple(
-    part + axis for part in ("", "decoder_", "diffusion_") for axis in ("temporal_", "spatial_")
-)
+IMAGE_ONLY_KEYS: tuple[str, ...] = (
+    "class_emb.", "fake_latent", "mask_token",
+    "encoder_pos_embed_l", "decoder_pos_embed_l", "diffusion_pos_embed_l",
+)  # fmt: skip
+VIDEO_ONLY_KEYS: tuple[str, ...] = (
+    "z_proj_cond.", "proj_cond_x_layer.", "fake_", "temporal_", "spatial_",
+    "decoder_temporal_", "decoder_spatial_", "diffusion_temporal_", "diffusion_spatial_",
+)  # fmt: skip
+# A part of a key, and the extra input of the UVA variant that has such keys.
 UNSUPPORTED_VARIANTS = dict(
     text_="text", history_action="action history", proprioception="robot state", wrist="wrist camera"
 )
 
 
 def infer_config(weights: StateDict, num_heads: int | None) -> MARConfig:
-    """Shapes tell all but the number of heads."""
-    (width, token_width), depth = (
-        weights["z_proj.weight"].shape,
-        len(layer_indices(weights, "encoder_blocks.")),
-    )
-    decoder_width, decoder_depth = (
-        len(weights["decoder_embed.weight"]),
-        len(layer_indices(weights, "decoder_blocks.")),
-    )
-    counts = [
-        num_heads or RELEASED_NUM_HEADS.get(size, 0)
-        for size in ((width, depth), (decoder_width, decoder_depth))
-    ]
-    if not all(counts) or width % counts[0] or decoder_width % counts[1]:
-        raise InputError(
-            f"it is no released size: give --num-heads, which must divide {width} and {decoder_width}"
-        )
-    hidden = len(weights["encoder_blocks.0.mlp.fc1.weight"])
+    """Read the sizes from the weights' shapes, which tell everything but the number of attention heads."""
+    encoder_width, token_width = weights["z_proj.weight"].shape
+    encoder_depth = len(layer_indices(weights, "encoder_blocks."))
+    decoder_width = len(weights["decoder_embed.weight"])
+    decoder_depth = len(layer_indices(weights, "decoder_blocks."))
+    encoder_heads = num_heads or RELEASED_NUM_HEADS.get((encoder_width, encoder_depth), 0)
+    decoder_heads = num_heads or RELEASED_NUM_HEADS.get((decoder_width, decoder_depth), 0)
+    heads_known = encoder_heads and decoder_heads
+    if not heads_known or encoder_width % encoder_heads or decoder_width % decoder_heads:
+        widths = f"{encoder_width} and {decoder_width}"
+        raise InputError(f"it is no released size: give --num-heads, which must divide {widths}")
+    mlp_width = len(weights["encoder_blocks.0.mlp.fc1.weight"])
     return MARConfig(
         token_width=token_width,
-        encoder_embed_dim=width,
-        encoder_depth=depth,
-        encoder_num_heads=counts[0],
+        encoder_embed_dim=encoder_width,
+        encoder_depth=encoder_depth,
+        encoder_num_heads=encoder_heads,
         decoder_embed_dim=decoder_width,
         decoder_depth=decoder_depth,
-        decoder_num_heads=counts[1],
-        mlp_ratio=infer_mlp_ratio(hidden, width),
+        decoder_num_heads=decoder_heads,
+        mlp_ratio=infer_mlp_ratio(mlp_width, encoder_width),
         diffloss_d=len(layer_indices(weights, "diffloss.net.res_blocks.")),
         diffloss_w=len(weights["diffloss.net.input_proj.weight"]),
     )
 
 
 def read_mar(loaded: Checkpoint | ExternalCheckpoint, name: str, num_heads: int | None) -> Checkpoint:
-    """An image MAR is marked "partial". A UVA checkpoint names itself as the source of its autoencoder."""
+    """An image MAR is marked "partial". A UVA checkpoint that holds a VAE names itself as its source."""
     if not isinstance(loaded, ExternalCheckpoint):
         check_task(loaded, "mar", name)
         return loaded
-    everything = {key.replace("module.", ""): value for key, value in loaded.weights.items()}
-    from_uva = any(key.startswith("model.") for key in everything)
-    weights = {
-        k.removeprefix("model."): v for k, v in everything.items() if k.startswith("model.") or not from_uva
-    }
-    partial = "class_emb.weight" in weights
-    weights = {
-        key: value
-        for key, value in weights.items()
-        if not key.startswith(UNUSED_KEYS + IMAGE_ONLY_KEYS * partial)
-    }
-    if variants := sorted(
-        {label for part, label in UNSUPPORTED_VARIANTS.items() if any(part in key for key in weights)}
-    ):
-        raise InputError(
-            f"{name} is UVA's variant with {' and '.join(variants)}; only the plain video model can be used"
-        )
+    weights = {key.replace("module.", ""): value for key, value in loaded.weights.items()}
+    has_vae = any(key.startswith("vae_model.") for key in weights)
+    from_uva = any(key.startswith("model.") for key in weights)
+    if from_uva:
+        weights = {k.removeprefix("model."): v for k, v in weights.items() if k.startswith("model.")}
+    is_image_mar = "class_emb.weight" in weights
+    dropped = UNUSED_KEYS + IMAGE_ONLY_KEYS if is_image_mar else UNUSED_KEYS
+    weights = {key: value for key, value in weights.items() if not key.startswith(dropped)}
+
+    variant_parts = [part for part in UNSUPPORTED_VARIANTS if any(part in key for key in weights)]
+    if variant_parts:
+        labels = " and ".join(sorted(UNSUPPORTED_VARIANTS[part] for part in variant_parts))
+        raise InputError(f"{name} is UVA's variant with {labels}; only the plain video model can be used")
     with config_inference_errors(name, "MAR", weights):
-        settings = infer_config(weights, num_heads or loaded.config.get("encoder_num_heads"))
-        if not partial:
-            frames, positions = (weights[f"{axis}_pos_embed"].shape[1] for axis in ("temporal", "spatial"))
-            settings = replace(settings, num_frames=frames, positions=positions)
+        model_config = infer_config(weights, num_heads or loaded.config.get("encoder_num_heads"))
+        if not is_image_mar:
+            num_frames = weights["temporal_pos_embed"].shape[1]
+            positions = weights["spatial_pos_embed"].shape[1]
+            model_config = replace(model_config, num_frames=num_frames, positions=positions)
     config = {
         "preset": "base",
-        "model": asdict(settings),
-        "vae": {"source": name if any(key.startswith("vae_model.") for key in everything) else None},
+        "model": asdict(model_config),
+        "vae": {"source": name if has_vae else None},
         "condition": "preceding" if from_uva else "first",
-        "sampling": UVA_SAMPLING | {"frames": settings.num_frames},
+        "sampling": UVA_SAMPLING | {"frames": model_config.num_frames},
     }
-    return {"task": "mar", "config": config, "model": weights, "partial": partial}
+    return {"task": "mar", "config": config, "model": weights, "partial": is_image_mar}
 
 
 def square_size(settings: MARConfig, vae: Autoencoder) -> tuple[int, int]:
-    """The size that the original's models, whose grids are square, were trained at."""
-    side = math.isqrt(settings.positions) * math.isqrt(settings.token_width // vae.channels) * vae.stride
+    """The frame size in pixels that an original checkpoint was trained at. Their token grids are square."""
+    patch = math.isqrt(settings.token_width // vae.channels)
+    side = math.isqrt(settings.positions) * patch * vae.stride
     return side, side
 
 
 def build_mar(settings: MARConfig, ckpt: Checkpoint, name: object) -> MAR:
+    """A MAR with the checkpoint's weights. Those that an image MAR lacks are freshly initialised."""
     weights = ckpt["model"]
     if ckpt.get("partial"):
-        fresh = {
-            key: value
-            for key, value in MAR(settings).state_dict().items()
-            if key.startswith(VIDEO_ONLY_KEYS)
-        }
+        fresh = {k: v for k, v in MAR(settings).state_dict().items() if k.startswith(VIDEO_ONLY_KEYS)}
         print0(
-            f"{name} is an image MAR, a partial start. It gives {len(weights)} tensors; new are {list_some(fresh, 12)}"
+            f"{name} is an image MAR, a partial start. "
+            f"It gives {len(weights)} tensors; new are {list_some(fresh, 12)}"
         )
         weights = weights | fresh
     return build_with_weights(lambda: MAR(settings), weights, name)
