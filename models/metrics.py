@@ -1,4 +1,7 @@
-"""How far a picture or clip (B, C, T, H, W) is from the true one: PSNR and SSIM, and the two side by side."""
+"""Reconstruction quality: PSNR, SSIM, LPIPS, side-by-side previews and Open-Sora's VAE loss.
+
+Videos are (B, C, T, H, W), and an image is a video with T = 1, except in LPIPS, which takes (B, C, H, W).
+"""
 
 import math
 import re
@@ -16,66 +19,76 @@ from models.runtime.rng import BatchRNG
 from models.runtime.weights import StateDict, build_with_weights, read_file
 from models.vae.base import Autoencoder, mean_and_logvar, to_frames
 
-SSIM_WINDOW = 11  # SSIM's
+SSIM_WINDOW = 11  # the side of the Gaussian window, in pixels
+_SSIM_SIGMA = 1.5
+VGG_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # (width, number of convolutions)
+LPIPS_SHIFT = (-0.030, -0.088, -0.188)
+LPIPS_SCALE = (0.458, 0.448, 0.450)
+LPIPS_MIN_SIDE = 16
+
+
+def to_unit_range(video: Tensor) -> Tensor:
+    """Clamp [-1, 1] and map it to [0, 1], in float64 on the CPU, for `psnr` and `ssim`."""
+    return (video.cpu().double().clamp(-1, 1) + 1) / 2
 
 
 def psnr(a: Tensor, b: Tensor) -> Tensor:
-    """Values in [0, 1] -> (B, T) in decibels. Equal frames score 100."""
-    return -10 * (a - b).square().mean((1, 3, 4)).clamp(min=1e-10).log10()
+    """The PSNR of each frame, (B, T) in decibels, for values in [0, 1]. Equal frames score 100."""
+    mse = (a - b).square().mean((1, 3, 4))
+    return -10 * mse.clamp(min=1e-10).log10()
 
 
 def ssim(a: Tensor, b: Tensor) -> Tensor:
-    """Values in [0, 1] -> (B, T), under a Gaussian window of deviation 1.5 wherever it fits whole."""
+    """The SSIM of each frame, (B, T), for values in [0, 1]. The Gaussian window is used without padding."""
     if min(a.shape[3:]) < SSIM_WINDOW:
         raise InputError(f"SSIM needs a --size of at least {SSIM_WINDOW}")
-    window = (-((torch.arange(SSIM_WINDOW) - SSIM_WINDOW // 2) ** 2).to(a) / (2 * 1.5**2)).softmax(0)
+    offsets = torch.arange(SSIM_WINDOW) - SSIM_WINDOW // 2
+    window = (-(offsets**2).to(a) / (2 * _SSIM_SIGMA**2)).softmax(0)
+    c1, c2 = 0.01**2, 0.03**2
 
     def local_mean(x: Tensor) -> Tensor:
         return (x.unfold(2, SSIM_WINDOW, 1) @ window).unfold(3, SSIM_WINDOW, 1) @ window
 
-    def of_frames(x: Tensor, y: Tensor) -> Tensor:
+    def frame_ssim(x: Tensor, y: Tensor) -> Tensor:
         mean_x, mean_y = local_mean(x), local_mean(y)
-        product, squares = mean_x * mean_y, mean_x.square() + mean_y.square()
-        covariance, variances = local_mean(x * y) - product, local_mean(x * x + y * y) - squares
-        c1, c2 = 0.01**2, 0.03**2
-        return ((2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))).mean(
-            (1, 2, 3)
-        )
+        product = mean_x * mean_y
+        squares = mean_x.square() + mean_y.square()
+        covariance = local_mean(x * y) - product
+        variances = local_mean(x * x + y * y) - squares  # var(x) + var(y)
+        ssim_map = (2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))
+        return ssim_map.mean((1, 2, 3))
 
-    return torch.stack([of_frames(x, y) for x, y in zip(a.unbind(2), b.unbind(2), strict=True)], dim=1)
-
-
-def to_unit_range(video: Tensor) -> Tensor:
-    """For the metrics: clamped to [0, 1], in float64 on the CPU."""
-    return (video.cpu().double().clamp(-1, 1) + 1) / 2
+    return torch.stack([frame_ssim(x, y) for x, y in zip(a.unbind(2), b.unbind(2), strict=True)], dim=1)
 
 
 def reconstruction_previews(
     vae: Autoencoder, videos: list[Tensor], seed: int = 0, keys: list[int] | None = None
 ) -> tuple[list[np.ndarray], list[str]]:
-    """Each clip (3, T, H, W) beside its reconstruction as uint8 (T, H, 2 W, 3), and its PSNR as text."""
-    clips, captions = [], []
+    """Each video (3, T, H, W) beside its reconstruction, as uint8 (T, H, 2 W, 3), and its PSNR as a caption.
+
+    `keys` gives each video's position for the posterior's random draws. The default is its index.
+    """
+    previews, captions = [], []
     for key, video in zip(keys or range(len(videos)), videos, strict=True):
-        x, (y, _) = video[None], vae(video[None], BatchRNG(seed, "evaluate", 0, [key], video.device))
-        clips.append(to_frames(torch.cat([x, y], dim=4))[0])
-        captions.append(f"{psnr(to_unit_range(x), to_unit_range(y)).mean():.2f} dB")
-    return clips, captions
-
-
-# LPIPS (VGG16, version 0.1): a distance between images that follows human judgements. Keys are those of its files.
-
-
-VGG_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # width, convolutions
-LPIPS_SHIFT, LPIPS_SCALE = (-0.030, -0.088, -0.188), (0.458, 0.448, 0.450)
-LPIPS_MIN_SIDE = 16
+        rng = BatchRNG(seed, "evaluate", step=0, positions=[key], device=video.device)
+        original = video[None]
+        reconstruction, _ = vae(original, rng)
+        previews.append(to_frames(torch.cat([original, reconstruction], dim=4))[0])
+        captions.append(f"{psnr(to_unit_range(original), to_unit_range(reconstruction)).mean():.2f} dB")
+    return previews, captions
 
 
 class LPIPS(nn.Module):
+    """The perceptual distance LPIPS (VGG16, version 0.1). State-dict keys match the released files."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.features, self.taps, inputs = nn.Sequential(), {}, 3
+        self.features = nn.Sequential()
+        self.taps: dict[int, nn.Module] = {}  # the linear head of each stage, by its last layer's index
+        inputs = 3
         for stage, (width, convolutions) in enumerate(VGG_STAGES):
-            self.features.extend([nn.MaxPool2d(2)] if stage else [])
+            if stage > 0:
+                self.features.append(nn.MaxPool2d(2))
             for _ in range(convolutions):
                 self.features.extend([nn.Conv2d(inputs, width, 3, padding=1), nn.ReLU()])
                 inputs = width
@@ -84,13 +97,13 @@ class LPIPS(nn.Module):
             self.taps[len(self.features) - 1] = head
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        """Images (N, 3 or 1, H, W) in [-1, 1] -> (N)."""
+        """The distances (B,) between images (B, 3 or 1, H, W) in [-1, 1]."""
         if min(a.shape[2:]) < LPIPS_MIN_SIDE:
             raise InputError(f"LPIPS needs a --size of at least {LPIPS_MIN_SIDE}")
-        shift, scale = (
-            torch.tensor(values, device=a.device)[:, None, None] for values in (LPIPS_SHIFT, LPIPS_SCALE)
-        )
-        a, b, distance = (a - shift) / scale, (b - shift) / scale, torch.zeros(len(a), device=a.device)
+        shift = torch.tensor(LPIPS_SHIFT, device=a.device)[:, None, None]
+        scale = torch.tensor(LPIPS_SCALE, device=a.device)[:, None, None]
+        a, b = (a - shift) / scale, (b - shift) / scale
+        distance = torch.zeros(len(a), device=a.device)
         for index, layer in enumerate(self.features):
             a, b = layer(a), layer(b)
             if index in self.taps:
@@ -100,52 +113,62 @@ class LPIPS(nn.Module):
 
 
 def load_lpips(paths: list[Path]) -> LPIPS:
-    """From torchvision's VGG16 and the lpips package's vgg.pth, a folder with both, or a saved LPIPS module."""
-    weights: StateDict = {}
+    """Load torchvision's VGG16 and the lpips package's vgg.pth, a folder with both, or a saved LPIPS."""
     suffixes = (".pth", ".pt", ".bin", ".safetensors")
-    files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
+    files: list[Path] = []
+    for path in paths:
+        files += sorted(path.iterdir()) if path.is_dir() else [path]
     files = [file for file in files if file in paths or file.suffix in suffixes]
+    state_dict: StateDict = {}
     for content in map(read_file, files):
-        for key, value in content.items() if isinstance(content, dict) else []:
+        if not isinstance(content, dict):
+            continue
+        for key, value in content.items():
             if torch.is_tensor(value) and not key.startswith(("classifier.", "scaling_layer.", "lins.")):
-                weights[re.sub(r"^net\.slice\d\.", "features.", key)] = value
-    source = f"--lpips (torchvision's vgg16-397923af.pth and the lpips package's vgg.pth): {' '.join(map(str, paths))}"
-    return build_with_weights(LPIPS, weights, source).requires_grad_(False).eval()
-
-
-# Open-Sora's autoencoder loss. Clips are (B, C, T, H, W).
+                # A saved LPIPS module has the VGG layers under net.sliceN.
+                state_dict[re.sub(r"^net\.slice\d\.", "features.", key)] = value
+    names = " ".join(map(str, paths))
+    source = f"--lpips (torchvision's vgg16-397923af.pth and the lpips package's vgg.pth): {names}"
+    return build_with_weights(LPIPS, state_dict, source).requires_grad_(False).eval()
 
 
 @dataclass(frozen=True)
 class VAELoss:
+    """Open-Sora's VAE loss: nll + kl_weight * KL.
+
+    nll = elements * (error / exp(logvar) + logvar), with error = mean |x - y| + perceptual_weight * LPIPS.
+    """
+
     kl_weight: float = 1e-6
     perceptual_weight: float = 0.1
-    reduction: str = (
-        "clip"  # the error is summed over a "clip", as in the original's evaluation, or a "frame"
-    )
+    reduction: str = "clip"  # Sum the error over a "clip", as Open-Sora's evaluation does, or a "frame".
     logvar: float = 0.0
-    squared: bool = False  # not in the original: the squared error in place of the absolute one
+    squared: bool = False  # Use the squared error, not the absolute one. Open-Sora has no such option.
 
     def elements(self, x: Tensor) -> int:
-        return x[0].numel() // (1 if self.reduction == "clip" else x.shape[2])
+        """The number of values that the error is summed over."""
+        per_clip = x[0].numel()
+        return per_clip if self.reduction == "clip" else per_clip // x.shape[2]
 
     def __call__(
         self, x: Tensor, y: Tensor, moments: Tensor | None, lpips: LPIPS | None
     ) -> dict[str, Tensor]:
-        """The loss of each clip and its parts, (B) in float32. Without `lpips`, that term is left out."""
+        """The loss and its terms, each (B,) in float32, for videos `x` and their reconstructions `y`.
+
+        The KL term is zero without `moments`, and the perceptual term is left out without `lpips`.
+        """
         difference = x.float() - y.float()
         error = (difference.square() if self.squared else difference.abs()).flatten(1).mean(1)
-        parts = {"l2" if self.squared else "l1": error, "kl": torch.zeros_like(error)}
+        terms = {"l2" if self.squared else "l1": error, "kl": torch.zeros_like(error)}
         if lpips:
-            parts["lpips"] = torch.stack(
-                [lpips(a, b) for a, b in zip(x.unbind(2), y.unbind(2), strict=True)]
-            ).mean(0)
-            error = error + self.perceptual_weight * parts["lpips"]
+            per_frame = [lpips(a, b) for a, b in zip(x.unbind(2), y.unbind(2), strict=True)]
+            terms["lpips"] = torch.stack(per_frame).mean(0)
+            error = error + self.perceptual_weight * terms["lpips"]
         if moments is not None:
             mean, logvar = mean_and_logvar(moments)
-            parts["kl"] = 0.5 * (mean.square() + logvar.exp() - 1 - logvar).flatten(1).sum(1)
+            terms["kl"] = 0.5 * (mean.square() + logvar.exp() - 1 - logvar).flatten(1).sum(1)
         nll = self.elements(x) * (error / math.exp(self.logvar) + self.logvar)
-        return {"loss": nll + self.kl_weight * parts["kl"], "nll": nll} | parts
+        return {"loss": nll + self.kl_weight * terms["kl"], "nll": nll} | terms
 
 
 keep_old_names(__name__)  # release 0.1's names still import from here

@@ -1,4 +1,7 @@
-"""Our own autoencoders, each with its recipe, and the recipe for fine-tuning any other."""
+"""train_vae.py's presets, and loading a VAE from a nanoreel, diffusers, LDM, UVA or Open-Sora checkpoint.
+
+For an external checkpoint, the keys tell the kind of VAE, and the tensor shapes nearly all of its config.
+"""
 
 import re
 from dataclasses import asdict
@@ -20,34 +23,37 @@ from models.vae.patch import PatchAutoencoder, PatchConfig
 from models.vae.tile import TileAutoencoder, TileConfig
 from models.vae.video import TemporalConfig, VideoAutoencoder, VideoConfig
 
+# A preset has the kind of autoencoder, its config ("model"), Adam's settings and defaults for the flags.
 # fmt: off
 TINY: dict[str, Any] = dict(
-    kind="patch", model=dict(stride=8, channels=12, width=64), adam=dict(betas=(0.9, 0.99)),
+    kind="patch",
+    model=dict(stride=8, channels=12, width=64),
+    adam=dict(betas=(0.9, 0.99)),
     flags=dict(size=(32, 32), frames=8, steps=4000, batch_size=8, lr=2e-3, warmup_steps=100, workers=0,
                pixel_loss="l2", latent_noise=0.0, straighten=False),
 )
 SMALL: dict[str, Any] = TINY | dict(
     model=dict(stride=8, channels=16, width=256),
-    flags=TINY["flags"] | dict(size=(128, 128), frames=4, steps=50_000, lr=5e-4, warmup_steps=1000, workers=4),
+    flags=TINY["flags"] | dict(size=(128, 128), frames=4, steps=50_000, lr=5e-4, warmup_steps=1000,
+                               workers=4),
 )
 DEMO: dict[str, Any] = TINY | dict(
-    kind="tile", model={},
-    flags=TINY["flags"] | dict(frames=3, steps=7000, batch_size=12, lr=4e-3, decay_steps=4200, latent_noise=0.14,
-                               straighten=True),
+    kind="tile",
+    model={},
+    flags=TINY["flags"] | dict(frames=3, steps=7000, batch_size=12, lr=4e-3, decay_steps=4200,
+                               latent_noise=0.14, straighten=True),
 )
-FINETUNE: dict[str, Any] = dict(  # for the architecture that --init brings, as in Open-Sora 1.2's last stage
-    kind=None, adam=dict(betas=(0.9, 0.999)),
-    flags=dict(size=(256, 256), frames=17, steps=10_000, batch_size=1, lr=1e-5, warmup_steps=0, decay_steps=0,
-               pixel_loss="l1", latent_noise=0.0, straighten=False, workers=4),
+# This fine-tunes whichever architecture --init brings, with the recipe of Open-Sora 1.2's last stage.
+FINETUNE: dict[str, Any] = dict(
+    kind=None,
+    adam=dict(betas=(0.9, 0.999)),
+    flags=dict(size=(256, 256), frames=17, steps=10_000, batch_size=1, lr=1e-5, warmup_steps=0,
+               decay_steps=0, pixel_loss="l1", latent_noise=0.0, straighten=False, workers=4),
 )
 PRESETS = {"tiny": TINY, "demo": DEMO, "small": SMALL, "finetune": FINETUNE}
 # fmt: on
 
-
-# Autoencoders from any file: the keys tell the kind, and the shapes nearly all settings.
-
-
-# LDM's names, and those of older diffusers, to ours.
+# These patterns rename the state-dict keys of LDM and of older diffusers releases to ours.
 KEY_RENAMES = {
     r"\.down\.(\d+)\.": r".down_blocks.\1.",
     r"\.block\.(\d+)\.": r".resnets.\1.",
@@ -62,128 +68,141 @@ KEY_RENAMES = {
     r"(attentions\.\d+)\.([qkv])(uery|ey|alue)?\.": r"\1.to_\2.",
     r"(attentions\.\d+)\.proj_(out|attn)\.": r"\1.to_out.0.",
 }
-EMBEDDED_PREFIXES = (
-    "vae_model.",
-    "first_stage_model.",
-)  # a UVA checkpoint, and a whole Stable Diffusion one
-TRAINING_ONLY = ("loss.", "model_ema.")  # in LDM's checkpoints
+# The VAE's prefix inside a UVA checkpoint, and inside a whole Stable Diffusion checkpoint.
+EMBEDDED_PREFIXES = ("vae_model.", "first_stage_model.")
+TRAINING_ONLY = ("loss.", "model_ema.")  # LDM's checkpoints have these prefixes besides the VAE's weights.
+# The latent scaling factors of Stable Diffusion's VAE and of MAR's kl16, which shapes cannot reveal.
+_SD_SCALE = 0.18215
+_KL16_SCALE = 0.2325
 
 
 def map_keys(weights: StateDict) -> dict[str, str]:
-    """{our key: the file's key}. LDM numbers the decoder's levels by resolution, and diffusers by order."""
-    top = max(
-        (int(match[1]) for key in weights if (match := re.search(r"decoder\.up\.(\d+)\.", key))), default=0
-    )
-    names = {}
+    """Return {our key: the file's key}."""
+    # LDM numbers the decoder's levels from full resolution, and diffusers in the order in which they run.
+    matches = [re.search(r"decoder\.up\.(\d+)\.", key) for key in weights]
+    last_level = max((int(match[1]) for match in matches if match), default=0)
+    key_map = {}
     for key in weights:
-        ours = re.sub(r"\.up\.(\d+)\.", lambda match: f".up_blocks.{top - int(match[1])}.", key)
+        ours = re.sub(r"\.up\.(\d+)\.", lambda match: f".up_blocks.{last_level - int(match[1])}.", key)
         for pattern, replacement in KEY_RENAMES.items():
             ours = re.sub(pattern, replacement, ours)
-        names[ours] = key
-    return names
+        key_map[ours] = key
+    return key_map
 
 
 def convert_state_dict(weights: StateDict) -> StateDict:
-    """Our keys, and attention weights as matrices rather than 1x1 convolutions."""
-    names = map_keys(weights).items()
-    return {
-        ours: weights[key].flatten(1) if ".to_" in ours and weights[key].dim() == 4 else weights[key]
-        for ours, key in names
-    }
+    """Rename the keys to ours, and turn LDM's 1x1 attention convolutions into matrices."""
+    state_dict = {}
+    for ours, key in map_keys(weights).items():
+        is_attention_conv = ".to_" in ours and weights[key].dim() == 4
+        state_dict[ours] = weights[key].flatten(1) if is_attention_conv else weights[key]
+    return state_dict
+
+
+def original_keys(ckpt: Checkpoint) -> dict[str, tuple[str, list[int]]]:
+    """{our key: (key, shape) in the --init file}, so that model.pt loads wherever that file does."""
+    if ckpt.get("original_keys"):
+        return ckpt["original_keys"]
+    state_dict = ckpt["model"]
+    return {ours: (key, list(state_dict[key].shape)) for ours, key in map_keys(state_dict).items()}
 
 
 def check_norm_groups(widths: tuple[int, ...], groups: Any, key: str) -> int:
+    """Return `groups` if it divides every width. `key` is its name in config.json."""
     if type(groups) is not int or groups < 1 or any(width % groups for width in widths):
         raise InputError(
-            f'{groups} norm groups do not divide the widths {widths}: state "{key}" in a config.json beside it'
+            f"{groups} norm groups do not divide the widths {widths}: "
+            f'state "{key}" in a config.json beside it'
         )
     return groups
 
 
 def infer_kl_config(weights: StateDict, config: dict[str, Any], prefix: str = "") -> KLConfig:
-    down, up = f"{prefix}encoder.down_blocks.", f"{prefix}decoder.up_blocks."
+    """Infer an image VAE's config from its shapes. `config`, its config.json, gives the groups and scale."""
+    down = f"{prefix}encoder.down_blocks."
+    up = f"{prefix}decoder.up_blocks."
     channels = len(weights[f"{prefix}post_quant_conv.weight"])
-    widths = tuple(
-        len(weights[f"{down}{level}.resnets.0.conv1.weight"])
-        for level in layer_indices(weights, down) or [0]
-    )
-    scale = config.get(
-        "scaling_factor", 0.2325 if channels == 16 else 0.18215
-    )  # kl16's, or Stable Diffusion's
+    levels = layer_indices(weights, down) or [0]  # With no levels, level 0's key is reported as missing.
+    widths = tuple(len(weights[f"{down}{level}.resnets.0.conv1.weight"]) for level in levels)
+    scale = config.get("scaling_factor", _KL16_SCALE if channels == 16 else _SD_SCALE)
     if type(scale) not in (int, float) or not scale > 0:
         raise InputError(f"the scaling_factor {scale!r} of its config.json is not a positive number")
+    decoder_attention = [len(widths) - 1 - index for index in layer_indices(weights, up, "attentions")]
     return KLConfig(
-        widths,
-        len(layer_indices(weights, f"{down}0.resnets.")),
-        channels,
-        check_norm_groups(widths, config.get("norm_num_groups", 32), "norm_num_groups"),
-        tuple(layer_indices(weights, down, "attentions")),
-        tuple(sorted(len(widths) - 1 - index for index in layer_indices(weights, up, "attentions"))),
-        scale,
+        widths=widths,
+        res_blocks=len(layer_indices(weights, f"{down}0.resnets.")),
+        latent_channels=channels,
+        groups=check_norm_groups(widths, config.get("norm_num_groups", 32), "norm_num_groups"),
+        encoder_attention=tuple(layer_indices(weights, down, "attentions")),
+        decoder_attention=tuple(sorted(decoder_attention)),
+        scale=scale,
     )
 
 
 def infer_video_config(weights: StateDict, config: dict[str, Any]) -> VideoConfig:
-    at = "temporal_vae.encoder."
-    filters, channels = weights[f"{at}conv_in.conv.weight"].shape[:2]
-    levels = layer_indices(weights, f"{at}block_res_blocks.") or [0]
-    widths = tuple(len(weights[f"{at}block_res_blocks.{level}.0.conv1.conv.weight"]) for level in levels)
+    """The same for Open-Sora's video VAE. Its config.json gives the groups and the frames per chunk."""
+    encoder = "temporal_vae.encoder."
+    blocks = f"{encoder}block_res_blocks."
+    filters, channels = weights[f"{encoder}conv_in.conv.weight"].shape[:2]
+    levels = layer_indices(weights, blocks) or [0]
+    widths = tuple(len(weights[f"{blocks}{level}.0.conv1.conv.weight"]) for level in levels)
     latent_embed_dim, embed_dim = weights["temporal_vae.post_quant_conv.conv.weight"].shape[:2]
-    groups = {"norm_num_groups": config.get("norm_num_groups", config.get("num_groups", 32))}
+    downsampled_levels = layer_indices(weights, f"{encoder}conv_blocks.")
+    # If config.json states only one of the two group counts, that one serves both VAEs.
+    spatial_groups = config.get("norm_num_groups", config.get("num_groups", 32))
+    temporal_groups = config.get("num_groups", spatial_groups)
     temporal = TemporalConfig(
-        channels,
-        latent_embed_dim,
-        embed_dim,
-        filters,
-        len(layer_indices(weights, f"{at}res_blocks.")),
-        tuple(width // filters for width in widths),
-        tuple(level in layer_indices(weights, f"{at}conv_blocks.") for level in levels[:-1]),
-        check_norm_groups(widths, config.get("num_groups", groups["norm_num_groups"]), "num_groups"),
+        in_out_channels=channels,
+        latent_embed_dim=latent_embed_dim,
+        embed_dim=embed_dim,
+        filters=filters,
+        num_res_blocks=len(layer_indices(weights, f"{encoder}res_blocks.")),
+        channel_multipliers=tuple(width // filters for width in widths),
+        temporal_downsample=tuple(level in downsampled_levels for level in levels[:-1]),
+        num_groups=check_norm_groups(widths, temporal_groups, "num_groups"),
     )
     chunk = config.get("micro_frame_size", 17)
     if chunk is not None and (type(chunk) is not int or chunk < 1):
         raise InputError(
             f"the micro_frame_size {chunk!r} of its config.json is neither null nor a number of frames"
         )
-    return VideoConfig(
-        infer_kl_config(weights, groups | {"scaling_factor": 0.18215}, "spatial_vae.module."),
-        temporal,
-        chunk,
-    )
+    spatial_config = {"norm_num_groups": spatial_groups, "scaling_factor": _SD_SCALE}
+    spatial = infer_kl_config(weights, spatial_config, prefix="spatial_vae.module.")
+    return VideoConfig(spatial, temporal, micro_frame_size=chunk)
 
 
 def new_autoencoder(kind: str, settings: dict[str, Any]) -> Autoencoder:
+    """Build a randomly initialised autoencoder. `settings` holds the fields of its config dataclass."""
     if kind == "video":
-        parts = KLConfig(**settings["spatial"]), TemporalConfig(**settings["temporal"])
-        return VideoAutoencoder(VideoConfig(*parts, settings["micro_frame_size"]))
+        spatial = KLConfig(**settings["spatial"])
+        temporal = TemporalConfig(**settings["temporal"])
+        return VideoAutoencoder(VideoConfig(spatial, temporal, settings["micro_frame_size"]))
     if kind == "tile":
         return TileAutoencoder(TileConfig(**settings))
-    return (
-        KLAutoencoder(KLConfig(**settings)) if kind == "kl" else PatchAutoencoder(PatchConfig(**settings))
-    )
+    if kind == "kl":
+        return KLAutoencoder(KLConfig(**settings))
+    return PatchAutoencoder(PatchConfig(**settings))
 
 
 def read_autoencoder(name: str) -> Checkpoint:
-    """In the form of a train_vae.py model.pt, with the file's own keys."""
-    found = read_weights(name)
-    if not isinstance(found, ExternalCheckpoint):
-        if "vae" in found:  # a generative model, which carries its small autoencoder
-            return {"task": "vae", "config": found["config"] | {"preset": "tiny"}, "model": found["vae"]}
-        check_task(found, "vae", name)
-        return found
-    prefix = next(
-        (prefix for prefix in EMBEDDED_PREFIXES if any(key.startswith(prefix) for key in found.weights)), ""
-    )
-    weights = {
-        key.removeprefix(prefix): value for key, value in found.weights.items() if key.startswith(prefix)
-    }
+    """Read any VAE checkpoint into the form of train_vae.py's model.pt, keeping the file's own keys."""
+    ckpt = read_weights(name)
+    if not isinstance(ckpt, ExternalCheckpoint):
+        if "vae" in ckpt:  # This is a generative model that carries its small autoencoder.
+            return {"task": "vae", "config": ckpt["config"] | {"preset": "tiny"}, "model": ckpt["vae"]}
+        check_task(ckpt, "vae", name)
+        return ckpt
+    weights = ckpt.weights
+    for prefix in EMBEDDED_PREFIXES:
+        if any(key.startswith(prefix) for key in weights):
+            weights = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
+            break
     weights = {key: value for key, value in weights.items() if not key.startswith(TRAINING_ONLY)}
     kind = "video" if any(key.startswith("temporal_vae.") for key in weights) else "kl"
+    infer_config = infer_video_config if kind == "video" else infer_kl_config
     with config_inference_errors(name, "autoencoder", weights):
-        settings = (infer_video_config if kind == "video" else infer_kl_config)(
-            convert_state_dict(weights), found.config
-        )
-    config = {"preset": "finetune", "vae": {"kind": kind, "settings": asdict(settings)}}
+        model_config = infer_config(convert_state_dict(weights), ckpt.config)
+    config = {"preset": "finetune", "vae": {"kind": kind, "settings": asdict(model_config)}}
     return {"task": "vae", "config": config, "model": weights}
 
 
@@ -196,39 +215,30 @@ def build_autoencoder(vae_config: dict[str, Any], weights: StateDict, source: ob
 
 
 def load_autoencoder(name: str) -> Autoencoder:
-    saved = read_autoencoder(name)
-    vae = build_autoencoder(saved["config"]["vae"], saved["model"], name)
+    ckpt = read_autoencoder(name)
+    vae = build_autoencoder(ckpt["config"]["vae"], ckpt["model"], name)
     vae.source = absolute_name(name)
     return vae
 
 
-def original_keys(ckpt: Checkpoint) -> dict[str, tuple[str, list[int]]]:
-    """{our key: the key and shape in the starting file}, so that model.pt can go back to where that came from."""
-    weights = ckpt["model"]
-    return ckpt.get("original_keys") or {
-        ours: (key, [*weights[key].shape]) for ours, key in map_keys(weights).items()
-    }
-
-
 def autoencoder_from_checkpoint(ckpt: Checkpoint, override: str | None) -> Autoencoder:
-    """The autoencoder that a generative model was trained with, or the one that --vae names."""
-    described = ckpt["config"]["vae"]
+    """The autoencoder that a generative model was trained with, or the one that `override` (--vae) names."""
+    vae_config = ckpt["config"]["vae"]
     if "vae" in ckpt and not override:
-        return build_autoencoder(described, ckpt["vae"], "the saved autoencoder")
+        return build_autoencoder(vae_config, ckpt["vae"], "the saved autoencoder")
     try:
-        vae = load_autoencoder(override or described["source"])
+        vae = load_autoencoder(override or vae_config["source"])
     except InputError as error:
-        raise (
-            error if override else InputError(f"the model's autoencoder: {error}. --vae says where it is")
-        ) from None
-    if vae.channels != ckpt["config"]["model"].get("in_channels", vae.channels):
-        raise InputError(
-            f"--vae has {vae.channels} latent channels, but the model takes {ckpt['config']['model']['in_channels']}"
-        )
-    if described.get("fingerprint") not in (None, fingerprint(vae.state_dict())):
+        if override:
+            raise
+        raise InputError(f"the model's autoencoder: {error}. --vae says where it is") from None
+    in_channels = ckpt["config"]["model"].get("in_channels", vae.channels)
+    if vae.channels != in_channels:
+        raise InputError(f"--vae has {vae.channels} latent channels, but the model takes {in_channels}")
+    if vae_config.get("fingerprint") not in (None, fingerprint(vae.state_dict())):
         if not override:
             raise InputError(
-                f"the autoencoder {described['source']} has changed since training: give one with --vae"
+                f"the autoencoder {vae_config['source']} has changed since training: give one with --vae"
             )
         print0(f"--vae {override} is not the autoencoder that this model was trained with")
     return vae

@@ -1,1 +1,1 @@
-"""What training needs besides a model: devices and collectives, random numbers, checkpoints and console output."""
+"""What training needs besides a model: devices, collectives, random numbers, checkpoints and printing."""

@@ -1,4 +1,21 @@
-"""An exponential moving average of the weights, sharded like the optimiser state."""
+"""Sharded checkpoints: saving, reading and resuming them, and the EMA of the weights that they hold.
+
+A run folder holds these files:
+
+    model.pt            The file to share, replaced at every save: "format", "task", "config", the EMA
+                        weights under "model", and, if the autoencoder is small, its weights under "vae".
+    checkpoints/step-N/
+        state.json      The step, the position in the data, the flags, the gradient scaler's state and the
+                        number of shards.
+        frozen.pt       Like model.pt, but "model" has only what is not trained: frozen weights and buffers.
+        shard-R.pt      Written by rank R: {parameter name: its "weight", its "ema" and its optimiser state}.
+    base.pt             With LoRA only: one frozen.pt for all checkpoints, which then have none of their own.
+
+Only the trained parameters are sharded across ranks. Each is stored whole in exactly one shard, with its EMA
+and optimiser state. Rank 0 writes all other files. Entries are keyed by parameter name and never by rank, so
+a run can resume with any world size. All ranks must see the same file system. No random state is saved,
+because none is needed (see rng.py).
+"""
 
 import json
 import os
@@ -20,41 +37,55 @@ from models.lora import merge_lora
 from models.runtime.console import InputError, list_some, pluralize, print0
 from models.runtime.weights import StateDict, compact_cpu_copy, read_file, write_file
 
+FORMAT = 1
+KEEP_NEWEST = 3  # checkpoints that stay, besides those at multiples of --keep-every
+# These config entries do not change what the weights mean. A large encoder's "source" path may change on a
+# resume, but its fingerprint may not.
+IGNORED_ON_RESUME = ("sampling", "source", "latent_scale")
+Checkpoint = dict[str, Any]  # the content of a model.pt
+
 
 class EMA:
-    """Each rank averages the parameters that its optimiser `inner` updates, so all ranks together hold one copy."""
+    """An exponential moving average of the weights, sharded like the ZeRO optimiser state.
+
+    `inner` is this rank's local optimiser. Each rank averages only the parameters that it updates, so all
+    ranks together hold one copy.
+    """
 
     def __init__(self, model: nn.Module, inner: torch.optim.Optimizer, decay: float) -> None:
-        self.model, self.decay = model, decay
-        updated = {id(parameter) for group in inner.param_groups for parameter in group["params"]}
-        self.owned = {name: p for name, p in model.named_parameters() if id(p) in updated}
+        self.model = model
+        self.decay = decay
+        local_ids = {id(parameter) for group in inner.param_groups for parameter in group["params"]}
+        self.owned = {name: p for name, p in model.named_parameters() if id(p) in local_ids}
         self.averages = {name: p.detach().clone() for name, p in self.owned.items()}
-        names: list[list[str]] = [[] for _ in range(dist.get_world_size())]
-        dist.all_gather_object(names, list(self.owned))
-        # Who saves each parameter. Under fully_shard every rank has a part of each, and they take turns.
-        self.shared = all(owned == names[0] for owned in names)
-        self.owners = {name: rank for rank, owned in enumerate(names) for name in owned}
+        world_size = dist.get_world_size()
+        names_by_rank: list[list[str]] = [[] for _ in range(world_size)]
+        dist.all_gather_object(names_by_rank, list(self.owned))
+        # `owners` says which rank saves each parameter. Under fully_shard, every rank has a slice of every
+        # parameter (`shared`), so the ranks take turns.
+        self.shared = all(names == names_by_rank[0] for names in names_by_rank)
         if self.shared:
-            self.owners = {name: index % len(names) for index, name in enumerate(self.owned)}
+            self.owners = {name: index % world_size for index, name in enumerate(self.owned)}
+        else:
+            self.owners = {name: rank for rank, names in enumerate(names_by_rank) for name in names}
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        decay = min(
-            self.decay, step / (step + 9)
-        )  # a short run would otherwise average in its random start
+        # The decay warms up, or a short run's average would still hold its random initial weights.
+        decay = min(self.decay, step / (step + 9))
         if self.owned:
             torch._foreach_lerp_(list(self.averages.values()), list(self.owned.values()), 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the model has the averaged weights. Every rank takes part, and no extra copy is made."""
+        """Give the model the EMA weights for a while, without an extra copy. All ranks must enter."""
         self.swap()
         yield
         self.swap()
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
-        """Inside, the model has the EMA weights, is in eval mode and records no gradients. All ranks enter."""
+        """Like `applied`, but also in eval mode and without gradients. All ranks must enter."""
         with self.applied(), torch.no_grad():
             self.model.eval()
             yield
@@ -62,6 +93,7 @@ class EMA:
 
     @torch.no_grad()
     def swap(self) -> None:
+        """Exchange the training weights and their averages, on all ranks."""
         for name, parameter in self.owned.items():
             weight = parameter.clone()
             parameter.copy_(self.averages[name])
@@ -71,53 +103,41 @@ class EMA:
                 dist.broadcast(self.model.get_parameter(name).detach(), owner)
 
 
-# Tensors that `fully_shard` has split among the ranks (docs/forking.md). Ordinary ones pass through unchanged.
+# These two serve forks that use fully_shard (docs/forking.md). Ordinary tensors pass through unchanged.
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """All ranks that hold a part must call this."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+    """All-gather a DTensor. Every rank that holds a slice of it must call this."""
+    if isinstance(tensor, DTensor):
+        return tensor.detach().full_tensor()  # type: ignore[attr-defined]
+    return tensor
 
 
 def shard_like(tensor: Tensor, parameter: Tensor) -> Tensor:
-    """This rank's part of a tensor that every rank has read. Scalars, such as Adam's step count, stay whole."""
+    """This rank's slice of a tensor that every rank has read. Scalars, such as Adam's step, stay whole."""
     if not isinstance(parameter, DTensor) or tensor.shape != parameter.shape:
         return tensor
     return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
-# Checkpoints and model.pt.
-#
-#     model.pt                 format, task, config, the EMA weights under "model", and a small autoencoder under "vae"
-#     checkpoints/step-N/
-#         state.json           the step, the place in the data, the flags and the number of shards
-#         frozen.pt            like model.pt, but with only the tensors that are not trained
-#         shard-R.pt           {parameter name: its weight, its EMA and its optimiser state} for rank R's parameters
-#     base.pt                  with LoRA, the one frozen.pt of all checkpoints
-#
-# Nothing is keyed by rank, so any number of ranks can resume. All ranks must see the same file system.
-
-
-FORMAT = 1
-KEEP_NEWEST = 3
-Checkpoint = dict[str, Any]  # the content of a model.pt
+# Reading. `out` is a run folder, and `checkpoint` is one of its checkpoints/step-N folders.
 
 
 def list_checkpoints(out: Path) -> dict[int, Path]:
     """The complete checkpoints of a run by step, oldest first."""
-    found = [
-        path for path in (out / "checkpoints").glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)
-    ]
-    return dict(sorted((int(path.name[5:]), path) for path in found))
+    by_step = []
+    for path in (out / "checkpoints").glob("step-*"):
+        if match := re.fullmatch(r"step-([0-9]+)", path.name):
+            by_step.append((int(match[1]), path))
+    return dict(sorted(by_step))
 
 
 def check_format(content: Any, path: Path) -> None:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise InputError(f"{path} was not written by nanoreel")
-    if content["format"] > FORMAT:
-        raise InputError(
-            f"{path} has format {content['format']}, newer than this nanoreel's {FORMAT}: upgrade it"
-        )
+    version = content["format"]
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, newer than this nanoreel's {FORMAT}: upgrade it")
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
@@ -135,102 +155,41 @@ def shard_files(checkpoint: Path, state: dict[str, Any]) -> list[Path]:
 
 
 def read_shards(checkpoint: Path) -> dict[str, StateDict]:
+    """The entries of all shards, by parameter name."""
     files = shard_files(checkpoint, read_state(checkpoint))
     return {name: entry for file in files for name, entry in read_file(file).items()}
 
 
 def read_checkpoint(checkpoint: Path, which: str = "ema") -> Checkpoint:
-    """A checkpoint in the form of a model.pt, with its "ema" or its training "weight"."""
-    saved = read_file(checkpoint / read_state(checkpoint)["frozen"])
-    saved["model"] |= {name: entry[which] for name, entry in read_shards(checkpoint).items()}
-    if (
-        which == "ema"
-    ):  # for sharing: with any adapters merged, and under the keys that the run started from
-        saved["model"] = merge_lora(saved["model"])
-        if names := saved.pop("original_keys", None):
-            saved["model"] = {key: saved["model"][ours].view(shape) for ours, (key, shape) in names.items()}
-    return saved
+    """Assemble a checkpoint into the form of a model.pt. `which` is "ema" or the training "weight"."""
+    ckpt = read_file(checkpoint / read_state(checkpoint)["frozen"])
+    ckpt["model"] |= {name: entry[which] for name, entry in read_shards(checkpoint).items()}
+    if which == "ema":
+        # EMA weights are for sharing, so LoRA is merged in, and the keys are those the run started from.
+        ckpt["model"] = state_dict = merge_lora(ckpt["model"])
+        if key_map := ckpt.pop("original_keys", None):
+            ckpt["model"] = {key: state_dict[ours].view(shape) for ours, (key, shape) in key_map.items()}
+    return ckpt
 
 
 def read_model(path: Path) -> Checkpoint:
-    """From a run folder, one of its checkpoints or a model.pt."""
+    """Read the EMA model from a run folder, one of its checkpoints or a model.pt."""
     if (path / "state.json").exists():
         return read_checkpoint(path)
     if path.is_dir() and not (path / "model.pt").exists():
         raise InputError(
             f"{path} holds no model.pt: give a run folder that has saved, a checkpoint or a model.pt"
         )
-    saved = read_file(path / "model.pt" if path.is_dir() else path)
-    check_format(saved, path)
-    return saved
+    ckpt = read_file(path / "model.pt" if path.is_dir() else path)
+    check_format(ckpt, path)
+    return ckpt
 
 
-def find_corrupt_file(checkpoint: Path) -> str | None:
-    """The first file that is missing or fails its checksum."""
-    file = checkpoint / "state.json"
-    try:
-        state = json.loads(file.read_bytes())
-        check_format(state, file)
-        for file in [checkpoint / state["frozen"], *shard_files(checkpoint, state)]:
-            with zipfile.ZipFile(file) as archive:
-                if archive.testzip():
-                    return file.name
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        return file.name
-    return None
-
-
-def find_resume(out: Path) -> Path | None:
-    """The newest whole checkpoint, or None for a new run. Damaged ones after it are renamed, not removed."""
-    damaged: list[tuple[Path, str]] = []
-    for checkpoint in reversed(list_checkpoints(out).values()):
-        if file := find_corrupt_file(checkpoint):
-            damaged.append((checkpoint, file))
-            continue
-        for path, file in damaged:
-            aside = path.with_name(f"damaged-{path.name}")
-            shutil.rmtree(aside, ignore_errors=True)
-            path.rename(aside)
-            print0(f"{path / file} is missing or damaged: falling back to {checkpoint.name}")
-        if not (out / "model.pt").exists():
-            write_file(checkpoint / "model.partial", read_checkpoint(checkpoint))
-            (checkpoint / "model.partial").replace(checkpoint / "model.pt")
-        if (checkpoint / "model.pt").exists():  # the last save may have been cut off just before this move
-            (checkpoint / "model.pt").replace(out / "model.pt")
-        return checkpoint
-    if damaged:
-        path, file = damaged[0]
-        raise InputError(
-            f"{path / file} is missing or damaged, and no earlier checkpoint is whole: use a new --out"
-        )
-    if (out / "model.pt").exists():
-        raise InputError(
-            f"{out} has a model.pt but no checkpoint to resume: use a new --out, with --init {out}"
-        )
-    return None
-
-
-def load_optimizer(checkpoint: Path, optimizer: torch.optim.Optimizer, ema: EMA) -> None:
-    """Restore the optimiser state and the EMA of the parameters that this rank owns now."""
-    entries, state = read_shards(checkpoint), {}
-    names = {id(parameter): name for name, parameter in ema.owned.items()}
-    for index, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
-        name = names[id(parameter)]
-        entry = {
-            key: shard_like(value.clone(), parameter)
-            for key, value in entries[name].items()
-            if key != "weight"
-        }
-        ema.averages[name].copy_(entry.pop("ema"))
-        state[index] = entry
-    # ZeRO's own load_state_dict would keep a second copy of the moments on the device.
-    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+# Saving.
 
 
 def fsync_paths(*paths: Path) -> None:
-    """Return only when these files or folders would outlast a loss of power."""
+    """Return only when these files or folders would survive a loss of power."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
@@ -246,118 +205,184 @@ def save_checkpoint(
     keep_every: int,
     group: dist.ProcessGroup,
 ) -> None:
-    """Every rank calls this. `about` is model.pt without the weights. A kill at any point leaves whole files."""
-    rank, partial = dist.get_rank(), out / "checkpoints" / "partial"
+    """Write checkpoints/step-N, replace model.pt and delete old checkpoints. All ranks must call this.
+
+    `state` goes into state.json, and `metadata` is model.pt without the model's weights. The files go into
+    a folder that is renamed once they are on the disk, so a kill at any point leaves only whole checkpoints.
+    """
+    rank = dist.get_rank()
+    partial = out / "checkpoints" / "partial"
     if rank == 0:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
     dist.barrier(group)
+
     shard = {}
     for name, parameter in ema.owned.items():
         entry = {"weight": parameter, "ema": ema.averages[name], **optimizer.state.get(parameter, {})}
         entry = {key: full_tensor(value) for key, value in entry.items()}
         if ema.owners[name] == rank:
             shard[name] = compact_cpu_copy(entry)
-    rest = {
-        key: full_tensor(value) for key, value in ema.model.state_dict().items() if key not in ema.owners
-    }
-    write_file(partial / f"shard-{rank}.pt", shard)
-    with ThreadPoolExecutor(1) as background:  # the shard goes to the disk while model.pt is put together
-        synced = background.submit(fsync_paths, partial / f"shard-{rank}.pt")
+    state_dict = ema.model.state_dict()
+    frozen = {key: full_tensor(value) for key, value in state_dict.items() if key not in ema.owners}
+    shard_file = partial / f"shard-{rank}.pt"
+    write_file(shard_file, shard)
+    with ThreadPoolExecutor(1) as background:  # The shard is flushed while rank 0 assembles model.pt.
+        shard_synced = background.submit(fsync_paths, shard_file)
         dist.barrier(group)
         if rank == 0:
-            frozen = "../../base.pt" if metadata["config"].get("lora_rank") else "frozen.pt"
-            if frozen == "frozen.pt" or not list_checkpoints(out):
-                write_file(
-                    partial / frozen, {"format": FORMAT, **metadata, "model": compact_cpu_copy(rest)}
-                )
-            header = {
-                "format": FORMAT,
-                "task": metadata["task"],
-                "shards": dist.get_world_size(),
-                "frozen": frozen,
-            }
-            write_file(partial / "state.json", json.dumps(header | state, indent=1))
-            latest = {"config": metadata["config"]}  # base.pt has that of the first launch
-            write_file(partial / "model.pt", read_checkpoint(partial) | latest)
-            fsync_paths(partial / frozen, partial / "state.json", partial / "model.pt", partial)
-        synced.result()
+            _write_unsharded_files(out, partial, state, metadata, frozen)
+        shard_synced.result()
     dist.barrier(group)
+
     if rank == 0:
         complete = partial.rename(partial.with_name(f"step-{state['step']}"))
         fsync_paths(complete.parent)
         (complete / "model.pt").replace(out / "model.pt")
         for step, old in list(list_checkpoints(out).items())[:-KEEP_NEWEST]:
             if not keep_every or step % keep_every:
-                shutil.rmtree(
-                    old.rename(partial)
-                )  # renamed first, so that no half checkpoint keeps its name
+                # It is renamed first, so that a half-deleted checkpoint never has a step's name.
+                shutil.rmtree(old.rename(partial))
     dist.barrier(group)
 
 
-# What a resume may change: never the model, and anything else with a line that says so.
+def _write_unsharded_files(
+    out: Path, partial: Path, state: dict[str, Any], metadata: Checkpoint, frozen: StateDict
+) -> None:
+    """Rank 0's part of a save, once all shards are written: the frozen weights, state.json and model.pt."""
+    config = metadata["config"]
+    uses_lora = config.get("lora_rank")
+    frozen_name = "../../base.pt" if uses_lora else "frozen.pt"
+    if not uses_lora or not list_checkpoints(out):
+        write_file(partial / frozen_name, {"format": FORMAT, **metadata, "model": compact_cpu_copy(frozen)})
+    world_size = dist.get_world_size()
+    header = {"format": FORMAT, "task": metadata["task"], "shards": world_size, "frozen": frozen_name}
+    write_file(partial / "state.json", json.dumps(header | state, indent=1))
+    # base.pt has the config of the first launch, and model.pt needs the current one.
+    write_file(partial / "model.pt", read_checkpoint(partial) | {"config": config})
+    fsync_paths(partial / frozen_name, partial / "state.json", partial / "model.pt", partial)
 
 
-# Entries of a config that do not change what the weights mean. A large encoder may move; its fingerprint may not.
-IGNORED_ON_RESUME = ("sampling", "source", "latent_scale")
+# Resuming. The model may never change. Anything else may, and a printed line then says so.
+
+
+def find_corrupt_file(checkpoint: Path) -> str | None:
+    """The name of the checkpoint's first file that is missing or fails its checksum."""
+    file = checkpoint / "state.json"
+    try:
+        state = json.loads(file.read_bytes())
+        check_format(state, file)
+        for file in [checkpoint / state["frozen"], *shard_files(checkpoint, state)]:
+            with zipfile.ZipFile(file) as archive:
+                if archive.testzip():
+                    return file.name
+    except InputError:  # A foreign or newer format is not damage.
+        raise
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return file.name
+    return None
+
+
+def find_resume(out: Path) -> Path | None:
+    """The newest intact checkpoint, or None for a new run. Newer, damaged ones are renamed, not removed."""
+    damaged: list[tuple[Path, str]] = []
+    for checkpoint in reversed(list_checkpoints(out).values()):
+        if file := find_corrupt_file(checkpoint):
+            damaged.append((checkpoint, file))
+            continue
+        for path, file in damaged:
+            renamed = path.with_name(f"damaged-{path.name}")
+            shutil.rmtree(renamed, ignore_errors=True)
+            path.rename(renamed)
+            print0(f"{path / file} is missing or damaged: falling back to {checkpoint.name}")
+        if not (out / "model.pt").exists():
+            write_file(checkpoint / "model.partial", read_checkpoint(checkpoint))
+            (checkpoint / "model.partial").replace(checkpoint / "model.pt")
+        if (checkpoint / "model.pt").exists():  # The last save may have been killed just before this move.
+            (checkpoint / "model.pt").replace(out / "model.pt")
+        return checkpoint
+    if damaged:
+        path, file = damaged[0]
+        raise InputError(
+            f"{path / file} is missing or damaged, and no earlier checkpoint is whole: use a new --out"
+        )
+    if (out / "model.pt").exists():
+        raise InputError(
+            f"{out} has a model.pt but no checkpoint to resume: use a new --out, with --init {out}"
+        )
+    return None
+
+
+def load_optimizer(checkpoint: Path, optimizer: torch.optim.Optimizer, ema: EMA) -> None:
+    """Restore the optimiser state and the EMA of this rank's parameters, whichever rank saved them."""
+    entries = read_shards(checkpoint)
+    names = {id(parameter): name for name, parameter in ema.owned.items()}
+    params = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state = {}
+    for index, parameter in enumerate(params):
+        name = names[id(parameter)]
+        entry = {key: value for key, value in entries[name].items() if key != "weight"}
+        entry = {key: shard_like(value.clone(), parameter) for key, value in entry.items()}
+        ema.averages[name].copy_(entry.pop("ema"))
+        state[index] = entry
+    # Load into the local optimiser: ZeRO's load_state_dict keeps a second copy of the moments on the device.
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
 
 def config_differences(old: Any, new: Any, name: str = "") -> list[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        keys = [key for key in new if key in old and key not in IGNORED_ON_RESUME]
-        return [
-            line
-            for key in keys
-            for line in config_differences(old[key], new[key], f"{name}.{key}".lstrip("."))
-        ]
-    return [] if old == new else [f"{name} was {old} and is now {new}"]
+    """A line for each value that differs between two nested configs, under the keys that both have."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return [] if old == new else [f"{name} was {old} and is now {new}"]
+    lines = []
+    for key in new:
+        if key in old and key not in IGNORED_ON_RESUME:
+            lines += config_differences(old[key], new[key], f"{name}.{key}".lstrip("."))
+    return lines
 
 
 def check_task(ckpt: Checkpoint, task: str, path: object) -> None:
-    if ckpt["task"] != task:
-        raise InputError(
-            f"{path} holds the task '{ckpt['task']}', not '{task}': it is train_{ckpt['task']}.py's"
-        )
+    found = ckpt["task"]
+    if found != task:
+        raise InputError(f"{path} holds the task '{found}', not '{task}': it is train_{found}.py's")
 
 
 def check_same_model(old_config: dict[str, Any], config: dict[str, Any], out: object) -> None:
-    if changed := config_differences(old_config, config):
-        raise InputError(
-            f"{out} cannot resume with another model: {list_some(changed, 4)}. Use a new --out"
-        )
+    if diff := config_differences(old_config, config):
+        raise InputError(f"{out} cannot resume with another model: {list_some(diff, 4)}. Use a new --out")
 
 
 def resume_position(old_state: dict[str, Any], new_state: dict[str, Any], stream: int) -> tuple[int, int]:
-    """Say how this launch differs from the saved one. Returns this stream's epoch, and the batches consumed of it."""
+    """Print how this launch differs from the saved one, and return (epoch, batches consumed of that epoch).
+
+    `stream` is the index of the dataset that this rank reads.
+    """
     print0(f"resuming from step {old_state['step']}")
     for flag, value in new_state["flags"].items():
-        if flag != "out" and old_state["flags"].get(flag, value) != value:
-            moot = ", but the run continues from its own weights: a new start needs a new --out" * (
-                flag == "init"
-            )
-            print0(f"--{flag.replace('_', '-')} changed from {old_state['flags'][flag]} to {value}{moot}")
-    was, now = (
-        " + ".join(data["global_batch"] for data in state["data"].values())
-        for state in (old_state, new_state)
-    )
-    if (was, old_state["ranks"]) != (now, new_state["ranks"]):
+        old_value = old_state["flags"].get(flag, value)
+        if flag != "out" and old_value != value:
+            message = f"--{flag.replace('_', '-')} changed from {old_value} to {value}"
+            if flag == "init":
+                message += ", but the run continues from its own weights: a new start needs a new --out"
+            print0(message)
+
+    old_data, new_data = old_state["data"], new_state["data"]
+    old_batch = " + ".join(dataset["global_batch"] for dataset in old_data.values())
+    new_batch = " + ".join(dataset["global_batch"] for dataset in new_data.values())
+    if old_batch != new_batch or old_state["ranks"] != new_state["ranks"]:
         print0(
-            f"the global batch was {was} on {pluralize(old_state['ranks'], 'rank')}, and is now {now} on {new_state['ranks']}"
+            f"the global batch was {old_batch} on {pluralize(old_state['ranks'], 'rank')}, "
+            f"and is now {new_batch} on {new_state['ranks']}"
         )
-    changed = [
-        key
-        for key, data in new_state["data"].items()
-        if data["fingerprint"] != old_state["data"].get(key, {}).get("fingerprint")
-    ]
+    old_fingerprints = {key: dataset.get("fingerprint") for key, dataset in old_data.items()}
+    changed = [key for key in new_data if new_data[key]["fingerprint"] != old_fingerprints.get(key)]
     if changed:
-        print0(
-            "the data or the buckets changed: starting a new epoch"
-            + " of what changed" * (len(new_state["data"]) > 1)
-        )
-    if not all(data["exact"] for data in new_state["data"].values()):
+        scope = " of what changed" if len(new_data) > 1 else ""
+        print0(f"the data or the buckets changed: starting a new epoch{scope}")
+    if not all(dataset["exact"] for dataset in new_data.values()):
         print0("a dataset is a stream, which starts again from its beginning: this resume is not exact")
+
     key = str(stream)
     epoch, batches = old_state["places"].get(key, (-1, 0))
     if key in changed:
         return epoch + 1, 0
-    return epoch, batches * old_state["data"][key]["batch_size"] // new_state["data"][key]["batch_size"]
+    return epoch, batches * old_data[key]["batch_size"] // new_data[key]["batch_size"]

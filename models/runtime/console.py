@@ -1,4 +1,4 @@
-"""What the user reads: lines printed once for all ranks, and mistakes reported without a traceback."""
+"""Console output: printing and progress bars on rank 0, and user errors reported without a traceback."""
 
 import importlib
 import io
@@ -15,11 +15,15 @@ from tqdm import tqdm
 
 
 class InputError(ValueError):
-    """A mistake that the user can mend. The message names the flag or file, and what would be accepted."""
+    """A mistake that the user can fix. The message names the flag or file, and what would be accepted."""
+
+
+class MissingExtraError(InputError):
+    """An optional package is not installed. Unlike a damaged file, this is never a reason to skip data."""
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that a file name or caption cannot drive the terminal."""
+    """Escape control characters, so that a file name or caption cannot control the terminal."""
     return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -33,60 +37,61 @@ def progress_bar(
     label: str, total: int | None = None, initial: int = 0, unit: str = "it", delay: float = 0
 ) -> tqdm:
     """A progress bar on rank 0. In a log file it is redrawn twice a minute."""
-    hidden = os.environ.get("RANK", "0") != "0"
-    interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
-        desc=label, total=total, initial=initial, unit=unit, delay=delay, disable=hidden, smoothing=0.05,
-        mininterval=interval, maxinterval=60, dynamic_ncols=True,
-    )  # fmt: skip
+        desc=label,
+        total=total,
+        initial=initial,
+        unit=unit,
+        delay=delay,
+        disable=os.environ.get("RANK", "0") != "0",
+        smoothing=0.05,
+        mininterval=0.2 if sys.stderr.isatty() else 30,
+        maxinterval=60,
+        dynamic_ncols=True,
+    )
 
 
 def list_some(names: Iterable[object], shown: int = 5) -> str:
     """The first few names, and how many more there are."""
     names = [str(name) for name in names]
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more
 
 
 def pluralize(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-class MissingExtraError(InputError):
-    """An optional package is absent. Unlike a damaged file, that is never a reason to skip something."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional package."""
+    """Import an optional package, or say how to install it and that `purpose` needs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         package = {"yaml": "PyYAML"}.get(module, module.partition(".")[0])
-        raise MissingExtraError(
-            f"{purpose} needs the '{extra}' extra: pip install {package} ({error})"
-        ) from None
+        message = f"{purpose} needs the '{extra}' extra: pip install {package} ({error})"
+        raise MissingExtraError(message) from None
 
 
 @contextmanager
 def short_errors(out_of_memory_advice: str) -> Iterator[None]:
-    """Wrap a script's main function. Mistakes end it with a message, and bugs with their traceback."""
+    """Wrap a script's main function. A user's mistake ends it with a message, and a bug with a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         yield
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)
     except Exception as error:
+        message = ""
         if is_out_of_memory(error):
             message = f"out of memory. {out_of_memory_advice}"
-        else:
-            message = (
-                str(error) if isinstance(error, InputError) or getattr(error, "strerror", None) else ""
-            )
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not (
-            message and os.environ.get("LOCAL_RANK") == "0"
-        ):
-            # torchrun ends all ranks once one has left. A rank that waits a moment is therefore heard only if the
-            # failure is its own, and neither repeats rank 0's message nor reports the connection it has lost.
+        elif isinstance(error, InputError) or getattr(error, "strerror", None):  # OSErrors have a strerror.
+            message = str(error)
+        world_size = int(os.environ.get("WORLD_SIZE", "1"))
+        reports_first = message and os.environ.get("LOCAL_RANK") == "0"
+        if world_size > 1 and not reports_first:
+            # torchrun kills all ranks once one has exited. A rank that waits here therefore prints only if
+            # the failure is its own. It neither repeats rank 0's message nor reports its lost connection.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(5)
         if not message:
@@ -95,6 +100,6 @@ def short_errors(out_of_memory_advice: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """A failed allocation on the CPU is only a RuntimeError."""
+    # A failed allocation on the CPU is a plain RuntimeError, so only its text identifies it.
     on_cpu = "can't allocate memory" in str(error) or "std::bad_alloc" in str(error)
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or on_cpu

@@ -1,9 +1,13 @@
-"""Finding weights in what users have: a file, a Hugging Face or Open-Sora folder, a hub name, or one of our runs."""
+"""Reading pretrained weights from a file, a Hugging Face or Open-Sora folder, a hub name or a nanoreel run.
+
+`read_weights` is the entry point. The helpers after it let models/presets/ infer a config from a state dict.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +17,15 @@ from models.runtime.checkpoint import Checkpoint, check_format, read_model
 from models.runtime.console import InputError, import_extra, list_some
 from models.runtime.weights import StateDict, read_file
 
-# In order of preference. Each may also be split into shards, which an .index.json lists.
+# File names, in order of preference. Each file may also be split into shards, which an .index.json lists.
 SAFE_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 PICKLED_NAMES = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
 SUBFOLDERS = (".", "model", "vae")
-# Where training programs keep the weights in their checkpoints, averaged ones first.
+# The keys under which other training programs nest the state dict in a checkpoint, EMA weights first.
 STATE_DICT_KEYS = ("state_dicts", "ema_model", "model_ema", "ema", "state_dict", "model")
+_MAX_JSON_BYTES = 16 << 20
+# A part of a state-dict key that only this task's model has.
+_TASK_MARKERS = {"x_embedder.": "dit", "z_proj.": "mar", "middle_block.": "pose", "quant_conv.": "vae"}
 
 
 class ExternalCheckpoint(NamedTuple):
@@ -29,52 +36,54 @@ class ExternalCheckpoint(NamedTuple):
 
 
 def is_hub_name(name: str) -> bool:
-    """owner/model, unless it could be a path."""
+    """Whether `name` has the Hugging Face form owner/model, and cannot be meant as a path."""
     path = Path(name)
-    weights_file = path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
-    return (
-        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not path.parent.exists() and not weights_file
-    )
+    if path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors"):
+        return False
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not path.parent.exists()
 
 
 def absolute_name(name: str) -> str:
-    """The same weights from any working directory."""
+    """A name that finds the same weights from any working directory."""
     return name if is_hub_name(name) else str(Path(name).resolve())
 
 
 def download(name: str, patterns: list[str]) -> Path:
-    hub = import_extra(
-        "huggingface_hub", "pretrained", f"{name} is no path here, and fetching it from the hub"
-    )
+    purpose = f"{name} is no path here, and fetching it from the hub"
+    hub = import_extra("huggingface_hub", "pretrained", purpose)
     try:
         return Path(hub.snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # the client passes on those of its HTTP library
-        raise InputError(
-            f"{name} is no file or folder, and the hub does not give it ({type(error).__name__})"
-        ) from None
+    except Exception as error:  # The hub client passes on the exceptions of its HTTP library.
+        message = f"{name} is no file or folder, and the hub does not give it ({type(error).__name__})"
+        raise InputError(message) from None
 
 
 def weights_file(folder: Path) -> Path | None:
-    names = [name + index for name in (*SAFE_NAMES, *PICKLED_NAMES) for index in ("", ".index.json")]
-    return next(
-        (path for sub in SUBFOLDERS for name in names if (path := folder / sub / name).is_file()), None
-    )
+    """The preferred weights file or shard index in a Hugging Face or Open-Sora folder."""
+    for subfolder, name, suffix in product(SUBFOLDERS, SAFE_NAMES + PICKLED_NAMES, ("", ".index.json")):
+        path = folder / subfolder / (name + suffix)
+        if path.is_file():
+            return path
+    return None
 
 
 def find_or_download(name: str) -> Path:
+    """The local path of `name`. Pickled files are downloaded only if the hub has no safetensors."""
     if not is_hub_name(name):
         return Path(name)
-    for names in (SAFE_NAMES, PICKLED_NAMES):
-        shards, indexes = [n.replace(".", "-0*.") for n in names], [n + ".index.json" for n in names]
-        patterns = ["config.json", *names, *shards, *indexes]
-        if weights_file(folder := download(name, patterns + [f"vae/{pattern}" for pattern in patterns])):
+    for files in (SAFE_NAMES, PICKLED_NAMES):
+        shards = [file.replace(".", "-0*.") for file in files]
+        indexes = [file + ".index.json" for file in files]
+        patterns = ["config.json", *files, *shards, *indexes]
+        folder = download(name, patterns + [f"vae/{pattern}" for pattern in patterns])
+        if weights_file(folder):
             break
     return folder
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes()) if path.stat().st_size < 1 << 24 else None
+        content = json.loads(path.read_bytes()) if path.stat().st_size < _MAX_JSON_BYTES else None
     except (ValueError, RecursionError):
         content = None
     if not isinstance(content, dict):
@@ -83,51 +92,29 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_sharded(index: Path) -> StateDict:
-    names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not all(
-        isinstance(n, str) and Path(n).name == n for n in names.values()
-    ):
+    """Merge the shards that a Hugging Face .index.json lists."""
+    weight_map = read_json(index).get("weight_map")
+    files = weight_map.values() if isinstance(weight_map, dict) else None
+    if files is None or not all(isinstance(file, str) and Path(file).name == file for file in files):
         raise InputError(f"{index} needs a weight_map that names files beside it")
-    return {
-        k: v
-        for name in sorted(set(names.values()))
-        for k, v in extract_state_dict(read_file(index.with_name(name))).items()
-    }
+    state_dict: StateDict = {}
+    for file in sorted(set(files)):
+        state_dict |= extract_state_dict(read_file(index.with_name(file)))
+    return state_dict
 
 
 def extract_state_dict(content: Any) -> StateDict:
+    """The weights inside another program's checkpoint, without DDP's "module." prefix."""
+    if not isinstance(content, dict):
+        return {}
     for key in STATE_DICT_KEYS:
-        if isinstance(content, dict) and isinstance(content.get(key), dict):
+        if isinstance(content.get(key), dict):
             content = content[key]
-    items = content.items() if isinstance(content, dict) else []
-    return {str(key).removeprefix("module."): value for key, value in items if isinstance(value, Tensor)}
-
-
-def layer_indices(keys: StateDict, prefix: str, rest: str = "") -> list[int]:
-    """Each n that has a key starting with `prefix`n.`rest`."""
-    pattern = re.compile(rf"{re.escape(prefix)}(\d{{1,3}})\.{re.escape(rest)}")
-    return sorted({int(match[1]) for key in keys if (match := pattern.match(key))})
-
-
-@contextmanager
-def config_inference_errors(name: str, kind: str, weights: StateDict) -> Iterator[None]:
-    """Around code that reads settings from these weights' shapes, which may be anything."""
-    try:
-        yield
-    except KeyError as error:
-        raise InputError(
-            f"{name} is not a whole {kind}: {error} is missing. It has {list_some(weights, 3)}"
-        ) from None
-    except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
-        raise InputError(f"{name}: {error}") from None
-
-
-def infer_mlp_ratio(hidden: int, width: int) -> float:
-    """An mlp_ratio that gives back `hidden` when its product with the width is rounded down."""
-    return hidden / width if int(hidden / width * width) == hidden else (hidden + 0.5) / width
+    return {str(key).removeprefix("module."): x for key, x in content.items() if isinstance(x, Tensor)}
 
 
 def read_weights(name: str) -> Checkpoint | ExternalCheckpoint:
+    """Read a file, folder or hub name. Only what nanoreel wrote comes back as a Checkpoint."""
     path = find_or_download(name)
     if (path / "model.pt").exists() or (path / "state.json").exists():
         return read_model(path)
@@ -142,17 +129,44 @@ def read_weights(name: str) -> Checkpoint | ExternalCheckpoint:
     if isinstance(content, dict) and {"format", "task"} <= content.keys():
         check_format(content, path)
         return content
-    if not (weights := extract_state_dict(content)):
+    state_dict = extract_state_dict(content)
+    if not state_dict:
         raise InputError(f"{path} holds no weights")
-    configs = filter(Path.is_file, (path.with_name("config.json"), path.with_name("model") / "config.json"))
-    return ExternalCheckpoint(weights, next(map(read_json, configs), {}))
+    for config_file in (path.with_name("config.json"), path.with_name("model") / "config.json"):
+        if config_file.is_file():
+            return ExternalCheckpoint(state_dict, read_json(config_file))
+    return ExternalCheckpoint(state_dict, {})
 
 
 def detect_task(loaded: Checkpoint | ExternalCheckpoint) -> str:
-    """Which trainer's model this is. Another program's keys tell."""
+    """Which trainer this model belongs to. An external checkpoint is recognised by its keys."""
     if not isinstance(loaded, ExternalCheckpoint):
         return loaded["task"]
-    marks = {"x_embedder.": "dit", "z_proj.": "mar", "middle_block.": "pose", "quant_conv.": "vae"}
-    return next(
-        (task for mark, task in marks.items() if any(mark in key for key in loaded.weights)), "unknown"
-    )
+    for marker, task in _TASK_MARKERS.items():
+        if any(marker in key for key in loaded.weights):
+            return task
+    return "unknown"
+
+
+def layer_indices(keys: StateDict, prefix: str, rest: str = "") -> list[int]:
+    """Every n, in order, for which some key starts with f"{prefix}{n}.{rest}"."""
+    pattern = re.compile(rf"{re.escape(prefix)}(\d{{1,3}})\.{re.escape(rest)}")
+    return sorted({int(match[1]) for key in keys if (match := pattern.match(key))})
+
+
+@contextmanager
+def config_inference_errors(name: str, kind: str, weights: StateDict) -> Iterator[None]:
+    """Wrap code that infers a config from a user's weights, so that odd keys or shapes raise InputError."""
+    try:
+        yield
+    except KeyError as error:
+        message = f"{name} is not a whole {kind}: {error} is missing. It has {list_some(weights, 3)}"
+        raise InputError(message) from None
+    except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def infer_mlp_ratio(hidden: int, width: int) -> float:
+    """An mlp_ratio for which int(mlp_ratio * width) == hidden, despite floating-point rounding."""
+    ratio = hidden / width
+    return ratio if int(ratio * width) == hidden else (hidden + 0.5) / width

@@ -1,4 +1,4 @@
-"""Tensors in files: writing them durably, reading them without running code, and loading them strictly."""
+"""State dicts in files: writing them, reading them without running code, strict loading and fingerprints."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ Network = TypeVar("Network", bound=nn.Module)
 
 @contextmanager
 def background_fsync(descriptor: int) -> Iterator[None]:
-    """Keep the disk busy while a large file is being written, so that the wait for it afterwards is short."""
+    """Flush a large file while it is being written, so that the final fsync is short."""
     done = threading.Event()
 
     def flush() -> None:
@@ -37,21 +37,21 @@ def background_fsync(descriptor: int) -> Iterator[None]:
 
 
 def write_file(path: Path, content: object) -> None:
-    """Text, or anything else with torch.save."""
+    """Write a string as text, and anything else with torch.save."""
     try:
         with path.open("wb") as file, background_fsync(file.fileno()):
             if isinstance(content, str):
                 file.write(content.encode())
             else:
                 torch.save(content, file)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError.
         path.unlink(missing_ok=True)
         reason = getattr(error.__context__, "strerror", None) or getattr(error, "strerror", error)
         raise InputError(f"cannot write {path}: {reason}. What was saved earlier is untouched") from None
 
 
 class PickleStub:
-    """Stands in for every class that a pickle names, such as a config's. It takes anything and does nothing."""
+    """Replaces every class that a pickle names, such as a config. It ignores its arguments and state."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -61,71 +61,74 @@ class PickleStub:
 
 
 def read_file(path: Path) -> Any:
-    """Open a torch or safetensors file, importing and running nothing that it names.
+    """Read a torch or safetensors file, without importing or running anything that the file names.
 
-    Tensors stay on the disk until they are used.
+    Where the format allows it, tensors are memory-mapped, so they stay on the disk until they are used.
     """
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     with path.open("rb") as file:
         head = file.read(9)
-    is_safetensors = head[8:] == b"{" and not head.startswith(b"PK")
-    safetensors = (
-        import_extra("safetensors.torch", "pretrained", f"reading {path.name}") if is_safetensors else None
-    )
+    is_zip = head.startswith(b"PK")
+    safetensors = None
+    if head[8:] == b"{" and not is_zip:  # A safetensors file starts with an 8-byte length and then JSON.
+        safetensors = import_extra("safetensors.torch", "pretrained", f"reading {path.name}")
     try:
         if safetensors:
             return safetensors.load_file(path)
-        if not head.startswith(b"PK"):  # torch's format before 1.6, which LPIPS's files have
+        if not is_zip:  # This is torch's format before 1.6, which the LPIPS files have.
             return torch.load(path, map_location="cpu", weights_only=True)
-        # torch's restricted unpickler stays in charge. It fills only a real dict, so a defaultdict becomes one.
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins: list[Any] = [
-            ((lambda *_: {}) if name == "collections.defaultdict" else PickleStub, name) for name in names
-        ]
-        with torch.serialization.safe_globals(stand_ins):
+        # torch's restricted unpickler stays in use. It fills only plain dicts, so a defaultdict becomes one.
+        stubs: list[Any] = []
+        for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            stub = (lambda *_: {}) if name == "collections.defaultdict" else PickleStub
+            stubs.append((stub, name))
+        with torch.serialization.safe_globals(stubs):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # a damaged pickle can raise anything
-        raise InputError(
-            f"{path} is damaged, or holds something other than weights ({type(error).__name__})"
-        ) from None
+    except Exception as error:  # A damaged pickle can raise anything.
+        message = f"{path} is damaged, or holds something other than weights ({type(error).__name__})"
+        raise InputError(message) from None
 
 
 def compact_cpu_copy(weights: Mapping[str, Tensor]) -> StateDict:
-    """On the CPU, and not views: torch.save writes the whole buffer that a view lies in."""
-    moved = {key: value.detach().cpu() for key, value in weights.items()}
-    return {key: v.clone() if v.untyped_storage().nbytes() > v.nbytes else v for key, v in moved.items()}
+    """Move tensors to the CPU and clone views, because torch.save writes the whole storage behind a view."""
+    on_cpu = {key: value.detach().cpu() for key, value in weights.items()}
+    return {key: x.clone() if x.untyped_storage().nbytes() > x.nbytes else x for key, x in on_cpu.items()}
 
 
 def build_with_weights(
     constructor: Callable[[], Network], weights: Mapping[str, Tensor], source: object
 ) -> Network:
-    """A network with exactly these weights, in float32. No random weights are made first."""
+    """Build a network with exactly these weights in float32, skipping its random initialisation.
+
+    `source` names the weights in the error message.
+    """
     with torch.device("meta"):
         network = constructor()
-    wanted = network.state_dict()
-    shared = [key for key in wanted if key in weights]
+    expected = network.state_dict()
+    common_keys = [key for key in expected if key in weights]
     problems = {
-        "missing": [key for key in wanted if key not in weights],
-        "unexpected": [key for key in weights if key not in wanted],
+        "missing": [key for key in expected if key not in weights],
+        "unexpected": [key for key in weights if key not in expected],
         "of another shape": [
-            f"{key} {tuple(weights[key].shape)} for {tuple(wanted[key].shape)}"
-            for key in shared
-            if weights[key].shape != wanted[key].shape
+            f"{key} {tuple(weights[key].shape)} for {tuple(expected[key].shape)}"
+            for key in common_keys
+            if weights[key].shape != expected[key].shape
         ],
     }
     if any(problems.values()):
-        found = "; ".join(f"{kind}: {list_some(keys)}" for kind, keys in problems.items() if keys)
-        raise InputError(f"{source} does not hold this {type(network).__name__}. Keys {found}")
-    network.load_state_dict({key: weights[key].float().contiguous() for key in wanted}, assign=True)
+        details = "; ".join(f"{kind}: {list_some(keys)}" for kind, keys in problems.items() if keys)
+        raise InputError(f"{source} does not hold this {type(network).__name__}. Keys {details}")
+    network.load_state_dict({key: weights[key].float().contiguous() for key in expected}, assign=True)
     return network
 
 
 def fingerprint(weights: Mapping[str, Tensor]) -> str:
-    """Tells sets of weights apart by their names, their shapes and about 4,096 values of each."""
+    """A short hash of a state dict's keys, its shapes and about 4,096 values of each tensor."""
     digest = hashlib.sha256()
     for key in sorted(weights):
         values = weights[key].detach().flatten()
         digest.update(f"{key}{tuple(weights[key].shape)}".encode())
-        digest.update(values[:: len(values) // 4096 | 1].cpu().float().numpy().tobytes())
+        odd_stride = (len(values) // 4096) | 1
+        digest.update(values[::odd_stride].cpu().float().numpy().tobytes())
     return digest.hexdigest()[:16]

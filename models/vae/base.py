@@ -1,4 +1,8 @@
-"""The interface that all autoencoders share. Clips are (B, 3, T, H, W) in [-1, 1]."""
+"""The interface that all autoencoders (VAEs) share, and encoding a batch across sequence-parallel ranks.
+
+Videos are (B, 3, T, H, W) in [-1, 1]. Latents are (B, C, T', H / stride, W / stride). Here `z` is unscaled,
+`latents` are scaled as a generative model sees them, and `draws` is the batch's random number generator.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -16,69 +20,71 @@ from models.runtime.rng import BatchRNG
 from models.runtime.weights import compact_cpu_copy, fingerprint
 from models.sequence_parallel import Group, all_reduce_sum
 
-# With channels-last inputs, DDP sees other strides in a 1x1 kernel's gradient, although its layout is the same.
+# With channels-last inputs, a 1x1 kernel's gradient has other strides than DDP expects, but the same layout.
 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
 
 
 def to_frames(video: Tensor) -> np.ndarray:
     """(B, 3, T, H, W) in [-1, 1] -> uint8 (B, T, H, W, 3)."""
-    return (video.clamp(-1, 1) * 127.5 + 127.5).round().to(torch.uint8).permute(0, 2, 3, 4, 1).cpu().numpy()
+    pixels = (video.clamp(-1, 1) * 127.5 + 127.5).round().to(torch.uint8)
+    return pixels.permute(0, 2, 3, 4, 1).cpu().numpy()
 
 
 def mean_and_logvar(moments: Tensor) -> tuple[Tensor, Tensor]:
+    """Split moments (B, 2 C, T, H, W) into the Gaussian posterior's mean and log-variance, in float32."""
     mean, logvar = moments.float().chunk(2, dim=1)
     return mean, logvar.clamp(-30, 20)
 
 
 def concat_in_time(parts: Iterable[Tensor], frames: int) -> Tensor:
-    """torch.cat along time, but the parts are never all in memory beside the result."""
-    whole, start = torch.empty(0), 0
+    """Like torch.cat along time, to `frames` in all, but without holding every part in memory at once."""
+    result = torch.empty(0)
+    start = 0
     for part in parts:
         if part.shape[2] == frames:
             return part
         if start == 0:
-            whole = part.new_empty(*part.shape[:2], frames, *part.shape[3:])
-        whole[:, :, start : start + part.shape[2]] = part
+            result = part.new_empty(*part.shape[:2], frames, *part.shape[3:])
+        result[:, :, start : start + part.shape[2]] = part
         start += part.shape[2]
-    return whole
+    return result
 
 
 def frame_by_frame(network: Callable[[Tensor], Tensor], x: Tensor, frames_at_once: int) -> Tensor:
-    """Apply an image network to (B, C, T, H, W), `at_once` frames of each clip at a time."""
-    images = (rearrange(part, "b c t h w -> (b t) c h w") for part in x.split(frames_at_once, dim=2))
-    return concat_in_time(
-        (rearrange(network(part), "(b t) c h w -> b c t h w", b=len(x)) for part in images), x.shape[2]
-    )
+    """Apply an image network to (B, C, T, H, W), taking `frames_at_once` frames of each clip per call."""
+    batches = (rearrange(part, "b c t h w -> (b t) c h w") for part in x.split(frames_at_once, dim=2))
+    outputs = (rearrange(network(images), "(b t) c h w -> b c t h w", b=len(x)) for images in batches)
+    return concat_in_time(outputs, x.shape[2])
 
 
 class Autoencoder(nn.Module):
-    """encode -> moments; sample -> the scaled latents that a generative model sees; decode -> a clip."""
+    """`encode` gives the posterior's moments, `sample` draws scaled latents, and `decode` gives a video."""
 
-    kind: str
-    config: Any  # a dataclass that rebuilds the network
-    channels: int
-    stride: int
-    scale: Any
-    chunk_frames = 1  # chunks of so many frames are coded apart from each other
-    source: str | None = None  # where it was loaded from
-    has_posterior = True  # moments are a mean and a log-variance; otherwise they are the latent itself
+    kind: str  # "patch", "tile", "kl" or "video"
+    config: Any  # the dataclass from which the network can be rebuilt
+    channels: int  # latent channels
+    stride: int  # pixels per latent, along the height and the width
+    scale: Any  # the latent scaling factor, a float or a tensor
+    chunk_frames = 1  # Chunks of this many frames are encoded and decoded independently.
+    source: str | None = None  # the path or hub name that the weights came from
+    has_posterior = True  # If False, `encode` returns the latents themselves, not a mean and log-variance.
 
     def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
         raise NotImplementedError
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:
-        """Unscaled latents -> a clip, not clamped."""
+        """Decode unscaled latents to a video, which is not clamped."""
         raise NotImplementedError
 
     def blocks(self) -> list[nn.Module]:
-        """The parts to recompute or compile."""
+        """The submodules to which gradient checkpointing and torch.compile are applied."""
         raise NotImplementedError
 
     def latent_frames(self, frames: int) -> int:
         return frames
 
     def pieces(self, frames: int, wanted: int) -> list[int]:
-        """Lengths of parts of a clip that can be encoded apart: about `wanted` of them, if there is a choice."""
+        """Frame counts of pieces that can be encoded independently: about `wanted`, if there is a choice."""
         return [len(part) for part in np.array_split(range(frames), min(wanted, frames))]
 
     def scaled(self, z: Tensor) -> Tensor:
@@ -91,7 +97,8 @@ class Autoencoder(nn.Module):
         return self.channels, self.latent_frames(frames), height // self.stride, width // self.stride
 
     def moments_shape(self, frames: int, height: int, width: int) -> tuple[int, ...]:
-        return self.channels * (1 + self.has_posterior), *self.latent_shape(frames, height, width)[1:]
+        channels = 2 * self.channels if self.has_posterior else self.channels
+        return channels, *self.latent_shape(frames, height, width)[1:]
 
     def posterior_sample(self, moments: Tensor, draws: BatchRNG) -> Tensor:
         if not self.has_posterior:
@@ -103,64 +110,71 @@ class Autoencoder(nn.Module):
         return self.scaled(self.posterior_sample(moments, draws))
 
     def decode(self, latents: Tensor, frames: int) -> Tensor:
-        if latents.shape[2] != self.latent_frames(frames):
-            raise InputError(
-                f"{frames} frames need {self.latent_frames(frames)} latent frames, not {latents.shape[2]}"
-            )
+        expected = self.latent_frames(frames)
+        if latents.shape[2] != expected:
+            raise InputError(f"{frames} frames need {expected} latent frames, not {latents.shape[2]}")
         return self.reconstruct(self.unscaled(latents), frames).float()
 
     def forward(
         self, video: Tensor, draws: BatchRNG, noise: float = 0, straighten: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """The reconstruction, and the moments if there is a posterior. The options make latents easier to generate.
+        """The training pass. Returns the reconstruction, and the moments if there is a posterior.
 
-        `noise` is added to each clip's latents, as a share of their root mean square, which the encoder cannot outgrow.
-        `straighten` replaces each inner frame by the mean of its neighbours, so steady motion must be a straight line.
+        Two options make the latents easier to generate. `noise` adds Gaussian noise to each clip's latents,
+        as a fraction of their root mean square, so that the encoder cannot escape it by scaling them up.
+        `straighten` replaces each inner latent frame by the mean of its neighbours, so that steady motion
+        must be a straight line in latent space.
         """
         moments = self.encode(video, draws)
         z = self.posterior_sample(moments, draws)
         if straighten and z.shape[2] > 2:
             z = torch.cat([z[:, :, :1], (z[:, :, :-2] + z[:, :, 2:]) / 2, z[:, :, -1:]], dim=2)
         if noise:
-            z = z + noise * (z.square().mean((1, 2, 3, 4), keepdim=True) + 1e-8).sqrt() * draws.normal(
-                *z.shape[1:]
-            )
+            rms = (z.square().mean((1, 2, 3, 4), keepdim=True) + 1e-8).sqrt()
+            z = z + noise * rms * draws.normal(*z.shape[1:])
         reconstruction = self.reconstruct(z, video.shape[2])
         return reconstruction.float(), moments if self.has_posterior else None
 
 
 def check_size(size: tuple[int, int], stride: int, exact: bool = True) -> None:
-    """Refuse a size that would come back as another. Buckets need not be `exact`: they lose the odd pixels."""
-    if min(size) < stride or (exact and (size[0] % stride or size[1] % stride)):
+    """Refuse a size that would decode to another. Buckets need not be `exact`: they lose spare pixels."""
+    height, width = size
+    divisible = height % stride == 0 and width % stride == 0
+    if min(size) < stride or (exact and not divisible):
         nearest = "x".join(str(max(1, round(side / stride)) * stride) for side in size)
         raise InputError(
-            f"{'--size' if exact else 'the size'} {size[0]}x{size[1]}: both sides must be multiples of {stride}, "
-            f"the autoencoder's stride; the nearest is {nearest}"
+            f"{'--size' if exact else 'the size'} {height}x{width}: both sides must be multiples of "
+            f"{stride}, the autoencoder's stride; the nearest is {nearest}"
         )
 
 
 def encode_video(vae: Autoencoder, video: Tensor, draws: BatchRNG, group: Group | None) -> Tensor:
-    """The moments. Each piece of each clip has draws of its own, so it does not matter which rank takes it."""
-    ranks, rank = (group.size(), group.rank()) if group else (1, 0)
-    pieces, moments = video.split(vae.pieces(video.shape[2], ranks), dim=2), []
+    """Encode a batch to moments, sharing the work among the sequence-parallel ranks, which all have `video`.
+
+    A job is one piece of one clip. Each has its own random draws, so it does not matter which rank takes it.
+    A rank leaves zeros for the jobs of the others, and an all-reduce fills them in.
+    """
+    world_size = group.size() if group else 1
+    rank = group.rank() if group else 0
+    B = len(video)
+    pieces = video.split(vae.pieces(video.shape[2], world_size), dim=2)
+    num_jobs = len(pieces) * B
+    outputs = []
     for index, piece in enumerate(pieces):
-        whole = piece.new_zeros(len(video), *vae.moments_shape(*piece.shape[2:]))
-        first, jobs = index * len(video), len(pieces) * len(video)  # a job is one piece of one clip
-        rows = [row for row in range(len(video)) if (first + row) * ranks // jobs == rank]
+        output = piece.new_zeros(B, *vae.moments_shape(*piece.shape[2:]))
+        rows = [row for row in range(B) if (index * B + row) * world_size // num_jobs == rank]
         if rows:
-            own = slice(rows[0], rows[-1] + 1)
-            whole[own] = vae.encode(piece[own], draws.part(f"piece {index}", own))
-        moments.append(whole)
-    return all_reduce_sum(torch.cat(moments, dim=2), group) if group else torch.cat(moments, dim=2)
+            local_rows = slice(rows[0], rows[-1] + 1)
+            output[local_rows] = vae.encode(piece[local_rows], draws.part(f"piece {index}", local_rows))
+        outputs.append(output)
+    moments = torch.cat(outputs, dim=2)
+    return all_reduce_sum(moments, group) if group else moments
 
 
 def describe_autoencoder(vae: Autoencoder) -> tuple[dict[str, Any], Checkpoint]:
-    """Its entry in a generative model's config, and its weights if they are small enough to go into model.pt."""
-    described = {
-        "kind": vae.kind,
-        "settings": asdict(vae.config),
-        "fingerprint": fingerprint(vae.state_dict()),
-    }
+    """The VAE's entry in a generative model's config, and its weights if small enough to go in model.pt."""
+    state_dict = vae.state_dict()
+    vae_config = {"kind": vae.kind, "settings": asdict(vae.config), "fingerprint": fingerprint(state_dict)}
     if vae.kind in ("patch", "tile"):
-        return described, {"vae": compact_cpu_copy(vae.state_dict())}
-    return described | {"source": vae.source}, {}
+        return vae_config, {"vae": compact_cpu_copy(state_dict)}
+    return vae_config | {"source": vae.source}, {}

@@ -1,4 +1,7 @@
-"""The image autoencoder of Stable Diffusion, SDXL and MAR (kl16), frame by frame. Attribute names are diffusers'."""
+"""The KL-regularised image VAE of Stable Diffusion, SDXL and MAR (kl16), applied to a video frame by frame.
+
+Attribute names follow diffusers' AutoencoderKL, so that its checkpoints load.
+"""
 
 from dataclasses import dataclass
 
@@ -18,10 +21,10 @@ class KLConfig:
     widths: tuple[int, ...] = (128, 256, 512, 512)
     res_blocks: int = 2
     latent_channels: int = 4
-    groups: int = 32
-    encoder_attention: tuple[int, ...] = ()  # levels, from 0 at full resolution
+    groups: int = 32  # GroupNorm groups
+    encoder_attention: tuple[int, ...] = ()  # the levels that have attention; level 0 is full resolution
     decoder_attention: tuple[int, ...] = ()
-    scale: float = 0.18215
+    scale: float = 0.18215  # A generative model sees the posterior sample times this factor.
 
 
 def conv(inputs: int, outputs: int) -> nn.Conv2d:
@@ -31,8 +34,10 @@ def conv(inputs: int, outputs: int) -> nn.Conv2d:
 class ResBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, groups: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = nn.GroupNorm(groups, inputs, eps=1e-6), conv(inputs, outputs)
-        self.norm2, self.conv2 = nn.GroupNorm(groups, outputs, eps=1e-6), conv(outputs, outputs)
+        self.norm1 = nn.GroupNorm(groups, inputs, eps=1e-6)
+        self.conv1 = conv(inputs, outputs)
+        self.norm2 = nn.GroupNorm(groups, outputs, eps=1e-6)
+        self.conv2 = conv(outputs, outputs)
         self.conv_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,7 +46,7 @@ class ResBlock(nn.Module):
 
 
 class Attention(nn.Module):
-    """One head over all positions."""
+    """Single-head self-attention over all positions of an image."""
 
     def __init__(self, width: int, groups: int) -> None:
         super().__init__()
@@ -50,7 +55,7 @@ class Attention(nn.Module):
         self.to_out = nn.Sequential(nn.Linear(width, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        h = self.group_norm(x).flatten(2).transpose(1, 2)[:, :, None]  # (N, H W, 1, C)
+        h = self.group_norm(x).flatten(2).transpose(1, 2)[:, :, None]  # (B, H W, 1 head, C)
         h = self.to_out(attention(self.to_q(h), self.to_k(h), self.to_v(h)))
         return x + h[:, :, 0].transpose(1, 2).unflatten(2, x.shape[2:])
 
@@ -61,7 +66,7 @@ class Downsample(nn.Module):
         self.conv = nn.Conv2d(width, width, 3, stride=2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.pad(x, (0, 1, 0, 1)))  # on the right and at the bottom only
+        return self.conv(F.pad(x, (0, 1, 0, 1)))  # The original pads only the right and the bottom.
 
 
 class Upsample(nn.Module):
@@ -74,7 +79,7 @@ class Upsample(nn.Module):
 
 
 class Level(nn.Module):
-    """Residual blocks, the first `attentions` of them followed by attention, and then perhaps a change of size."""
+    """Residual blocks, the first `attentions` of them followed by attention, then an optional resize."""
 
     def __init__(
         self, inputs: int, width: int, blocks: int, attentions: int, groups: int, resize: str = ""
@@ -82,12 +87,14 @@ class Level(nn.Module):
         super().__init__()
         self.resnets = nn.ModuleList(ResBlock(width if i else inputs, width, groups) for i in range(blocks))
         self.attentions = nn.ModuleList(Attention(width, groups) for _ in range(attentions))
-        self.downsamplers = nn.Sequential(*[Downsample(width)] if resize == "down" else [])
-        self.upsamplers = nn.Sequential(*[Upsample(width)] if resize == "up" else [])
+        self.downsamplers = nn.Sequential(Downsample(width)) if resize == "down" else nn.Sequential()
+        self.upsamplers = nn.Sequential(Upsample(width)) if resize == "up" else nn.Sequential()
 
     def forward(self, x: Tensor) -> Tensor:
         for index, resnet in enumerate(self.resnets):
-            x = self.attentions[index](resnet(x)) if index < len(self.attentions) else resnet(x)
+            x = resnet(x)
+            if index < len(self.attentions):
+                x = self.attentions[index](x)
         return self.upsamplers(self.downsamplers(x))
 
 
@@ -98,32 +105,31 @@ class Encoder(nn.Sequential):
         self.conv_in = conv(3, widths[0])
         self.down_blocks = nn.Sequential()
         for level, width in enumerate(widths):
-            attentions, resize = (
-                blocks * (level in config.encoder_attention),
-                "down" * (level < len(widths) - 1),
-            )
-            self.down_blocks.append(
-                Level(widths[max(level - 1, 0)], width, blocks, attentions, groups, resize)
-            )
-        self.mid_block = Level(widths[-1], widths[-1], 2, 1, groups)
-        self.conv_norm_out, self.activation = nn.GroupNorm(groups, widths[-1], eps=1e-6), nn.SiLU()
+            inputs = widths[max(level - 1, 0)]
+            attentions = blocks if level in config.encoder_attention else 0
+            resize = "down" if level < len(widths) - 1 else ""
+            self.down_blocks.append(Level(inputs, width, blocks, attentions, groups, resize))
+        self.mid_block = Level(widths[-1], widths[-1], blocks=2, attentions=1, groups=groups)
+        self.conv_norm_out = nn.GroupNorm(groups, widths[-1], eps=1e-6)
+        self.activation = nn.SiLU()
         self.conv_out = conv(widths[-1], 2 * config.latent_channels)
 
 
 class Decoder(nn.Sequential):
     def __init__(self, config: KLConfig) -> None:
         super().__init__()
-        widths, blocks, groups = config.widths, config.res_blocks + 1, config.groups
+        widths, groups = config.widths, config.groups
+        blocks = config.res_blocks + 1  # Each level has one block more than in the encoder.
         self.conv_in = conv(config.latent_channels, widths[-1])
-        self.mid_block = Level(widths[-1], widths[-1], 2, 1, groups)
+        self.mid_block = Level(widths[-1], widths[-1], blocks=2, attentions=1, groups=groups)
         self.up_blocks = nn.Sequential()
         for level, width in reversed(list(enumerate(widths))):
-            inputs, attentions = (
-                widths[min(level + 1, len(widths) - 1)],
-                blocks * (level in config.decoder_attention),
-            )
-            self.up_blocks.append(Level(inputs, width, blocks, attentions, groups, "up" * (level > 0)))
-        self.conv_norm_out, self.activation = nn.GroupNorm(groups, widths[0], eps=1e-6), nn.SiLU()
+            inputs = widths[min(level + 1, len(widths) - 1)]
+            attentions = blocks if level in config.decoder_attention else 0
+            resize = "up" if level > 0 else ""
+            self.up_blocks.append(Level(inputs, width, blocks, attentions, groups, resize))
+        self.conv_norm_out = nn.GroupNorm(groups, widths[0], eps=1e-6)
+        self.activation = nn.SiLU()
         self.conv_out = conv(widths[0], 3)
 
 
@@ -132,22 +138,26 @@ class KLAutoencoder(Autoencoder):
 
     def __init__(self, config: KLConfig) -> None:
         super().__init__()
-        self.config, self.channels, self.scale = config, config.latent_channels, config.scale
+        self.config = config
+        self.channels = config.latent_channels
+        self.scale = config.scale
         self.stride = 2 ** (len(config.widths) - 1)
-        self.encoder, self.quant_conv = Encoder(config), nn.Conv2d(2 * self.channels, 2 * self.channels, 1)
-        self.post_quant_conv, self.decoder = nn.Conv2d(self.channels, self.channels, 1), Decoder(config)
+        self.encoder = Encoder(config)
+        self.quant_conv = nn.Conv2d(2 * self.channels, 2 * self.channels, 1)
+        self.post_quant_conv = nn.Conv2d(self.channels, self.channels, 1)
+        self.decoder = Decoder(config)
 
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, (ResBlock, Attention))]
 
     def each_frame(self, first: nn.Module, second: nn.Module, x: Tensor) -> Tensor:
-        if (
-            x.device.type == "cpu"
-        ):  # a CPU gains nothing from more frames at once, and much from this layout
-            return frame_by_frame(
-                lambda images: second(first(images.to(memory_format=torch.channels_last))), x, 1
-            )
-        return frame_by_frame(lambda images: second(first(images)), x, 4)
+        """Apply `first` and then `second` to every frame of x (B, C, T, H, W)."""
+        if x.device.type != "cpu":
+            return frame_by_frame(lambda images: second(first(images)), x, frames_at_once=4)
+        # A CPU gains nothing from more frames at once, and much from the channels-last layout.
+        return frame_by_frame(
+            lambda images: second(first(images.to(memory_format=torch.channels_last))), x, frames_at_once=1
+        )
 
     def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
         return self.each_frame(self.encoder, self.quant_conv, video)

@@ -1,4 +1,4 @@
-"""The autoencoder that needs no download: PCA of pixel patches, with a small network beside it that starts at zero."""
+"""The autoencoder that needs no download: PCA of pixel patches, plus a small zero-initialised network."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ FRAMES_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class PatchConfig:
-    stride: int = 8
+    stride: int = 8  # the side of a patch, in pixels
     channels: int = 12
     width: int = 64
-    deviation: float = 0.5  # of the scaled latents
+    deviation: float = 0.5  # the standard deviation of the scaled latents
 
 
 class Residual(nn.Sequential):
@@ -32,7 +32,7 @@ class Residual(nn.Sequential):
 
 
 class Coder(nn.Module):
-    """A linear map of each patch, plus a correction from its neighbourhood."""
+    """The encoder or the decoder: a linear map of each patch, plus a correction from its neighbours."""
 
     def __init__(self, inputs: int, outputs: int, width: int) -> None:
         super().__init__()
@@ -53,7 +53,9 @@ class PatchAutoencoder(Autoencoder):
 
     def __init__(self, config: PatchConfig) -> None:
         super().__init__()
-        self.config, self.channels, self.stride = config, config.channels, config.stride
+        self.config = config
+        self.channels = config.channels
+        self.stride = config.stride
         self.encoder = Coder(3 * self.stride**2, self.channels, config.width)
         self.decoder = Coder(self.channels, 3 * self.stride**2, config.width)
         self.register_buffer("scale", torch.ones(()))
@@ -62,26 +64,22 @@ class PatchAutoencoder(Autoencoder):
         return [self.encoder, self.decoder]
 
     def patches(self, images: Tensor) -> Tensor:
-        """(N, 3, H, W) -> (N, 3 stride², h, w), channels last. Pixels past the last whole patch are dropped."""
+        """(B, 3, H, W) -> (B, 3 stride², H // stride, W // stride). Leftover edge pixels are dropped."""
         height, width = (side - side % self.stride for side in images.shape[2:])
-        return F.pixel_unshuffle(images[..., :height, :width], self.stride).contiguous(
-            memory_format=torch.channels_last
-        )
+        patches = F.pixel_unshuffle(images[..., :height, :width], self.stride)
+        return patches.contiguous(memory_format=torch.channels_last)
 
     def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
         return frame_by_frame(lambda images: self.encoder(self.patches(images)), video, FRAMES_AT_ONCE)
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:
-        return frame_by_frame(
-            lambda part: F.pixel_shuffle(self.decoder(part), self.stride), z, FRAMES_AT_ONCE
-        )
+        return frame_by_frame(lambda x: F.pixel_shuffle(self.decoder(x), self.stride), z, FRAMES_AT_ONCE)
 
     @torch.no_grad()
     def rescale(self, videos: Iterable[Tensor]) -> None:
-        """Set the scale that gives these clips' latents the configured deviation."""
-        latents = (
-            self.encoder(self.patches(images)) for video in videos for images in video.transpose(1, 2)
-        )
+        """Set the scale that gives these videos' latents the configured standard deviation."""
+        clips = (clip for video in videos for clip in video.transpose(1, 2))  # each (T, 3, H, W)
+        latents = (self.encoder(self.patches(clip)) for clip in clips)
         self.set_scale(torch.stack([z.square().mean() for z in latents]).mean().item())
 
     def set_scale(self, mean_square: float) -> None:
@@ -90,22 +88,27 @@ class PatchAutoencoder(Autoencoder):
 
 @torch.no_grad()
 def fit_pca_autoencoder(config: PatchConfig, videos: Iterable[Tensor]) -> PatchAutoencoder:
-    """A new autoencoder whose linear maps are the principal components of these clips' patches. All on the CPU."""
+    """An autoencoder whose linear maps are the principal components of these videos' patches. CPU only."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(
-            0
-        )  # so the same data gives the same fingerprint, and shares a cache
+        # With a fixed seed, the same data gives the same fingerprint, so runs can share a latent cache.
+        torch.default_generator.manual_seed(0)
         vae = PatchAutoencoder(config)
-    moments = torch.zeros(2 * (3 * config.stride**2 + 1,), dtype=torch.float64)
-    for images in (images for video in videos for images in video.transpose(1, 2)):
-        if min(images.shape[2:]) < config.stride:
-            continue
-        rows = F.pad(vae.patches(images).permute(0, 2, 3, 1).flatten(0, 2).double(), (0, 1), value=1)
-        moments += rows.T @ rows  # the column of ones gives the sum and the count
-    moments = moments / moments[-1, -1].clamp(min=1)
+    # Each patch is a row with a 1 appended, so that rows.T @ rows also holds the patches' sum and count.
+    patch_dim = 3 * config.stride**2
+    moments = torch.zeros(patch_dim + 1, patch_dim + 1, dtype=torch.float64)
+    for video in videos:
+        for clip in video.transpose(1, 2):  # (T, 3, H, W)
+            if min(clip.shape[2:]) < config.stride:
+                continue
+            rows = vae.patches(clip).permute(0, 2, 3, 1).flatten(0, 2).double()
+            rows = F.pad(rows, (0, 1), value=1)
+            moments += rows.T @ rows
+    count = moments[-1, -1].clamp(min=1)
+    moments = moments / count
     mean = moments[-1, :-1]
-    variances, vectors = torch.linalg.eigh(moments[:-1, :-1] - mean.outer(mean))
-    basis = vectors.flip(1)[:, : config.channels]
+    covariance = moments[:-1, :-1] - mean.outer(mean)
+    variances, eigenvectors = torch.linalg.eigh(covariance)  # in ascending order
+    basis = eigenvectors.flip(1)[:, : config.channels]
     vae.encoder.linear.load_state_dict({"weight": basis.T[..., None, None], "bias": -basis.T @ mean})
     vae.decoder.linear.load_state_dict({"weight": basis[..., None, None], "bias": mean})
     vae.set_scale(variances[-config.channels :].mean().item())

@@ -1,6 +1,7 @@
-"""An autoencoder for footage of one simple object: each tile of 32x32 pixels becomes a single vector.
+"""An autoencoder for footage of one simple object: each tile of 32x32 pixels becomes a single latent vector.
 
-A small transformer cannot make many tokens agree on an edge to a fraction of a pixel. Here the decoder draws the edge.
+A small diffusion transformer cannot make many tokens agree on an edge to a fraction of a pixel. With one
+token per tile, the decoder draws the edge instead.
 """
 
 from dataclasses import dataclass
@@ -14,17 +15,16 @@ from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, frame_by_frame
 
 FRAMES_AT_ONCE = 8
-GREY = -0.75  # pixels are coded as their offset from it, so that a dark ground is near zero
-IMAGES, PATCHES = (
-    "n c (h i p) (w j q)",
-    "n h w (i j) (c p q)",
-)  # h x w tiles, of i x j patches, of p x q pixels
+GREY = -0.75  # Pixels are encoded as their offset from this value, so that a dark background is near zero.
+# In these einops patterns, an image has h x w tiles, a tile has i x j patches, and a patch has p x q pixels.
+IMAGES = "n c (h i p) (w j q)"
+PATCHES = "n h w (i j) (c p q)"
 
 
 @dataclass(frozen=True)
 class TileConfig:
-    stride: int = 32
-    patch: int = 8
+    stride: int = 32  # the side of a tile, in pixels
+    patch: int = 8  # the side of a patch, in pixels
     channels: int = 16
     width: int = 96
 
@@ -38,47 +38,56 @@ class Residual(nn.Sequential):
 
 
 class TileAutoencoder(Autoencoder):
-    """One network serves all patches of a tile, and is told each one's place, so what it learns holds anywhere."""
+    """All patches of a tile share one MLP, which is told their positions, so what it learns holds anywhere.
+
+    The encoder embeds patches (`read`), pools them by softmax weights (`weigh`), and applies `to_latent`.
+    The decoder is `from_latent`, then `draw` per patch. `read_place` and `draw_place` embed the positions.
+    """
 
     kind = "tile"
     has_posterior = False
-    scale = 1.0  # latents have a root mean square of one
+    scale = 1.0  # The latents are already normalised to a root mean square of one.
 
     def __init__(self, config: TileConfig) -> None:
         super().__init__()
-        self.config, self.channels, self.stride = config, config.channels, config.stride
-        D, pixels, self.side = config.width, 3 * config.patch**2, config.stride // config.patch
-        self.read = nn.Sequential(nn.Linear(pixels, D), Residual(D))
-        self.read_place, self.weigh = nn.Linear(2, D), nn.Linear(D, 1, bias=False)
+        self.config = config
+        self.channels = config.channels
+        self.stride = config.stride
+        self.side = config.stride // config.patch  # patches along a side of a tile
+        D = config.width
+        patch_dim = 3 * config.patch**2
+        self.read = nn.Sequential(nn.Linear(patch_dim, D), Residual(D))
+        self.read_place = nn.Linear(2, D)
+        self.weigh = nn.Linear(D, 1, bias=False)
         self.to_latent = nn.Sequential(Residual(D), nn.Linear(D, self.channels))
         self.from_latent = nn.Sequential(nn.Linear(self.channels, D), Residual(D))
         self.draw_place = nn.Linear(2, D)
-        self.draw = nn.Sequential(Residual(D), Residual(D), Residual(D), nn.Linear(D, pixels))
+        self.draw = nn.Sequential(Residual(D), Residual(D), Residual(D), nn.Linear(D, patch_dim))
         for name, parameter in self.named_parameters():
-            zero = name.endswith("bias") or name.startswith("draw.3")
-            nn.init.normal_(parameter, std=0 if zero else parameter.shape[1] ** -0.5)
+            starts_at_zero = name.endswith("bias") or name.startswith("draw.3")  # draw.3 is the last layer.
+            nn.init.normal_(parameter, std=0 if starts_at_zero else parameter.shape[1] ** -0.5)
 
     def blocks(self) -> list[nn.Module]:
         return [self.read, self.draw]
 
     def places(self, device: torch.device) -> Tensor:
-        """The centres of a tile's patches (side², 2), within [-3, 3]."""
+        """The coordinates of the patch centres in a tile: (side², 2), within [-3, 3]."""
         centres = (torch.arange(self.side, device=device) + 0.5) * (6 / self.side) - 3
         return torch.cartesian_prod(centres, centres)
 
     def encode_images(self, images: Tensor) -> Tensor:
-        """(N, 3, H, W) -> (N, C, h, w), by a weighted mean of patches. Pixels past the last whole tile are dropped."""
+        """(B, 3, H, W) -> (B, C, H // stride, W // stride). Pixels past the last whole tile are dropped."""
         height, width = (side - side % self.stride for side in images.shape[2:])
         sizes = {"i": self.side, "j": self.side, "p": self.config.patch, "q": self.config.patch}
         h = self.read(rearrange(images[..., :height, :width] - GREY, f"{IMAGES} -> {PATCHES}", **sizes))
-        pooled = (self.weigh(h).softmax(-2) * (h + self.read_place(self.places(h.device)))).sum(-2)
+        weights = self.weigh(h).softmax(-2)  # over the patches of a tile
+        pooled = (weights * (h + self.read_place(self.places(h.device)))).sum(-2)
         return F.rms_norm(self.to_latent(pooled).float(), [self.channels]).permute(0, 3, 1, 2)
 
     def decode_images(self, z: Tensor) -> Tensor:
         h = self.from_latent(z.permute(0, 2, 3, 1))[..., None, :] + self.draw_place(self.places(z.device))
-        return (
-            rearrange(self.draw(h), f"{PATCHES} -> {IMAGES}", i=self.side, c=3, p=self.config.patch) + GREY
-        )
+        images = rearrange(self.draw(h), f"{PATCHES} -> {IMAGES}", i=self.side, c=3, p=self.config.patch)
+        return images + GREY
 
     def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
         return frame_by_frame(self.encode_images, video, FRAMES_AT_ONCE)
