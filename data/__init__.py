@@ -1,5 +1,6 @@
-"""Datasets and batches, the file formats that they come from, and a script's flags and logs."""
+"""Datasets, batches, file formats, and the scripts' flags and logs. Start reading at loader.py."""
 
 import importlib
 
-importlib.import_module(__name__.removesuffix("data") + "models.compat")  # release 0.1's import paths
+# Keep release 0.1's import paths working.
+importlib.import_module(__name__.removesuffix("data") + "models.compat")

@@ -1,4 +1,8 @@
-"""Buckets: the sizes and lengths that a run trains at, and the chance that each takes a given clip."""
+"""Buckets: the resolutions, aspect ratios and lengths that a run trains at, and which clips go to each.
+
+Also here are Open-Sora's named resolutions, at which its released weights were trained, and the parser of
+bucket files: {resolution: {frames: [probability, batch size]}}, as JSON or in an Open-Sora config.
+"""
 
 import functools
 import hashlib
@@ -18,10 +22,12 @@ from models.runtime.console import InputError
 
 MAX_SIDE = 16384
 MAX_FRAMES = 100_000
+MAX_BATCH = 65536
+MAX_BUCKETS = 1000
+MIN_PROBABILITY = 1e-9  # a probability below this is rounding error
 
-Size = tuple[int, int]  # height, width
-Shape = tuple[int, int, int]  # frames, height, width
-MIN_PROBABILITY = 1e-9  # a chance below this is rounding
+Size = tuple[int, int]  # (H, W)
+Shape = tuple[int, int, int]  # (T, H, W)
 
 
 @dataclass(frozen=True)
@@ -29,11 +35,11 @@ class Bucket:
     resolution: str
     frames: int
     batch_size: int
-    sizes: tuple[tuple[float, Size], ...]  # by aspect ratio H / W
-    lengths: tuple[int, float]  # the shortest and longest clip that it takes
-    min_area: float = 0
-    keep: float = 1  # a clip that is not kept goes to the next resolution
-    take: float = 1  # a clip that is not taken goes to the next shorter length
+    sizes: tuple[tuple[float, Size], ...]  # pairs of an aspect ratio H / W and its size
+    lengths: tuple[int, float]  # the shortest and longest clip that it takes, in frames
+    min_area: float = 0  # the smallest H * W that it takes; above 0 only if it is from a bucket file
+    keep: float = 1  # the probability that a taken clip stays, and does not go to the next resolution
+    take: float = 1  # the probability that a clip is taken, and does not go to the next shorter length
 
 
 def single_size_buckets(size: Size, frames: int, batch_size: int, pad: bool = False) -> list[Bucket]:
@@ -41,35 +47,39 @@ def single_size_buckets(size: Size, frames: int, batch_size: int, pad: bool = Fa
 
     With `pad`, every file is taken, and a short one repeats its last frame.
     """
-    name, sizes = f"{size[0]}x{size[1]}", ((size[0] / size[1], size),)
+    height, width = size
+    name = f"{height}x{width}"
+    sizes = ((height / width, size),)
     if frames == 1 or pad:
-        return [Bucket(name, frames, batch_size, sizes, (0, math.inf))]
+        return [Bucket(name, frames, batch_size, sizes, lengths=(0, math.inf))]
     return [
-        Bucket(name, frames, batch_size, sizes, (frames, math.inf)),
-        Bucket(name, 1, batch_size, sizes, (1, 1)),
+        Bucket(name, frames, batch_size, sizes, lengths=(frames, math.inf)),
+        Bucket(name, 1, batch_size, sizes, lengths=(1, 1)),
     ]
 
 
 def buckets_key(buckets: list[Bucket]) -> str:
-    """Changes when an epoch's batches would. --batch-size is left out: a resume converts its place to a new one."""
+    """Changes when an epoch's batches would. It omits --batch-size, as a resume converts its position."""
     rules = [astuple(bucket if bucket.min_area else replace(bucket, batch_size=1)) for bucket in buckets]
     return hashlib.sha256(repr(rules).encode()).hexdigest()[:16]
 
 
 def bucket_probabilities(sizes: np.ndarray, buckets: list[Bucket]) -> Iterator[tuple[Bucket, np.ndarray]]:
-    """Each bucket, with the chance that each row of `sizes` (N, 3: frames, height, width) lands in it.
+    """Each bucket, with the probability (N,) that it gets each row of `sizes` (N, 3: T, H, W).
 
-    A clip is offered to the resolutions from large to small, and within one to the lengths from long to short.
+    A clip is offered to resolutions from large to small, and within each to lengths from long to short.
     """
-    frames, area = sizes[:, 0], sizes[:, 1].astype(np.int64) * sizes[:, 2]
-    unplaced = np.ones(len(sizes))
-    for _, lengths in itertools.groupby(buckets, lambda bucket: bucket.resolution):
-        offered = unplaced.copy()
-        for bucket in lengths:
-            fits = (area >= bucket.min_area) & (bucket.lengths[0] <= frames) & (frames <= bucket.lengths[1])
+    frames = sizes[:, 0]
+    area = sizes[:, 1].astype(np.int64) * sizes[:, 2]
+    unassigned = np.ones(len(sizes))
+    for _, same_resolution in itertools.groupby(buckets, lambda bucket: bucket.resolution):
+        offered = unassigned.copy()
+        for bucket in same_resolution:
+            shortest, longest = bucket.lengths
+            fits = (area >= bucket.min_area) & (shortest <= frames) & (frames <= longest)
             taken = offered * fits * bucket.take
             offered -= taken
-            unplaced -= taken * bucket.keep
+            unassigned -= taken * bucket.keep
             yield bucket, taken * bucket.keep
 
 
@@ -80,81 +90,82 @@ def group_by_shape(
     ratios, inverse = np.unique(sizes[rows, 1] / sizes[rows, 2], return_inverse=True)
     nearest = np.abs(ratios[:, None] - [ratio for ratio, _ in bucket.sizes]).argmin(1)
     for index in np.unique(nearest):
-        yield (bucket.frames, *bucket.sizes[index][1]), rows[nearest[inverse] == index]
+        _, size = bucket.sizes[index]
+        yield (bucket.frames, *size), rows[nearest[inverse] == index]
 
 
 def reachable_shapes(
     sizes: np.ndarray, buckets: list[Bucket]
 ) -> Iterator[tuple[Bucket, Shape, np.ndarray]]:
-    """Every shape that some epoch can use, with the rows that can have it."""
-    for bucket, chance in bucket_probabilities(sizes, buckets):
-        for shape, rows in group_by_shape(sizes, np.flatnonzero(chance > MIN_PROBABILITY), bucket):
+    """Every shape that some epoch can use, with its bucket and the rows that can have it."""
+    for bucket, probability in bucket_probabilities(sizes, buckets):
+        for shape, rows in group_by_shape(sizes, np.flatnonzero(probability > MIN_PROBABILITY), bucket):
             yield bucket, shape, rows
 
 
-# Open-Sora's resolution names and the sizes that each stands for. Its released weights were trained at these.
-
-
+# Open-Sora's resolution names, with their areas in pixels.
 VIDEO_AREAS = {
-    "144p": 36864,
-    "240p": 102240,
-    "360p": 230400,
-    "480p": 409920,
-    "720p": 921600,
-    "1080p": 2073600,
-}
-VIDEO_AREAS |= {"2k": 3686400, "4k": 8294400}
-RESOLUTIONS = VIDEO_AREAS | {str(side): side**2 for side in (256, 512, 1024, 2048, 2880)}  # areas in pixels
+    "144p": 36864, "240p": 102240, "360p": 230400, "480p": 409920,
+    "720p": 921600, "1080p": 2073600, "2k": 3686400, "4k": 8294400,
+}  # fmt: skip
+RESOLUTIONS = VIDEO_AREAS | {str(side): side**2 for side in (256, 512, 1024, 2048, 2880)}
+# Its names for lengths: "2s" and "1x" are 51 frames, and they double up to "32s" and "16x".
 FRAME_NAMES = {name: 51 * 2**k for k in range(5) for name in (f"{2 * 2**k}s", f"{2**k}x")}
 
-# H / W under the original's labels. Its "50:27" is really 1 / 0.48.
+# H / W under Open-Sora's labels. Its "50:27" is really 1 / 0.48.
 ASPECTS = {
-    "3:8": 3 / 8,
-    "9:21": 9 / 21,
-    "12:25": 0.48,
-    "1:2": 1 / 2,
-    "9:17": 9 / 17,
-    "27:50": 1 / 1.85,
-    "9:16": 9 / 16,
-}
-ASPECTS |= {"5:8": 5 / 8, "2:3": 2 / 3, "3:4": 3 / 4, "1:1": 1, "4:3": 4 / 3, "3:2": 3 / 2, "16:9": 16 / 9}
-ASPECTS |= {"17:9": 17 / 9, "2:1": 2, "50:27": 1 / 0.48}
-NARROWER = {("240p", 0.67), ("480p", 0.48), ("480p", 1.33)}  # by one pixel than the formula gives
+    "3:8": 3 / 8, "9:21": 9 / 21, "12:25": 0.48, "1:2": 1 / 2, "9:17": 9 / 17, "27:50": 1 / 1.85,
+    "9:16": 9 / 16, "5:8": 5 / 8, "2:3": 2 / 3, "3:4": 3 / 4, "1:1": 1, "4:3": 4 / 3, "3:2": 3 / 2,
+    "16:9": 16 / 9, "17:9": 17 / 9, "2:1": 2, "50:27": 1 / 0.48,
+}  # fmt: skip
+# In Open-Sora's tables, these sizes are one pixel narrower than the formula in `video_size` gives.
+NARROWER = {("240p", 0.67), ("480p", 0.48), ("480p", 1.33)}
 
-# The wide half of the square family, in sixteenths of the side, and in units of 64 pixels for 2880.
-WIDE = "8x32 8x31 8x30 8x29 9x28 9x27 9x26 10x25 10x24 11x23 11x22 11x21 12x21 12x20 13x19 13x18 14x18 14x17 15x17 15x16"
+# The landscape HxW of "256" to "2048" in sixteenths of the side, and of "2880" in units of 64 pixels.
+WIDE = (
+    "8x32 8x31 8x30 8x29 9x28 9x27 9x26 10x25 10x24 11x23 "
+    "11x22 11x21 12x21 12x20 13x19 13x18 14x18 14x17 15x17 15x16"
+)
 WIDE_2880 = (
-    "22x90 22x87 22x84 22x81 25x78 25x75 25x73 28x70 28x67 30x64 30x61 30x59 33x60 33x56 36x53 36x50 39x50 39x47 "
-    "42x47 42x45"
+    "22x90 22x87 22x84 22x81 25x78 25x75 25x73 28x70 28x67 30x64 "
+    "30x61 30x59 33x60 33x56 36x53 36x50 39x50 39x47 42x47 42x45"
 )
 
 
 def video_size(name: str, aspect: float) -> Size:
-    def whole(side: float) -> int:
+    """The size of a name in VIDEO_AREAS at the aspect ratio H / W, rounded as in Open-Sora's tables."""
+
+    def round_side(side: float) -> int:
         return math.floor(side + 1e-4) if name == "144p" else 2 * (math.ceil(side + 1e-4) // 2)
 
-    height = whole(math.sqrt(VIDEO_AREAS[name] * aspect))
-    return height, whole(height / aspect) - ((name, round(aspect, 2)) in NARROWER)
+    height = round_side(math.sqrt(VIDEO_AREAS[name] * aspect))
+    width = round_side(height / aspect)
+    if (name, round(aspect, 2)) in NARROWER:
+        width -= 1
+    return height, width
 
 
 def square_sizes(side: int) -> list[tuple[float, Size]]:
-    text, unit = (WIDE_2880, 64) if side == 2880 else (WIDE, side // 16)
-    wide = [(int(h) * unit, int(w) * unit) for h, w in (pair.split("x") for pair in text.split())]
-    tall = [(w, h) for h, w in reversed(wide) if (h, w) != wide[11]]  # that one has no transpose
+    """The aspect ratios and sizes of a resolution that is named for the side of a square, such as "512"."""
+    table = WIDE_2880 if side == 2880 else WIDE
+    unit = 64 if side == 2880 else side // 16
+    pairs = [pair.split("x") for pair in table.split()]
+    wide = [(int(h) * unit, int(w) * unit) for h, w in pairs]
+    tall = [(w, h) for h, w in reversed(wide) if (h, w) != wide[11]]  # Open-Sora lacks this transpose
     sizes = [*wide, (side, side), *tall]
-    keys = [round(h / w, 2) for h, w in sizes]
-    if side == 2880:
-        keys[:4], keys[-1] = [0.25, 0.26, 0.27, 0.28], 4.0
-    return list(zip(keys, sizes, strict=True))
+    ratios = [round(h / w, 2) for h, w in sizes]
+    if side == 2880:  # Open-Sora lists these five sizes under keys that are not their ratios
+        ratios[:4] = [0.25, 0.26, 0.27, 0.28]
+        ratios[-1] = 4.0
+    return list(zip(ratios, sizes, strict=True))
 
 
 @functools.cache
 def aspect_table(name: str) -> tuple[int, tuple[tuple[float, Size], ...]]:
     """The area of a resolution name or an exact HxW, and its sizes under their two-decimal H / W keys."""
     if name in VIDEO_AREAS:
-        return VIDEO_AREAS[name], tuple(
-            (round(aspect, 2), video_size(name, aspect)) for aspect in ASPECTS.values()
-        )
+        sizes = tuple((round(aspect, 2), video_size(name, aspect)) for aspect in ASPECTS.values())
+        return VIDEO_AREAS[name], sizes
     if name in RESOLUTIONS:
         return RESOLUTIONS[name], tuple(square_sizes(int(name)))
     height, width = map(int, name.split("x"))
@@ -167,17 +178,13 @@ def named_size(resolution: str, aspect_ratio: str) -> Size:
         raise InputError(
             f"--resolution is one of {', '.join(RESOLUTIONS)}; --aspect-ratio (H:W) of {', '.join(ASPECTS)}"
         )
-    return min(
-        aspect_table(resolution.lower())[1], key=lambda entry: abs(entry[0] - ASPECTS[aspect_ratio])
-    )[1]
+    _, sizes = aspect_table(resolution.lower())
+    _, size = min(sizes, key=lambda entry: abs(entry[0] - ASPECTS[aspect_ratio]))
+    return size
 
 
-# Bucket files, {resolution: {frames: [probability, batch size]}}, as JSON or in an Open-Sora config.
-
-
-MAX_BATCH, MAX_BUCKETS = 65536, 1000
 EXAMPLE = '{"240p": {"51": [1.0, 8]}}'
-BucketTable = dict[str, dict[int, Any]]  # the entries as written, under checked names
+BucketTable = dict[str, dict[int, Any]]  # a bucket file whose keys are checked, but not yet its entries
 
 
 def resolution_name(key: object) -> str:
@@ -192,65 +199,66 @@ def resolution_name(key: object) -> str:
 
 def frame_count(key: object) -> int:
     name = str(key).strip().lower()
-    frames = FRAME_NAMES.get(name) or (int(name) if re.fullmatch("[0-9]{1,9}", name) else 0)
+    frames = int(name) if re.fullmatch("[0-9]{1,9}", name) else FRAME_NAMES.get(name, 0)
     if not 1 <= frames <= MAX_FRAMES:
         raise InputError(
-            f"{key!r} is not a number of frames from 1 to {MAX_FRAMES:,}, nor one of {', '.join(FRAME_NAMES)}"
+            f"{key!r} is not a number of frames from 1 to {MAX_FRAMES:,}, "
+            f"nor one of {', '.join(FRAME_NAMES)}"
         )
     return frames
 
 
 def parse_bucket_table(content: Any) -> BucketTable:
-    content = content.get("bucket_config", content) if isinstance(content, dict) else None
-    if (
-        not content
-        or not isinstance(content, dict)
-        or not all(isinstance(v, dict) for v in content.values())
-    ):
+    config = content.get("bucket_config", content) if isinstance(content, dict) else None
+    if not (config and isinstance(config, dict) and all(isinstance(v, dict) for v in config.values())):
         raise InputError(f"expected a bucket_config such as {EXAMPLE}")
-    if sum(map(len, content.values())) > MAX_BUCKETS:
+    if sum(map(len, config.values())) > MAX_BUCKETS:
         raise InputError(f"more than the limit of {MAX_BUCKETS:,} buckets")
-    return unique_dict(
-        [
-            (
-                resolution_name(key),
-                unique_dict([(frame_count(frames), entry) for frames, entry in entries.items()]),
-            )
-            for key, entries in content.items()
-        ]
-    )
+    table = []
+    for key, entries in config.items():
+        name = resolution_name(key)
+        by_length = unique_dict([(frame_count(frames), entry) for frames, entry in entries.items()])
+        table.append((name, by_length))
+    return unique_dict(table)
 
 
 def parse_bucket(name: str, frames: int, entry: Any) -> Bucket:
+    """`entry` is [keep, batch size] or [[keep, take], batch size]. A null batch size keeps no clip."""
     match entry:
-        case [[keep, take], batch]:
+        case [[keep, take], batch_size]:
             pass
-        case [keep, batch]:
+        case [keep, batch_size]:
             take = 1
         case _:
-            keep = take = batch = -1
-    chances_fit = all(type(p) in (int, float) and 0 <= p <= 1 for p in (keep, take))
-    batch_fits = batch is None or (
-        type(batch) in (int, float) and bool(keep) <= batch <= MAX_BATCH and batch % 1 == 0
-    )
-    if not (chances_fit and batch_fits):
+            keep = take = batch_size = -1  # refused below
+    probabilities_ok = all(type(p) in (int, float) and 0 <= p <= 1 for p in (keep, take))
+    is_whole = type(batch_size) in (int, float) and batch_size % 1 == 0
+    min_batch_size = 1 if keep else 0
+    batch_size_ok = batch_size is None or (is_whole and min_batch_size <= batch_size <= MAX_BATCH)
+    if not (probabilities_ok and batch_size_ok):
         raise InputError(
-            f"{name}, {frames} frames: {str(entry)[:60]} is not [probability from 0 to 1, batch size from 1 to "
-            f"{MAX_BATCH:,} or null]. bench_buckets.py turns ranges into batch sizes"
+            f"{name}, {frames} frames: {str(entry)[:60]} is not [probability from 0 to 1, batch size from "
+            f"1 to {MAX_BATCH:,} or null]. bench_buckets.py turns ranges into batch sizes"
         )
     area, sizes = aspect_table(name)
-    lengths = (1, 1) if frames == 1 else (frames, math.inf)
     return Bucket(
-        name, frames, int(batch or 1), sizes, lengths, 0.8 * area, float(keep if batch else 0), float(take)
+        resolution=name,
+        frames=frames,
+        batch_size=int(batch_size or 1),
+        sizes=sizes,
+        lengths=(1, 1) if frames == 1 else (frames, math.inf),
+        min_area=0.8 * area,
+        keep=float(keep) if batch_size else 0.0,
+        take=float(take),
     )
 
 
 def parse_buckets(table: BucketTable) -> list[Bucket]:
-    """From the largest resolution to the smallest, and within each from long to short."""
-    names = sorted(table, key=lambda name: -aspect_table(name)[0])
-    buckets = [
-        parse_bucket(name, n, table[name][n]) for name in names for n in sorted(table[name], reverse=True)
-    ]
+    """The buckets from the largest resolution to the smallest, and within each from long to short."""
+    buckets = []
+    for name in sorted(table, key=lambda name: -aspect_table(name)[0]):
+        for frames in sorted(table[name], reverse=True):
+            buckets.append(parse_bucket(name, frames, table[name][frames]))
     if not any(bucket.keep * bucket.take for bucket in buckets):
         raise InputError("no bucket has both a probability above 0 and a batch size")
     return buckets

@@ -1,4 +1,8 @@
-"""--cache: latents and text features computed once, a file each, named by a hash of all that they depend on."""
+"""--cache: VAE latents and text features, computed once before training.
+
+Each entry is a file named by a hash of all that it depends on. Latents are stored as the VAE's moments, so
+training still samples the posterior at every step.
+"""
 
 import contextlib
 import hashlib
@@ -36,9 +40,9 @@ Window = tuple[int, Shape, float]  # a row, a shape, and a start in [0, 1)
 @dataclass(frozen=True)
 class Cache:
     folder: Path
-    windows: int  # for each clip and bucket
-    vae: str  # the encoders' fingerprints
-    text: str | None
+    windows: int  # the most windows to cache for each clip and bucket
+    vae: str  # the VAE's fingerprint
+    text: str | None  # the text encoder's fingerprint, if there is one
     precision: str
 
     def path(self, kind: str, key: str) -> Path:
@@ -47,19 +51,22 @@ class Cache:
 
 
 class CachedDataset:
-    """A dataset whose samples have the autoencoder's "moments" and the text's "features" in place of pixels."""
+    """A dataset whose samples have the VAE's "moments" and the text's "features" in place of pixels."""
 
     def __init__(self, dataset: ClipDataset | ShapesDataset, cache: Cache) -> None:
-        self.dataset, self.cache = dataset, cache
-        self.sizes, self.buckets, self.fingerprint = dataset.sizes, dataset.buckets, dataset.fingerprint
-        self.fps, self.caption = dataset.fps, dataset.caption
+        self.dataset = dataset
+        self.cache = cache
+        self.sizes = dataset.sizes
+        self.buckets = dataset.buckets
+        self.fingerprint = dataset.fingerprint
+        self.fps = dataset.fps
+        self.caption = dataset.caption
+        # Samples are kept in memory too, because opening a file is much of a small model's step.
         self.kept: dict[Window, dict[str, Any]] = {}
-        self.memory = (
-            MEMORY_BYTES  # left for kept samples: for a small model, opening a file is much of a step
-        )
+        self.memory = MEMORY_BYTES  # bytes left for `kept`
 
     def starts(self, row: int, shape: Shape) -> list[float]:
-        """Evenly spread, and no more than the clip has room for."""
+        """Where a clip's cached windows start: evenly spread, and no more than the clip has room for."""
         if isinstance(self.dataset, ClipDataset) and self.dataset.source.first_frames:
             return [0.0]
         count = min(self.cache.windows, max(1, self.sizes[row, 0] - shape[0] + 1))
@@ -73,80 +80,83 @@ class CachedDataset:
 
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         starts = self.starts(row, shape)
-        window = row, shape, starts[rng.integers(len(starts))]
+        window = (row, shape, starts[rng.integers(len(starts))])
         if window in self.kept:
             return self.kept[window]
-        if not (path := self.latent_path(*window)).exists():
-            self.dataset.window(*window)  # a file that could not be cached fails again, and is replaced
+        latent_path = self.latent_path(*window)
+        if not latent_path.exists():
+            # A file that could not be cached raises UnreadableError again, so the loader replaces it.
+            self.dataset.window(*window)
         text = self.dataset.text(*window)
-        paths = [path, self.text_path(text)] if self.cache.text else [path]
-        sample = {"text": text} | {key: value for each in paths for key, value in read_entry(each).items()}
+        paths = [latent_path, self.text_path(text)] if self.cache.text else [latent_path]
+        sample = {"text": text}
+        for path in paths:
+            sample |= read_entry(path)
         if self.memory > 0:
-            self.kept[window], self.memory = (
-                sample,
-                self.memory - sum(each.stat().st_size for each in paths),
-            )
+            self.memory -= sum(path.stat().st_size for path in paths)
+            self.kept[window] = sample
         return sample
 
     def __getitem__(self, window: Window) -> tuple[Path, dict[str, Any] | None]:
-        """For the loader that fills the cache."""
+        """For the DataLoader in `fill`: a window's cache path, and its sample unless it is unreadable."""
         with contextlib.suppress(UnreadableError):
             return self.latent_path(*window), self.dataset.window(*window)
         return self.latent_path(*window), None
 
     def all_windows(self) -> Iterator[Window]:
         for _, shape, rows in reachable_shapes(self.sizes, self.buckets):
-            yield from ((row, shape, start) for row in rows.tolist() for start in self.starts(row, shape))
+            for row in rows.tolist():
+                for start in self.starts(row, shape):
+                    yield row, shape, start
 
     @torch.no_grad()
     def fill(
         self, vae: Autoencoder, text_encoder: nn.Module | None, workers: int, rank: int, ranks: int
     ) -> int:
-        """Compute this rank's share of the missing entries, and return their number.
+        """Compute this rank's shard of the missing entries at world size `ranks`, and return their number.
 
-        One at a time, so that an entry does not depend on what else was missing.
+        Entries are encoded one at a time, so that none depends on what else was missing.
         """
         device = next(vae.parameters()).device
-        missing, texts = [], {}
-        for index, window in enumerate(self.all_windows()):
-            if index % ranks == rank and not zipfile.is_zipfile(self.latent_path(*window)):
-                missing.append(window)
-            if index % ranks == rank and text_encoder:
+        windows = []
+        texts = {}
+        for window in itertools.islice(self.all_windows(), rank, None, ranks):
+            if not zipfile.is_zipfile(self.latent_path(*window)):  # torch.save writes a zip file
+                windows.append(window)
+            if text_encoder:
                 with contextlib.suppress(UnreadableError):
                     text = self.dataset.text(*window)
-                    if not zipfile.is_zipfile(path := self.text_path(text)):
+                    path = self.text_path(text)
+                    if not zipfile.is_zipfile(path):
                         texts[path] = text
-        loader = DataLoader(self, sampler=missing, batch_size=None, num_workers=workers * bool(missing))  # type: ignore
+        num_workers = workers if windows else 0
+        loader = DataLoader(self, sampler=windows, batch_size=None, num_workers=num_workers)  # type: ignore
         written = 0
-        with progress_bar("filling the cache", len(missing) + len(texts), unit="entry", delay=1) as bar:
-            for path, sample in itertools.chain(loader, texts.items()):
-                if isinstance(sample, str):
-                    assert text_encoder
-                    write_entry(path, compact_cpu_copy({"features": text_encoder([sample])[0]}))
-                elif sample:
-                    moments = vae.encode(
-                        to_video(sample["video"][None], device), BatchRNG(0, path.name, 0, [0], device)
-                    )
-                    write_entry(
-                        path,
-                        compact_cpu_copy({"moments": moments[0].contiguous()}) | {"fps": sample["fps"]},
-                    )
-                written += sample is not None
+        with progress_bar("filling the cache", len(windows) + len(texts), unit="entry", delay=1) as bar:
+            for path, sample in loader:
+                if sample is not None:
+                    video = to_video(sample["video"][None], device)
+                    rng = BatchRNG(seed=0, purpose=path.name, step=0, positions=[0], device=device)
+                    moments = vae.encode(video, rng)[0].contiguous()
+                    write_entry(path, compact_cpu_copy({"moments": moments}) | {"fps": sample["fps"]})
+                    written += 1
                 bar.update()
-        return written
+            for path, text in texts.items():
+                assert text_encoder
+                write_entry(path, compact_cpu_copy({"features": text_encoder([text])[0]}))
+                bar.update()
+        return written + len(texts)
 
 
 def write_entry(path: Path, entry: dict[str, Any]) -> None:
-    partial = path.with_name(
-        f"{uuid.uuid4().hex}.partial"
-    )  # other ranks and runs may be writing the same entry
+    # The temporary name is unique, because other ranks and runs may be writing the same entry.
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save({"format": FORMAT} | entry, partial)
     except (OSError, RuntimeError) as error:
-        raise InputError(
-            f"--cache: cannot write {path}. Is the disk full or read-only? ({error})"
-        ) from None
+        message = f"--cache: cannot write {path}. Is the disk full or read-only? ({error})"
+        raise InputError(message) from None
     os.replace(partial, path)
 
 
@@ -156,9 +166,8 @@ def read_entry(path: Path) -> dict[str, Any]:
         return {key: value for key, value in entry.items() if key != "format"}
     except Exception:  # a damaged pickle can raise anything
         path.unlink(missing_ok=True)
-        raise InputError(
-            f"--cache: {path} is missing or damaged. The same command again makes it anew"
-        ) from None
+        message = f"--cache: {path} is missing or damaged. The same command again makes it anew"
+        raise InputError(message) from None
 
 
 def fill_cache(
@@ -170,18 +179,24 @@ def fill_cache(
     sp_size: int,
     group: dist.ProcessGroup,
 ) -> DataShard:
-    """Every rank calls this. Those of one dataset share out its missing entries, and all wait until they are there."""
-    if not isinstance(data.train, (ClipDataset, ShapesDataset)) or not isinstance(
-        data.val, (ClipDataset, ShapesDataset)
-    ):
+    """Compute the missing entries, and return a shard that reads from the cache. Every rank calls this.
+
+    The ranks that read a dataset, sequence-parallel ones included, divide its entries among them.
+    """
+    cacheable = (ClipDataset, ShapesDataset)
+    if not isinstance(data.train, cacheable) or not isinstance(data.val, cacheable):
         raise InputError("--cache cannot tell when the items of a dataset class change: leave it out")
-    train, val = CachedDataset(data.train, cache), CachedDataset(data.val, cache)
-    share = (data.rank * sp_size + dist.get_rank() % sp_size, data.ranks * sp_size)
+    train = CachedDataset(data.train, cache)
+    val = CachedDataset(data.val, cache)
+    rank = data.rank * sp_size + dist.get_rank() % sp_size
+    world_size = data.ranks * sp_size
     datasets = [train] if data.val is data.train else [train, val]
-    written = torch.tensor(sum(dataset.fill(vae, text_encoder, workers, *share) for dataset in datasets))
-    dist.all_reduce(written, group=group)
+    local_written = sum(dataset.fill(vae, text_encoder, workers, rank, world_size) for dataset in datasets)
+    written = torch.tensor(local_written)
+    dist.all_reduce(written, group=group)  # also a barrier: no rank goes on until every entry is there
     print0(
-        f"cache {cache.folder}: {written.item():,} entries added. Training sees up to {cache.windows} windows a clip"
+        f"cache {cache.folder}: {written.item():,} entries added. "
+        f"Training sees up to {cache.windows} windows a clip"
     )
     return replace(data, train=train, val=val)
 

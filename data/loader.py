@@ -1,7 +1,28 @@
-"""From the sampler's orders to batches, in this process or in workers."""
+"""From a dataset to batches: the sampler, its sharding among ranks, the DataLoader, and the printed plan.
+
+A batch is a dict of B samples that have one shape. Its tensors are on the CPU.
+
+    "video"  uint8 (B, 3, T, H, W), RGB from 0 to 255. `to_video` makes it float32 in [-1, 1] on the device.
+             A user's dataset class may give floats in [-1, 1] instead. A still has T = 1.
+    "text"   a list of B captions
+    "fps"    float64 (B,), the frame rate that the model is conditioned on; STILL_FPS for a still
+    "order"  the BatchSpec that was loaded, whose seed, step and positions key the batch's random draws
+
+With --cache, the VAE's "moments" (B, C, T, H, W at latent size) replace "video", and a text encoder adds
+"features", a list of B tensors (L, D). A pose batch has "photos" (B, 2, 3, H, W) and "poses"
+(B, 2, 20, H, W), both uint8 from 0 to 255, in place of "video" and "text". Its "fps" is an integer 0.
+
+Sharding: every rank computes the same shuffled list of batches from the seed and the epoch number. An
+optimiser step consumes the next world_size * grad_accum of them, and rank r loads numbers r,
+r + world_size, and so on. Batches that do not fill a last step are dropped. So a batch size is per rank,
+ranks may have different shapes in one step, and a run can resume anywhere, at any world size. Rank and
+world size count only the data-parallel ranks that read this dataset: the ranks of a sequence-parallel
+group all load the same batch, and --mix gives each dataset ranks of its own.
+"""
 
 import contextlib
 import itertools
+import math
 import os
 import re
 from collections import Counter
@@ -29,10 +50,24 @@ from models.runtime.distributed import to_device
 from models.runtime.rng import make_generator
 from models.text_encoder import TextEncoder
 
-# The order of the data: a function of the seed alone, so all ranks agree and a run can start anywhere in it.
+VAL_SAMPLES = 64
+_POSITIONS_PER_STREAM = 1 << 20  # keeps the random draws of a mix's datasets apart
+_MAX_PCA_NUMEL = 3e8
 
-
+Batch = dict[str, Any]
 DataPosition = tuple[int, int]  # an epoch, and how many of its batches have been consumed
+
+
+class Dataset(Protocol):
+    sizes: np.ndarray  # (N, 3): the usable frames, the height and the width of each row
+    buckets: list[Bucket]
+    fingerprint: str  # changes when the rows or the buckets do
+    fps: float  # the typical frame rate
+
+    def caption(self, row: int) -> str: ...
+
+    def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
+        """{"video": uint8 (3, T, H, W), "text": str, "fps": float}. All randomness comes from `rng`."""
 
 
 @dataclass(frozen=True)
@@ -43,40 +78,44 @@ class BatchSpec:
     shape: Shape
     seed: int
     step: int
-    positions: range  # in the step's global batch
-    place: DataPosition  # once this step is done
+    positions: range  # of its samples in the step's global batch
+    place: DataPosition  # where to resume once this step is done
 
 
 class Epoch:
-    """One shuffled pass, cut into batches of one shape each. It does not depend on the number of ranks."""
+    """One shuffled pass over a dataset, in batches of one shape each. It is the same at any world size."""
 
     def __init__(
         self, sizes: np.ndarray, buckets: list[Bucket], seed: int, epoch: int, stream: int = 0
     ) -> None:
         rng = make_generator(seed, "epoch", epoch, stream)
-        shuffled, luck = rng.permutation(len(sizes)), rng.random(len(sizes))
-        self.groups: list[tuple[Shape, int, np.ndarray]] = []
-        for bucket, chance in bucket_probabilities(sizes, buckets):
-            chosen = (luck >= 0) & (luck < chance)
-            luck -= chance
+        shuffled = rng.permutation(len(sizes))
+        # A row goes to the bucket at which its cumulative probability passes its uniform draw.
+        uniform = rng.random(len(sizes))
+        self.groups: list[tuple[Shape, int, np.ndarray]] = []  # a shape, its batch size, and its rows
+        for bucket, probability in bucket_probabilities(sizes, buckets):
+            chosen = (uniform >= 0) & (uniform < probability)
+            uniform -= probability
             for shape, rows in group_by_shape(sizes, shuffled[chosen[shuffled]], bucket):
                 self.groups.append((shape, bucket.batch_size, rows))
-        # A remainder is cut after the shuffle, so it is another one each epoch. Too few rows repeat to fill a batch.
+        # A group's remainder is dropped after the shuffle, so other rows are dropped in each epoch.
+        # A group that is smaller than a batch repeats its rows to fill one.
         self.counts = [max(1, len(rows) // batch_size) for _, batch_size, rows in self.groups]
+        # The epoch's batch i is batch number turns[i] of group labels[i].
         self.labels = rng.permutation(np.repeat(np.arange(len(self.groups)), self.counts))
-        self.turns = np.empty_like(self.labels)  # 0 for a group's first batch, 1 for its second, ...
-        self.turns[self.labels.argsort(kind="stable")] = [
-            turn for count in self.counts for turn in range(count)
-        ]
+        self.turns = np.empty_like(self.labels)
+        by_group = self.labels.argsort(kind="stable")
+        self.turns[by_group] = [turn for count in self.counts for turn in range(count)]
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def batch(self, index: int) -> tuple[Shape, list[int]]:
-        """Past the end, the groups go round again: that fills the one step of a set too small for all ranks."""
+        """A batch's shape and rows. Indices wrap, so a dataset too small for all ranks fills one step."""
         lap, index = divmod(index, len(self))
-        shape, batch_size, rows = self.groups[self.labels[index]]
-        start = (self.turns[index] + lap * self.counts[self.labels[index]]) * batch_size
+        group = self.labels[index]
+        shape, batch_size, rows = self.groups[group]
+        start = (self.turns[index] + lap * self.counts[group]) * batch_size
         return shape, rows[(start + np.arange(batch_size)) % len(rows)].tolist()
 
 
@@ -91,159 +130,37 @@ def batch_specs(
     data_position: DataPosition = (0, 0),
     stream: int = 0,
 ) -> Iterator[BatchSpec]:
-    """This rank's batches without end, `accumulate` for each step after `step`."""
-    (first, done), per_step, empty = data_position, world_size * grad_accum, 0
-    for number in itertools.count(first):
-        epoch = Epoch(sizes, buckets, seed, number, stream)
-        empty = 0 if len(epoch) else empty + 1
-        if empty > 1000:
+    """The sampler: this rank's batches without end, `grad_accum` of them for each step after `step`."""
+    first_epoch, consumed = data_position
+    batches_per_step = world_size * grad_accum
+    empty_epochs = 0
+    for epoch_index in itertools.count(first_epoch):
+        epoch = Epoch(sizes, buckets, seed, epoch_index, stream)
+        empty_epochs = 0 if len(epoch) else empty_epochs + 1
+        if empty_epochs > 1000:
             raise InputError("the buckets kept no clip in 1,000 epochs: raise their probabilities")
-        while len(epoch) and done + per_step <= max(len(epoch), per_step):
-            step, position = step + 1, stream << 20  # the datasets of a mix never share a position
-            for index in range(per_step):
-                shape, rows = epoch.batch(done + index)
+        while len(epoch) and consumed + batches_per_step <= max(len(epoch), batches_per_step):
+            step += 1
+            resume_at = (epoch_index, consumed + batches_per_step)
+            position = stream * _POSITIONS_PER_STREAM
+            for index in range(batches_per_step):
+                shape, rows = epoch.batch(consumed + index)
                 if index % world_size == rank:
                     positions = range(position, position + len(rows))
-                    yield BatchSpec(rows, shape, seed, step, positions, place=(number, done + per_step))
+                    yield BatchSpec(rows, shape, seed, step, positions, place=resume_at)
                 position += len(rows)
-            done += per_step
-        done = 0
+            consumed += batches_per_step
+        consumed = 0
 
 
 def fixed_batch_specs(sizes: np.ndarray, buckets: list[Bucket], samples: int) -> list[BatchSpec]:
-    """At least `samples` samples that are the same in every run, for validation and for fitting."""
-    found = []
-    for order in batch_specs(sizes, buckets, seed=0, grad_accum=samples):
-        found.append(order)
-        if order.positions.stop >= samples:
+    """Batches of at least `samples` samples in all, the same in every run, for validation and fitting."""
+    specs = []
+    for spec in batch_specs(sizes, buckets, seed=0, grad_accum=samples):
+        specs.append(spec)
+        if spec.positions.stop >= samples:
             break
-    return found
-
-
-Batch = dict[str, Any]  # the samples' entries, stacked, and the "order"
-
-
-class Dataset(Protocol):
-    sizes: np.ndarray  # (N, 3): the usable frames, the height and the width of each row
-    buckets: list[Bucket]
-    fingerprint: str  # changes when the rows or the buckets do
-    fps: float  # the typical frame rate
-
-    def caption(self, row: int) -> str: ...
-
-    def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
-        """{"video": uint8 (3, T, H, W), "text": str, "fps": float}. Every random choice comes from `rng`."""
-
-
-def load_batch(dataset: Dataset, order: BatchSpec) -> Batch:
-    """Samples that cannot be read are replaced by the others of their batch, and a batch with none by another."""
-    spares = batch_specs(dataset.sizes, dataset.buckets, seed=order.step)
-    for attempt in itertools.chain([order], itertools.islice(spares, 1000)):
-        positions = range(order.positions.start, order.positions.start + len(attempt.rows))
-        samples = []
-        for row, position in zip(attempt.rows, positions, strict=True):
-            rng = make_generator(order.seed, "augment", order.step, position)
-            with contextlib.suppress(UnreadableError):  # the dataset has named the file
-                samples.append(dataset.sample(row, attempt.shape, rng))
-        if samples:
-            samples = [*itertools.islice(itertools.cycle(samples), len(positions))]
-            fps = torch.tensor(
-                [samples[0].get("fps", 0)] * len(samples)
-            )  # in case a user's collate_fn drops it
-            batch = {"fps": fps} | (getattr(dataset, "collate_fn", None) or collate)(samples)
-            T, H, W = (
-                batch["video"].shape[2:] if "video" in batch else attempt.shape
-            )  # a user's items set theirs
-            return batch | {
-                "order": replace(order, rows=attempt.rows, shape=(T, H, W), positions=positions)
-            }
-    raise InputError("no file could be read in 1,000 batches: check that the data is still where it was")
-
-
-def collate(samples: list[dict[str, Any]]) -> Batch:
-    """Text features differ in length, and stay a list."""
-    if len(shapes := {tuple(sample["video"].shape) for sample in samples if "video" in sample}) > 1:
-        raise InputError(
-            f"one batch has videos of the shapes {list_some(sorted(shapes))}: give the dataset a batch size of 1"
-        )
-    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
-    return {
-        key: values if key == "features" else default_collate(values) for key, values in columns.items()
-    }
-
-
-class Batches(torch.utils.data.Dataset[Batch | InputError]):
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
-
-    def __getitem__(self, order: BatchSpec) -> Batch | InputError:
-        try:
-            return load_batch(self.dataset, order)
-        except InputError as error:
-            return error  # raised in a worker, it would come back with a traceback for a message
-
-
-def leave_process_group(worker: int) -> None:
-    os.setpgrp()  # torchrun signals a rank's whole process group, and a rank cannot save once its workers have died
-
-
-def load_batches(
-    dataset: Dataset, stream: Iterable[BatchSpec], workers: int, device: torch.device, **options: Any
-) -> Iterator[Batch]:
-    """`options` are DataLoader's, from a mix file."""
-    workers = options.pop("num_workers", workers)
-    loader = DataLoader(
-        Batches(dataset),
-        sampler=stream,
-        batch_size=None,
-        num_workers=workers,
-        **options if workers else {},
-        worker_init_fn=leave_process_group,
-        pin_memory=device.type == "cuda",
-        generator=torch.Generator(),  # or starting the loader would draw from the global one
-    )
-    for batch in loader:
-        if isinstance(batch, InputError):
-            raise batch
-        yield batch
-
-
-def to_video(pixels: Tensor, device: torch.device) -> Tensor:
-    """uint8 -> float32 in [-1, 1], converted on the device. Floats are taken to be in that range."""
-    return (
-        to_device(pixels.float(), device)
-        if pixels.is_floating_point()
-        else to_device(pixels, device) / 127.5 - 1
-    )
-
-
-def single_batches(dataset: Dataset, count: int) -> Iterator[Batch]:
-    """Batches of one, the same in every run and at any batch size."""
-    buckets = [replace(bucket, batch_size=1) for bucket in dataset.buckets]
-    return (load_batch(dataset, order) for order in fixed_batch_specs(dataset.sizes, buckets, count))
-
-
-def preview_videos(dataset: Dataset, count: int, device: torch.device) -> list[Tensor]:
-    """Clips (3, T, H, W) for previews."""
-    return [
-        to_video(batch["video"], device)[0]
-        for batch in single_batches(dataset, min(count, len(dataset.sizes)))
-    ]
-
-
-def clips_for_pca(dataset: Dataset) -> Iterator[Tensor]:
-    """Up to 128 clips on the CPU, and fewer if they are large."""
-    values = 0
-    for batch in single_batches(dataset, 128):
-        yield to_video(batch["video"], torch.device("cpu"))
-        if (values := values + batch["video"].numel()) > 3e8:
-            return
-
-
-# What one data-parallel rank reads: its datasets, and its place among the ranks that share them.
-
-
-VAL_SAMPLES = 64
+    return specs
 
 
 @dataclass
@@ -254,7 +171,7 @@ class DataShard:
     val: Dataset
     rank: int  # among the data-parallel ranks that read this dataset
     ranks: int  # how many of them there are
-    accumulate: int  # batches for each optimiser step
+    accumulate: int  # gradient accumulation: this rank's batches in each optimiser step
     # Only --mix sets the rest.
     stream: int = 0  # ranks with the same stream divide one sequence of batches among them
     loss_weight: float = 1.0
@@ -284,78 +201,188 @@ class DataShard:
     val_orders = val_specs
 
     def describe(self) -> dict[str, Any]:
-        """What a resume compares. A place counts batches, so it is converted if --batch-size has changed."""
+        """What a resume compares. A DataPosition counts batches, so a new --batch-size converts it."""
         bucket = self.train.buckets[0]
         return {
             "fingerprint": self.train.fingerprint,
-            "batch_size": 1 if bucket.min_area else bucket.batch_size,
+            "batch_size": 1 if bucket.min_area else bucket.batch_size,  # 1 with a bucket file
             "global_batch": describe_batch(self.train, self.ranks * self.accumulate),
             "exact": not getattr(self.train, "streamed", False),
         }
 
 
-# The lines that say what a run will train on, before any model is built.
+def load_batch(dataset: Dataset, order: BatchSpec) -> Batch:
+    """An unreadable sample is replaced by one from its batch, and a wholly unreadable batch by another."""
+    fallbacks = batch_specs(dataset.sizes, dataset.buckets, seed=order.step)
+    for spec in itertools.chain([order], itertools.islice(fallbacks, 1000)):
+        positions = range(order.positions.start, order.positions.start + len(spec.rows))
+        samples = []
+        for row, position in zip(spec.rows, positions, strict=True):
+            rng = make_generator(order.seed, "augment", order.step, position)
+            with contextlib.suppress(UnreadableError):  # the dataset has already reported the file
+                samples.append(dataset.sample(row, spec.shape, rng))
+        if not samples:
+            continue
+        samples = list(itertools.islice(itertools.cycle(samples), len(positions)))
+        # A user's collate_fn may drop "fps", and a user's items have shapes of their own.
+        default_fps = torch.tensor([samples[0].get("fps", 0)] * len(samples))
+        collate_fn = getattr(dataset, "collate_fn", None) or collate
+        batch = {"fps": default_fps} | collate_fn(samples)
+        T, H, W = batch["video"].shape[2:] if "video" in batch else spec.shape
+        return batch | {"order": replace(order, rows=spec.rows, shape=(T, H, W), positions=positions)}
+    raise InputError("no file could be read in 1,000 batches: check that the data is still where it was")
 
 
-def describe_batch(dataset: Dataset, batches: int) -> str:
-    """The samples in a step of that many batches: one number, or a range if buckets differ."""
-    sizes = {
-        b.batch_size * batches
-        for b, chance in bucket_probabilities(dataset.sizes, dataset.buckets)
-        if chance.max() > MIN_PROBABILITY
-    }
-    return " to ".join(map(str, sorted({min(sizes), max(sizes)})))
+def collate(samples: list[dict[str, Any]]) -> Batch:
+    """Stack the samples. Text features differ in length, so they stay a list."""
+    shapes = {tuple(sample["video"].shape) for sample in samples if "video" in sample}
+    if len(shapes) > 1:
+        raise InputError(
+            f"one batch has videos of the shapes {list_some(sorted(shapes))}: "
+            "give the dataset a batch size of 1"
+        )
+    batch = {}
+    for key in samples[0]:
+        values = [sample[key] for sample in samples]
+        batch[key] = values if key == "features" else default_collate(values)
+    return batch
 
 
-def describe_plan(train: Dataset, val: Dataset, seed: int, ranks: int, accumulate: int) -> str:
-    """Clips per bucket, the global batch, and the steps of the first epoch."""
-    lines = []
-    for bucket, chance in bucket_probabilities(train.sizes, train.buckets):
-        if (clips := chance.sum()) > MIN_PROBABILITY:
-            kind = (
-                getattr(train, "noun", "stills")
-                if bucket.frames == 1
-                else f"clips of {bucket.frames} frames"
-            )
-            amount = f"{clips:,.0f}" if abs(clips - round(clips)) < 1e-6 else f"about {clips:,.1f}"
-            kind = re.sub(r"s\b", "", kind, count=1) if amount == "1" else kind
-            lines.append(f"  bucket {bucket.resolution}: {amount} {kind}, batch size {bucket.batch_size}")
-    steps = max(1, len(Epoch(train.sizes, train.buckets, seed, 0)) // (ranks * accumulate))
-    batch = describe_batch(train, ranks * accumulate)
-    held = "on training files" if val.sizes is train.sizes else f"on {len(val.sizes):,} held-out samples"
-    parts = pluralize(ranks, "rank") + f", {accumulate} batches each" * (accumulate > 1)
-    lines.append(f"global batch {batch} ({parts}), {pluralize(steps, 'step')} per epoch")
-    return "\n".join([*lines, f"validation {held}"])
+class Batches(torch.utils.data.Dataset[Batch | InputError]):
+    """Maps a BatchSpec to its batch, so that a DataLoader worker loads whole batches."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, order: BatchSpec) -> Batch | InputError:
+        try:
+            return load_batch(self.dataset, order)
+        except InputError as error:
+            return error  # if a worker raised it, DataLoader would put a traceback in its message
+
+
+def leave_process_group(worker: int) -> None:
+    """torchrun signals a rank's whole Unix process group, and a rank cannot save once its workers die."""
+    os.setpgrp()
+
+
+def load_batches(
+    dataset: Dataset, stream: Iterable[BatchSpec], workers: int, device: torch.device, **options: Any
+) -> Iterator[Batch]:
+    """Load a batch for each spec in `stream`. `options` are DataLoader keywords from a mix file."""
+    workers = options.pop("num_workers", workers)
+    worker_options = options if workers else {}
+    loader = DataLoader(
+        Batches(dataset),
+        sampler=stream,
+        batch_size=None,
+        num_workers=workers,
+        worker_init_fn=leave_process_group,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # otherwise starting the loader draws from the global generator
+        **worker_options,
+    )
+    for batch in loader:
+        if isinstance(batch, InputError):
+            raise batch
+        yield batch
+
+
+def to_video(pixels: Tensor, device: torch.device) -> Tensor:
+    """uint8 -> float32 in [-1, 1], converted on the device. Floats are taken to be in that range."""
+    if pixels.is_floating_point():
+        return to_device(pixels.float(), device)
+    return to_device(pixels, device) / 127.5 - 1
+
+
+def single_batches(dataset: Dataset, count: int) -> Iterator[Batch]:
+    """Batches of one sample, the same in every run and at any --batch-size."""
+    buckets = [replace(bucket, batch_size=1) for bucket in dataset.buckets]
+    return (load_batch(dataset, spec) for spec in fixed_batch_specs(dataset.sizes, buckets, count))
+
+
+def clips_for_pca(dataset: Dataset) -> Iterator[Tensor]:
+    """Up to 128 clips (1, 3, T, H, W) in [-1, 1] on the CPU, and fewer if they are large."""
+    numel = 0
+    for batch in single_batches(dataset, 128):
+        yield to_video(batch["video"], torch.device("cpu"))
+        numel += batch["video"].numel()
+        if numel > _MAX_PCA_NUMEL:
+            return
+
+
+def preview_videos(dataset: Dataset, count: int, device: torch.device) -> list[Tensor]:
+    """Up to `count` clips (3, T, H, W) in [-1, 1]."""
+    batches = single_batches(dataset, min(count, len(dataset.sizes)))
+    return [to_video(batch["video"], device)[0] for batch in batches]
 
 
 def preview_captions(dataset: Dataset, count: int) -> list[str]:
-    """The first few that differ."""
-    return list(dict.fromkeys(dataset.caption(row) for row in range(min(len(dataset.sizes), 256))))[:count]
+    """The first `count` distinct captions."""
+    captions = [dataset.caption(row) for row in range(min(len(dataset.sizes), 256))]
+    return list(dict.fromkeys(captions))[:count]
 
 
 def preview_shape(dataset: Dataset) -> Shape:
     """The shape that most clips can have, or most stills if there are no clips."""
-    options = reachable_shapes(dataset.sizes, dataset.buckets)
-    return max(options, key=lambda option: (option[1][0] > 1, len(option[2])))[1]
+    options = [(shape, len(rows)) for _, shape, rows in reachable_shapes(dataset.sizes, dataset.buckets)]
+    clip_options = [(shape, count) for shape, count in options if shape[0] > 1]
+    shape, _ = max(clip_options or options, key=lambda option: option[1])
+    return shape
+
+
+# The plan: what a run will train on, printed before any model is built.
+
+
+def describe_batch(dataset: Dataset, batches: int) -> str:
+    """The global batch size of a step of `batches` batches: one number, or a range if buckets differ."""
+    sizes = [
+        bucket.batch_size * batches
+        for bucket, probability in bucket_probabilities(dataset.sizes, dataset.buckets)
+        if probability.max() > MIN_PROBABILITY
+    ]
+    low, high = min(sizes), max(sizes)
+    return str(low) if low == high else f"{low} to {high}"
+
+
+def describe_plan(train: Dataset, val: Dataset, seed: int, ranks: int, accumulate: int) -> str:
+    """The expected clips in each bucket, the global batch size, and the steps of the first epoch."""
+    lines = []
+    for bucket, probability in bucket_probabilities(train.sizes, train.buckets):
+        clips = probability.sum()
+        if clips <= MIN_PROBABILITY:
+            continue
+        amount = f"{clips:,.0f}" if abs(clips - round(clips)) < 1e-6 else f"about {clips:,.1f}"
+        noun = f"clips of {bucket.frames} frames" if bucket.frames > 1 else getattr(train, "noun", "stills")
+        if amount == "1":
+            noun = re.sub(r"s\b", "", noun, count=1)
+        lines.append(f"  bucket {bucket.resolution}: {amount} {noun}, batch size {bucket.batch_size}")
+    steps = max(1, len(Epoch(train.sizes, train.buckets, seed, epoch=0)) // (ranks * accumulate))
+    global_batch = describe_batch(train, ranks * accumulate)
+    sharding = pluralize(ranks, "rank")
+    if accumulate > 1:
+        sharding += f", {accumulate} batches each"
+    lines.append(f"global batch {global_batch} ({sharding}), {pluralize(steps, 'step')} per epoch")
+    val_set = "training files" if val.sizes is train.sizes else f"{len(val.sizes):,} held-out samples"
+    return "\n".join([*lines, f"validation on {val_set}"])
 
 
 def describe_captions(datasets: list[Dataset], encoder: TextEncoder) -> str:
-    """How many captions the text encoder will cut. Of many rows, an even sample of 20,000 is counted."""
-    step, limit = -(-sum(len(dataset.sizes) for dataset in datasets) // 20_000), encoder.max_length
-    captions = Counter(
-        dataset.caption(row) for dataset in datasets for row in range(0, len(dataset.sizes), step)
-    )
+    """How many captions the text encoder will truncate, counted on up to 20,000 evenly spaced rows."""
+    stride = math.ceil(sum(len(dataset.sizes) for dataset in datasets) / 20_000)
+    limit = encoder.max_length
+    captions = Counter[str]()
+    for dataset in datasets:
+        captions.update(dataset.caption(row) for row in range(0, len(dataset.sizes), stride))
     try:
-        long = step * sum(
-            count for caption, count in captions.items() if encoder.count_tokens(caption) > limit
-        )
-    except (
-        InputError
-    ) as error:  # a dry run can do without the tokenizer; a real one stops when it loads the weights
+        too_long = sum(count for text, count in captions.items() if encoder.count_tokens(text) > limit)
+    except InputError as error:
+        # A dry run can do without the tokenizer. A real run stops later, when it loads the weights.
         return f"captions were not counted: {error}"
-    if not long:
+    if not too_long:
         return f"captions fit in {limit} tokens"
-    return f"{'about ' * (step > 1)}{long:,} captions are longer than {limit} tokens, and will be cut"
+    about = "about " if stride > 1 else ""
+    return f"{about}{stride * too_long:,} captions are longer than {limit} tokens, and will be cut"
 
 
 keep_old_names(__name__)  # release 0.1's names still import from here

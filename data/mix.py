@@ -1,4 +1,8 @@
-"""--mix: several datasets in one run. Each data-parallel rank reads one of them, so ranks set the proportions."""
+"""--mix: several datasets in one run. Each data-parallel rank reads one, so ranks set the proportions.
+
+A dataset is a folder, a manifest, or a user's own class. The mix file that lists them is the only input
+that runs code: the modules that it names are imported.
+"""
 
 import importlib
 import inspect
@@ -29,41 +33,41 @@ from models.runtime.console import InputError, import_extra, list_some, print0
 from models.runtime.distributed import broadcast_object
 from models.stdit import STILL_FPS
 
-# A user's dataset class, in the form that the loader knows.
-#
-# Its items are {"video", "text"} and perhaps "fps". A video is (3, T, H, W): uint8, or floats in [-1, 1].
-
-
-STREAM_EPOCH = 100_000  # a stream has no length, and its epochs only set the random draws
+STREAM_EPOCH = 100_000  # the nominal length of an iterable dataset, whose epochs only key the random draws
 
 
 class UserDataset:
-    """By index, in our sampler's order, or as a stream that starts again when it ends."""
+    """Adapts a user's dataset, whose items are {"video", "text"} and perhaps "fps", to the loader.
+
+    A video is (3, T, H, W), as uint8 or as floats in [-1, 1]. A map-style dataset is read in our sampler's
+    order. An iterable one is read as a stream, which starts again when it ends.
+    """
 
     def __init__(self, items: Any, name: str, batch_size: int) -> None:
-        self.items, self.name, self.fps = items, name, DEFAULT_FPS
+        self.items = items
+        self.name = name
+        self.fps = DEFAULT_FPS
         self.streamed = isinstance(items, IterableDataset) or not hasattr(items, "__getitem__")
-        self.streams: dict[
-            int, Iterator[Any]
-        ] = {}  # by process: a forked worker must not go on with its parent's
+        # One iterator for each process id, because a forked worker must not go on with its parent's.
+        self.streams: dict[int, Iterator[Any]] = {}
         self.collate_fn = getattr(items, "collate_fn", None)
-        if not (count := STREAM_EPOCH if self.streamed else len(items)):
+        count = STREAM_EPOCH if self.streamed else len(items)
+        if not count:
             raise InputError(f"{name} has no items for this rank")
         first = self.checked(next(iter(items), None) if self.streamed else items[0])
         frames, height, width = first["video"].shape[1:]
         self.buckets = single_size_buckets((height, width), frames, batch_size)
         self.sizes = np.tile((frames, height, width), (count, 1))
-        self.fingerprint, self.first_caption = f"{name} {count}", first["text"]
+        self.fingerprint = f"{name} {count}"
+        self.first_caption = first["text"]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"streams": {}}
 
     def checked(self, item: Any) -> dict[str, Any]:
-        video = (
-            torch.as_tensor(item["video"])
-            if isinstance(item, dict) and {"video", "text"} <= item.keys()
-            else None
-        )
+        """Check an item, make its video a tensor, and give it a default "fps"."""
+        has_keys = isinstance(item, dict) and {"video", "text"} <= item.keys()
+        video = torch.as_tensor(item["video"]) if has_keys else None
         if video is None or video.dim() != 4 or len(video) != 3:
             raise InputError(
                 f'{self.name} must give items {{"video": (3, T, H, W), "text": str}}, and at least one'
@@ -74,24 +78,27 @@ class UserDataset:
         return self.first_caption if self.streamed else self.items[row]["text"]
 
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
-        # The class may draw from any global generator, and a resume is still exact.
+        # Seed every global generator, so that a resume is exact whichever one the user's class draws from.
         seed = int(rng.integers(2**32))
-        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            set_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
         if not self.streamed:
             return self.checked(self.items[row])
-        if (item := next(self.streams.get(os.getpid(), iter(())), None)) is None:
-            self.streams[os.getpid()] = iter(self.items)
-            item = next(self.streams[os.getpid()], None)
+        pid = os.getpid()
+        item = next(self.streams[pid], None) if pid in self.streams else None
+        if item is None:
+            self.streams[pid] = iter(self.items)
+            item = next(self.streams[pid], None)
         return self.checked(item)
 
     def for_validation(self) -> "UserDataset":
-        """Items that stay the same: a stream's first few."""
+        """A dataset whose items stay the same: this one, or the first 64 items of a stream."""
         if not self.streamed:
             return self
-        first = UserDataset(list(itertools.islice(self.items, 64)), self.name, self.buckets[0].batch_size)
-        first.collate_fn = self.collate_fn
-        return first
+        val = UserDataset(list(itertools.islice(self.items, 64)), self.name, self.buckets[0].batch_size)
+        val.collate_fn = self.collate_fn
+        return val
 
 
 @dataclass(frozen=True)
@@ -100,14 +107,14 @@ class MixDataset:
 
     source: Source
     loss_weight: float = 1.0
-    loader: dict[str, Any] = field(default_factory=dict)
-    target: Any = None
+    loader: dict[str, Any] = field(default_factory=dict)  # keywords of DataLoader
+    target: Any = None  # the user's class
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class RankAssignment:
-    """What one data-parallel rank reads: a partition of a dataset, and the factor on its loss."""
+    """What one data-parallel rank reads: a partition (shard) of a dataset, and the weight of its loss."""
 
     dataset: int
     partition: int
@@ -117,106 +124,110 @@ class RankAssignment:
 
 @dataclass(frozen=True)
 class Mix:
+    """The datasets of a run. In its methods, `ranks` is the data-parallel world size."""
+
     parts: list[MixDataset]
-    rank_index_map: tuple[int, ...] = (0,)
+    rank_index_map: tuple[int, ...] = (0,)  # each rank's dataset; the map repeats if there are more ranks
 
     def shares(self, ranks: int) -> list[RankAssignment]:
-        """For each data-parallel rank. The map repeats, and the weights average one over the ranks that exist."""
-        chosen = [self.rank_index_map[rank % len(self.rank_index_map)] for rank in range(ranks)]
-        if unread := sorted(set(range(len(self.parts))) - set(chosen)):
+        """Each data-parallel rank's assignment. Loss weights are scaled to average 1 over these ranks."""
+        indices = [self.rank_index_map[rank % len(self.rank_index_map)] for rank in range(ranks)]
+        if unread := sorted(set(range(len(self.parts))) - set(indices)):
             raise InputError(
-                f"--mix: no rank would read dataset {list_some(unread)}, with {ranks} data-parallel rank(s) and the map "
-                f"{list(self.rank_index_map)}. Launch more ranks, or change rank_index_map"
+                f"--mix: no rank would read dataset {list_some(unread)}, with {ranks} data-parallel "
+                f"rank(s) and the map {list(self.rank_index_map)}. "
+                "Launch more ranks, or change rank_index_map"
             )
-        mean = sum(self.parts[index].loss_weight for index in chosen) / ranks
-        return [
-            RankAssignment(
-                index, chosen[:rank].count(index), chosen.count(index), self.parts[index].loss_weight / mean
-            )
-            for rank, index in enumerate(chosen)
-        ]
+        mean_weight = sum(self.parts[index].loss_weight for index in indices) / ranks
+        assignments = []
+        for rank, index in enumerate(indices):
+            partition = indices[:rank].count(index)
+            weight = self.parts[index].loss_weight / mean_weight
+            assignments.append(RankAssignment(index, partition, indices.count(index), weight))
+        return assignments
 
     def table(self, ranks: int, sp_size: int) -> str:
+        """A line for each global rank. The ranks of a sequence-parallel group have the same assignment."""
         lines = [f"{'rank':>5} {'dataset':>8} {'partition':>10} {'loss weight':>12}"]
-        for rank, share in enumerate(share for share in self.shares(ranks) for _ in range(sp_size)):
-            part, partition = self.parts[share.dataset], f"{share.partition}/{share.partitions}"
-            name = part.target.__name__ if part.target else part.source.path or "the built-in set"
-            lines.append(f"{rank:>5} {share.dataset:>8} {partition:>10} {share.weight:>12.4f}  {name}")
+        for dp_rank, shard in enumerate(self.shares(ranks)):
+            part = self.parts[shard.dataset]
+            name = part.target.__name__ if part.target else (part.source.path or "the built-in set")
+            partition = f"{shard.partition}/{shard.partitions}"
+            for rank in range(dp_rank * sp_size, (dp_rank + 1) * sp_size):
+                lines.append(f"{rank:>5} {shard.dataset:>8} {partition:>10} {shard.weight:>12.4f}  {name}")
         return "\n".join(lines)
 
     def open(
-        self, rank: int, ranks: int, accumulate: int, seed: int, val: Path | None, out: Path, thorough: bool,
+        self,
+        rank: int,
+        ranks: int,
+        accumulate: int,
+        seed: int,
+        val: Path | None,
+        out: Path,
+        thorough: bool,
         group: dist.ProcessGroup,
-    ) -> tuple[DataShard, list[Dataset]]:  # fmt: skip
-        """What this data-parallel rank reads, and the training sets of all ranks' files. Rank 0 prints the plan."""
-        shares, files = (
-            self.shares(ranks),
-            [index for index, part in enumerate(self.parts) if not part.target],
-        )
-        if val and not files:
+    ) -> tuple[DataShard, list[Dataset]]:
+        """This data-parallel rank's shard, and the training sets of all datasets of files (else its own).
+
+        Every rank calls this. Rank 0 scans the files, broadcasts the result in `group` and prints the plan.
+        """
+        assignments = self.shares(ranks)
+        sources = {index: part.source for index, part in enumerate(self.parts) if not part.target}
+        if val and not sources:
             raise InputError(
                 "--val-data has no use when every dataset is a class: those validate on their own items"
             )
-        sources = [self.parts[index].source for index in files]
-        found = broadcast_object(scan(sources, val, out, thorough) if dist.get_rank() == 0 else None, group)
-        pairs, train_sets = dict(zip(files, found, strict=True)), list[Dataset](train for train, _ in found)
-        for index, pair in pairs.items() if dist.get_rank() == 0 else []:
-            heading = f"dataset {index}:\n" * (len(self.parts) > 1)
-            print0(
-                heading
-                + describe_plan(*pair, seed, sum(share.dataset == index for share in shares), accumulate)
-            )
+        scanned = scan(list(sources.values()), val, out, thorough) if dist.get_rank() == 0 else None
+        splits = dict(zip(sources, broadcast_object(scanned, group), strict=True))
+        if dist.get_rank() == 0:
+            for index, (train_set, val_set) in splits.items():
+                readers = sum(assignment.dataset == index for assignment in assignments)
+                heading = f"dataset {index}:\n" if len(self.parts) > 1 else ""
+                print0(heading + describe_plan(train_set, val_set, seed, readers, accumulate))
 
-        share = shares[rank]
-        part = self.parts[share.dataset]
-        if (
-            part.target
-        ):  # a user's class is told its partition and splits itself, so each rank has its own stream
+        local = assignments[rank]
+        part = self.parts[local.dataset]
+        if part.target:
+            # A user's class shards itself, so each rank is the only reader of a stream of its own.
             items = part.target(
-                partition_id=share.partition, num_partitions=share.partitions, **part.arguments
+                partition_id=local.partition, num_partitions=local.partitions, **part.arguments
             )
-            name = f"{part.target.__name__} {share.partition}/{share.partitions}"
+            name = f"{part.target.__name__} {local.partition}/{local.partitions}"
             train = UserDataset(items, name, part.source.buckets[0].batch_size)
-            stream = share.dataset + share.partition * len(self.parts)
-            data = DataShard(
-                train, train.for_validation(), rank=0, ranks=1, accumulate=accumulate, stream=stream
-            )
+            data = DataShard(train, train.for_validation(), rank=0, ranks=1, accumulate=accumulate)
+            data.stream = local.dataset + local.partition * len(self.parts)
         else:
-            train_set, val_set = pairs[share.dataset]
-            data = DataShard(
-                train_set, val_set, share.partition, share.partitions, accumulate, share.dataset
-            )
-        data.loss_weight = share.weight
+            train_set, val_set = splits[local.dataset]
+            data = DataShard(train_set, val_set, local.partition, local.partitions, accumulate)
+            data.stream = local.dataset
+        data.loss_weight = local.weight
         data.loader_options = part.loader
         data.dataset_loss_factors = {f"loss/{index}": 0.0 for index in range(len(self.parts))}
-        data.dataset_loss_factors[f"loss/{share.dataset}"] = ranks / share.partitions
+        data.dataset_loss_factors[f"loss/{local.dataset}"] = ranks / local.partitions
+        train_sets: list[Dataset] = [train_set for train_set, _ in splits.values()]
         return data, train_sets or [data.train]
 
 
-# Reading a mix file. It is the one input that runs code: it imports the modules that it names.
-
-
+# The keys of a mix file. All of its content may be nested under WRAPPER.
 WRAPPER = "video_training_data_config"
 PROMPT_KEYS = ("get_prompt_func", "get_prompt_frame_spans_func")
 SETTING_KEYS = {"dataset_target", "dataset_kwargs", "dataloader_kwargs", "loss_weight", "get_prompt_module"}
 DATASET_KEYS = {"data", "bucket_configs", "root", "frame_folders", "frame_interval", "caption_column"}
 LOADER_KEYS = {"num_workers", "prefetch_factor", "timeout", "multiprocessing_context", "batch_size"}
-FIXED_LOADER_KEYS = {
-    "shuffle",
-    "drop_last",
-    "pin_memory",
-    "persistent_workers",
-}  # accepted; the sampler decides them
+# These are accepted but have no effect, because our sampler and loader decide them.
+FIXED_LOADER_KEYS = {"shuffle", "drop_last", "pin_memory", "persistent_workers"}
 
 
 def check_mapping(value: Any, name: str, keys: set[str] | None = None) -> dict[str, Any]:
-    if value is not None and not isinstance(value, dict):
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
         raise InputError(f"{name} must be a mapping")
-    if unknown := (value or {}).keys() - keys if keys else None:
-        raise InputError(
-            f"{name} has the unknown key {list_some(unknown)}; it takes {', '.join(sorted(keys or []))}"
-        )
-    return value or {}
+    if keys and (unknown := value.keys() - keys):
+        accepted = ", ".join(sorted(keys))
+        raise InputError(f"{name} has the unknown key {list_some(unknown)}; it takes {accepted}")
+    return value
 
 
 def check_number(value: Any, name: str, kind: type, low: int) -> Any:
@@ -225,9 +236,8 @@ def check_number(value: Any, name: str, kind: type, low: int) -> Any:
     except (TypeError, ValueError, OverflowError):
         parsed = math.nan
     if not (low <= parsed < 2**31 and kind(parsed) == parsed):
-        raise InputError(
-            f"{name} must be a {'whole ' * (kind is int)}number of {low} or more, not {str(value)[:40]}"
-        )
+        noun = "whole number" if kind is int else "number"
+        raise InputError(f"{name} must be a {noun} of {low} or more, not {str(value)[:40]}")
     return kind(parsed)
 
 
@@ -239,72 +249,76 @@ def import_object(dotted: str) -> Any:
         raise InputError(f"cannot import {dotted} ({error}): put its module beside the mix file") from None
 
 
-def parse_mix_dataset(setting: dict[str, Any], folder: Path, default: Source) -> MixDataset:
-    """`default` holds the run's own flags, which apply wherever the setting is silent."""
-    weight = check_number(setting.get("loss_weight", 1), "loss_weight", float, 0)
-    options = check_mapping(
-        setting.get("dataloader_kwargs"), "dataloader_kwargs", LOADER_KEYS | FIXED_LOADER_KEYS
-    )
-    loader = {key: value for key, value in options.items() if key in LOADER_KEYS and value is not None}
-    for key in loader.keys() - {"multiprocessing_context"}:
-        loader[key] = check_number(loader[key], key, int, int(key in ("batch_size", "prefetch_factor")))
-    if loader.get("multiprocessing_context") not in (
-        None,
-        *(methods := multiprocessing.get_all_start_methods()),
-    ):
+def _parse_loader_options(kwargs: Any) -> dict[str, Any]:
+    kwargs = check_mapping(kwargs, "dataloader_kwargs", LOADER_KEYS | FIXED_LOADER_KEYS)
+    options = {key: value for key, value in kwargs.items() if key in LOADER_KEYS and value is not None}
+    for key in options.keys() - {"multiprocessing_context"}:
+        low = 1 if key in ("batch_size", "prefetch_factor") else 0
+        options[key] = check_number(options[key], key, int, low)
+    methods = multiprocessing.get_all_start_methods()
+    if options.get("multiprocessing_context") not in (None, *methods):
         raise InputError(f"multiprocessing_context must be one of {', '.join(methods)}")
-    first, batch_size = default.buckets[0], loader.pop("batch_size", None)
-    buckets = (
-        single_size_buckets(first.sizes[0][1], first.frames, batch_size) if batch_size else default.buckets
-    )
-    functions = {
-        key: import_object(f"{setting.get('get_prompt_module')}.{setting[key]}")
-        if setting.get(key)
-        else None
-        for key in PROMPT_KEYS
-    }
-    if setting.get("dataset_target"):
-        arguments = functions | check_mapping(setting.get("dataset_kwargs"), "dataset_kwargs")
-        target = import_object(str(setting["dataset_target"]))
+    return options
+
+
+def _locate(name: Any, folder: Path) -> Path:
+    """A path is relative to the mix file's folder, unless it exists only in the working directory."""
+    in_folder = folder / str(name)
+    in_cwd = Path(str(name))
+    return in_cwd if in_cwd.exists() and not in_folder.exists() else in_folder
+
+
+def parse_mix_dataset(setting: dict[str, Any], folder: Path, default: Source) -> MixDataset:
+    """Parse one entry of dataset_setting. The run's flags, in `default`, apply wherever it is silent."""
+    weight = check_number(setting.get("loss_weight", 1), "loss_weight", float, low=0)
+    loader_options = _parse_loader_options(setting.get("dataloader_kwargs"))
+    batch_size = loader_options.pop("batch_size", None)
+    buckets = default.buckets
+    if batch_size:
+        _, size = buckets[0].sizes[0]
+        buckets = single_size_buckets(size, buckets[0].frames, batch_size)
+    prompt_functions: dict[str, Any] = dict.fromkeys(PROMPT_KEYS)
+    for key in PROMPT_KEYS:
+        if setting.get(key):
+            prompt_functions[key] = import_object(f"{setting.get('get_prompt_module')}.{setting[key]}")
+
+    if target_name := setting.get("dataset_target"):
+        arguments = prompt_functions | check_mapping(setting.get("dataset_kwargs"), "dataset_kwargs")
+        target = import_object(str(target_name))
         try:
             inspect.signature(target).bind(partition_id=0, num_partitions=1, **arguments)
         except TypeError as error:
-            raise InputError(
-                f"{setting['dataset_target']} cannot be called with its arguments: {error}"
-            ) from None
-        return MixDataset(replace(default, path=None, buckets=buckets), weight, loader, target, arguments)
+            raise InputError(f"{target_name} cannot be called with its arguments: {error}") from None
+        source = replace(default, path=None, buckets=buckets)
+        return MixDataset(source, weight, loader_options, target, arguments)
 
     kwargs = check_mapping(setting.get("dataset_kwargs"), "dataset_kwargs", DATASET_KEYS)
     if not kwargs.get("data"):
         raise InputError("dataset_kwargs needs data: a folder, a manifest, or the word built-in")
-
-    def located(name: Any) -> Path | None:
-        """Beside the mix file, unless it is only in the working directory."""
-        beside, here = folder / str(name), Path(str(name))
-        return name and (here if here.exists() and not beside.exists() else beside)
-
-    if configs := kwargs.get("bucket_configs"):
-        buckets = (
-            read_buckets(folder / configs)
-            if isinstance(configs, str)
-            else parse_buckets(parse_bucket_table(configs))
-        )
-    elif batch_size and (len(default.buckets) > 1 or first.min_area):
+    if bucket_config := kwargs.get("bucket_configs"):
+        if isinstance(bucket_config, str):
+            buckets = read_buckets(folder / bucket_config)
+        else:
+            buckets = parse_buckets(parse_bucket_table(bucket_config))
+    elif batch_size and (len(default.buckets) > 1 or default.buckets[0].min_area):
         raise InputError(
             "--buckets has a batch size for each bucket, so batch_size has no place in dataloader_kwargs"
         )
-    stated = {key: kwargs[key] for key in ("frame_folders", "caption_column") if key in kwargs}
     interval = check_number(kwargs.get("frame_interval", default.stride.interval), "frame_interval", int, 1)
+    layout_keys: list[str] = ["frame_folders", "caption_column"]
+    layout_overrides = {key: kwargs[key] for key in layout_keys if key in kwargs}
+    if kwargs.get("root"):
+        layout_overrides["root"] = _locate(kwargs["root"], folder)
     source = replace(
         default,
-        path=None if kwargs["data"] == "built-in" else located(kwargs["data"]),
+        path=None if kwargs["data"] == "built-in" else _locate(kwargs["data"], folder),
         buckets=buckets,
-        layout=replace(default.layout, root=located(kwargs.get("root")) or default.layout.root, **stated),
+        layout=replace(default.layout, **layout_overrides),
         stride=replace(default.stride, interval=interval),
-        prompt=functions["get_prompt_func"],
-        spans=functions["get_prompt_frame_spans_func"],
+        prompt=prompt_functions["get_prompt_func"],
+        spans=prompt_functions["get_prompt_frame_spans_func"],
     )
-    return MixDataset(source, weight, loader)
+    return MixDataset(source, weight, loader_options)
 
 
 def read_yaml(path: Path) -> Any:
@@ -316,12 +330,12 @@ def read_yaml(path: Path) -> Any:
 
 
 def read_mix(path: Path, default: Source) -> Mix:
-    is_yaml = path.suffix.lower() in (".yaml", ".yml")
-    content = (
-        read_yaml(path) if is_yaml else read_settings(path, (WRAPPER, "rank_index_map", "dataset_setting"))
-    )
-    content = content.get(WRAPPER, content) if isinstance(content, dict) else None
-    match content:
+    if path.suffix.lower() in (".yaml", ".yml"):
+        content = read_yaml(path)
+    else:
+        content = read_settings(path, (WRAPPER, "rank_index_map", "dataset_setting"))
+    config = content.get(WRAPPER, content) if isinstance(content, dict) else None
+    match config:
         case {"rank_index_map": [_, *_] as indices, "dataset_setting": [_, *_] as settings}:
             pass
         case _:
@@ -332,13 +346,10 @@ def read_mix(path: Path, default: Source) -> Mix:
         raise InputError(f"{path}: rank_index_map must hold numbers from 0 to {len(settings) - 1}")
     sys.path.extend([str(path.resolve().parent), str(Path.cwd())])
     parts = []
-    for index, setting in enumerate(settings):
+    for index, entry in enumerate(settings):
         try:
-            parts.append(
-                parse_mix_dataset(
-                    check_mapping(setting, "it", {*SETTING_KEYS, *PROMPT_KEYS}), path.parent, default
-                )
-            )
+            setting = check_mapping(entry, "it", {*SETTING_KEYS, *PROMPT_KEYS})
+            parts.append(parse_mix_dataset(setting, path.parent, default))
         except InputError as error:
             raise InputError(f"{path}, dataset {index}: {error}") from None
     if not any(part.loss_weight for part in parts):

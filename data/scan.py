@@ -1,4 +1,7 @@
-"""Looking at every file before training: data.jsonl gets a line for each, used or skipped, with the reason."""
+"""The scan before training: check every file of a manifest or folder, and hold out a validation set.
+
+The run's data.jsonl gets one line (a record) for each file, saying whether it is used or skipped, and why.
+"""
 
 import gc
 import hashlib
@@ -27,70 +30,71 @@ from data.shapes import ShapesDataset
 from models.compat import keep_old_names
 from models.runtime.console import InputError, pluralize, print0, progress_bar
 
-MAX_FILES_NAMED = 20  # files that the plan names; data.jsonl has all
+MAX_FILES_NAMED = 20  # in the printed summary; data.jsonl has them all
+TRUST_ABOVE = 10_000  # a manifest with more rows is trusted about a file's sizes until the file is read
+HOLD_OUT_FROM = 50  # a dataset with fewer files validates on its training files
+# Each loading process keeps a dataset in memory if it fits in MEMORY_BYTES at training size, unless it has
+# so many pixels that decoding them all would take minutes.
+MEMORY_BYTES = 256 << 20
+MEMORY_DECODED_PIXELS = 10**10
+
+Record = dict[str, Any]  # a line of data.jsonl
 
 
 class ScanSummary:
-    """Counts a source's lines of data.jsonl as they are written."""
+    """Counts a source's used and skipped files, as their records are written."""
 
     def __init__(self, path: Path | None, captioned: bool = True) -> None:
-        self.path, self.captioned, self.used, self.skipped, self.uncaptioned = path, captioned, 0, 0, 0
-        self.kinds = Counter[str]()
-        self.named: list[str] = []
-        self.example: dict[str, str] = {}
+        self.path = path
+        self.captioned = captioned
+        self.used = self.skipped = self.uncaptioned = 0
+        self.kinds = Counter[str]()  # a kind of problem is a status and the first clause of a reason
+        self.example: dict[str, str] = {}  # one full reason for each kind
+        self.named: list[str] = []  # the lines that name a file
 
     def add(self, record: dict[str, Any]) -> None:
-        used = record["status"] == "used"
-        self.used, self.skipped = self.used + used, self.skipped + (not used)
-        self.uncaptioned += used and self.captioned and not record["caption"]
+        if record["status"] == "used":
+            self.used += 1
+            if self.captioned and not record["caption"]:
+                self.uncaptioned += 1
+        else:
+            self.skipped += 1
         if record["reason"]:
             kind = f"{record['status']}, {re.split('[:;]', record['reason'])[0]}"
             self.kinds[kind] += 1
             self.example.setdefault(kind, record["reason"])
-            if len(self.named) < MAX_FILES_NAMED * (
-                2 if self.kinds[kind] == 1 else 1
-            ):  # a rare reason is named too
+            # The first file of a kind has a higher limit, so that a rare reason is named too.
+            limit = 2 * MAX_FILES_NAMED if self.kinds[kind] == 1 else MAX_FILES_NAMED
+            if len(self.named) < limit:
                 self.named.append(f"  {record['status']} {record['path']}: {record['reason']}")
 
     def __str__(self) -> str:
-        bare = f" ({self.uncaptioned:,} without a caption)" * bool(self.uncaptioned)
-        lines = [
-            f"{self.path}: {pluralize(self.used, 'file')} used{bare}, {self.skipped:,} skipped",
-            *self.named,
-        ]
+        uncaptioned = f" ({self.uncaptioned:,} without a caption)" if self.uncaptioned else ""
+        heading = f"{self.path}: {pluralize(self.used, 'file')} used{uncaptioned}, {self.skipped:,} skipped"
+        lines = [heading, *self.named]
         if self.kinds.total() > len(self.named):
-            lines += [
-                f"  {count:,} in all {kind}" for kind, count in self.kinds.most_common(MAX_FILES_NAMED)
-            ]
+            for kind, count in self.kinds.most_common(MAX_FILES_NAMED):
+                lines.append(f"  {count:,} in all {kind}")
         return "\n".join(lines)
 
     def nothing_left(self, out: Path) -> str:
+        """The error message for a source that has no usable file."""
         if not self.skipped:
-            return (
-                f"{self.path} is empty of clips and stills: it needs files such as .mp4, .gif, .png or .jpg"
-            )
+            examples = ".mp4, .gif, .png or .jpg"
+            return f"{self.path} is empty of clips and stills: it needs files such as {examples}"
         reason = self.example[self.kinds.most_common(1)[0][0]]
-        hint = "; paths are relative to the manifest, or to --root" * (reason == "no such file")
-        return f"nothing in {self.path} can be used. Mostly: {reason}{hint}. {out / 'data.jsonl'} has each file"
-
-
-TRUST_ABOVE = 10_000  # rows. A longer manifest's stated sizes are taken at their word until a file is read
-HOLD_OUT_FROM = 50  # files
-MEMORY_BYTES = (
-    256 << 20
-)  # a set that fits in this at training size is kept in memory, by each process that loads
-MEMORY_DECODED_PIXELS = 10**10  # unless decoding all of it would take minutes
-Record = dict[str, Any]  # a line of data.jsonl
+        if reason == "no such file":
+            reason += "; paths are relative to the manifest, or to --root"
+        return f"nothing in {self.path} can be used. Mostly: {reason}. {out / 'data.jsonl'} has each file"
 
 
 def manifest_record(row: Row) -> Record:
-    """What the manifest alone says."""
-    reason, caption = row.problem, row.caption
+    """A row's record before its sizes are known."""
+    reason = row.problem
+    caption = row.caption
     if len(caption) > MAX_CAPTION:
-        reason, caption = (
-            f"its caption is above the limit of {MAX_CAPTION:,} characters",
-            caption[:100] + "...",
-        )
+        reason = f"its caption is above the limit of {MAX_CAPTION:,} characters"
+        caption = caption[:100] + "..."
     return {
         "path": row.path, "status": "skipped" if reason else "used", "split": "train", "reason": reason,
         "frames": None, "height": None, "width": None, "fps": None, "caption": caption,
@@ -98,97 +102,97 @@ def manifest_record(row: Row) -> Record:
 
 
 def fill_from_manifest(record: Record, row: Row, source: Source) -> bool:
-    """Fill in the stated sizes, if they are all there and plausible."""
+    """Fill in the manifest's sizes and return True, if they are all there and plausible."""
     frames, height, width, fps = row.stated
-    if (
-        not (frames and height and width)
-        or frames % 1
-        or min(height, width) < 8
-        or height * width > MAX_PIXELS
-    ):
+    if not (frames and height and width) or (source.stride.fps and not fps):
         return False
-    if source.stride.fps and not fps:
+    if frames % 1 or min(height, width) < 8 or height * width > MAX_PIXELS:
         return False
-    record["frames"], record["height"], record["width"] = int(frames), int(height), int(width)
-    record["fps"] = fps or DEFAULT_FPS
+    record.update(frames=int(frames), height=int(height), width=int(width), fps=fps or DEFAULT_FPS)
     return True
 
 
 def fill_from_file(record: Record, row: Row, earlier: dict[str, Record], thorough: bool) -> None:
-    """Fill in what the file says. An earlier start's answer stands while the file is unchanged."""
+    """Fill in the sizes by probing the file, or from an `earlier` scan if the file is unchanged."""
     path = find_path(Path(row.path))
-    record["path"], now, old = str(path), file_stamp(path), earlier.get(str(path))
+    record["path"] = str(path)
+    stamp = file_stamp(path)
+    old = earlier.get(str(path))
     try:
-        found = probe_from_record(old) if old and old["probe"]["stamp"] == now else probe(path, thorough)
+        info = probe_from_record(old) if old and old["probe"]["stamp"] == stamp else probe(path, thorough)
     except UnreadableError as error:
         record.update(status="skipped", reason=error.reason)
         return
-    details = asdict(found)
-    record.update({key: details.pop(key) for key in ("frames", "height", "width", "fps")})
-    record["probe"] = {"stamp": now} | {key: value for key, value in details.items() if any(value)}
-    record["reason"] = "; ".join(filter(None, (found.note, describe_mismatch(row.stated, found))))
+    details = asdict(info)
+    for key in ("frames", "height", "width", "fps"):
+        record[key] = details.pop(key)
+    record["probe"] = {"stamp": stamp} | {key: value for key, value in details.items() if any(value)}
+    record["reason"] = _join_reasons(info.note, describe_mismatch(row.stated, info))
+
+
+def _join_reasons(*reasons: str) -> str:
+    return "; ".join(reason for reason in reasons if reason)
 
 
 def why_no_bucket(record: Record, usable: int, source: Source) -> str:
-    """The reason, and the setting that would help."""
+    """Why no bucket takes a file of `usable` frames, and which flag would help."""
     buckets = [bucket for bucket in source.buckets if bucket.keep * bucket.take > 0]
     fitting = [bucket for bucket in buckets if bucket.lengths[0] <= usable <= bucket.lengths[1]]
     lengths = [bucket.frames for bucket in buckets if bucket.frames > 1]
     if not fitting and (usable == 1 or not lengths):
         return f"no bucket for {'stills' if usable == 1 else 'clips'}: add one of that length to --buckets"
     if not fitting:
-        stride = " or --frame-interval" * (source.stride.interval > 1) + ", or raise --fps" * bool(
-            source.stride.fps
-        )
-        flag = "the lengths in --buckets" if buckets[0].min_area else "--frames"
-        return f"too short: it gives {max(usable, 1)} frames and {min(lengths)} are needed; lower {flag}{stride}"
+        advice = "lower the lengths in --buckets" if buckets[0].min_area else "lower --frames"
+        if source.stride.interval > 1:
+            advice += " or --frame-interval"
+        if source.stride.fps:
+            advice += ", or raise --fps"
+        return f"too short: it gives {max(usable, 1)} frames and {min(lengths)} are needed; {advice}"
     if record["height"] * record["width"] < min(bucket.min_area for bucket in fitting):
         size = f"{record['height']}x{record['width']}"
         return f"too small: {size} is under 0.8 of every bucket's area; add a smaller one to --buckets"
     return "every bucket that fits passes it on: check the zero probabilities in --buckets"
 
 
+def _usable_size(record: Record, source: Source) -> list[int]:
+    if not record["frames"]:  # a skipped file
+        return [0, 1, 1]
+    return [source.stride.usable(record["frames"], record["fps"]), record["height"], record["width"]]
+
+
 def scan_records(
     source: Source, earlier: dict[str, Record], thorough: bool
 ) -> Iterator[tuple[Row, Record, list[int]]]:
-    """Each row, its line and its usable size, a thousand at a time."""
+    """Each manifest row, its record and its usable [T, H, W]. Threads probe the files in chunks."""
     assert source.path
     rows: Iterator[Row] = itertools.islice(read_manifest(source.path, source.layout), source.max_files)
     head = list(itertools.islice(rows, TRUST_ABOVE + 1))
-    trusting = len(head) > TRUST_ABOVE and not thorough
-    total, rows = len(head) if len(head) <= TRUST_ABOVE else None, itertools.chain(head, rows)
+    rows = itertools.chain(head, rows)
+    trust_manifest = len(head) > TRUST_ABOVE and not thorough
+    total = len(head) if len(head) <= TRUST_ABOVE else None
     shortest = min(bucket.frames for bucket in source.buckets)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
     with progress_bar("checking files", total, unit="file", delay=1) as bar:
         while chunk := [(row, manifest_record(row)) for row in itertools.islice(rows, 1024)]:
-            unknown = [
-                (row, r)
-                for row, r in chunk
-                if not r["reason"] and not (trusting and fill_from_manifest(r, row, source))
-            ]
-            bar.update(len(chunk) - len(unknown))
-            for _ in pool.map(lambda pair: fill_from_file(pair[1], pair[0], earlier, thorough), unknown):
+            to_probe = []
+            for row, record in chunk:
+                if record["reason"]:
+                    continue
+                if not trust_manifest or not fill_from_manifest(record, row, source):
+                    to_probe.append((record, row))
+            bar.update(len(chunk) - len(to_probe))
+            for _ in pool.map(lambda pair: fill_from_file(pair[0], pair[1], earlier, thorough), to_probe):
                 bar.update()
-            sizes = [
-                [source.stride.usable(r["frames"], r["fps"]), r["height"], r["width"]]
-                if r["frames"]
-                else [0, 1, 1]
-                for _, r in chunk
-            ]
-            placed = (
-                np.sum(
-                    [chance for _, chance in bucket_probabilities(np.array(sizes), source.buckets)], axis=0
-                )
-                > MIN_PROBABILITY
-            )
-            for (row, record), size, fits in zip(chunk, sizes, placed.tolist(), strict=True):
+
+            sizes = [_usable_size(record, source) for _, record in chunk]
+            probabilities = [p for _, p in bucket_probabilities(np.array(sizes), source.buckets)]
+            has_bucket = np.sum(probabilities, axis=0) > MIN_PROBABILITY
+            for (row, record), size, fits in zip(chunk, sizes, has_bucket.tolist(), strict=True):
                 if record["status"] == "used" and not fits:
-                    reasons = (why_no_bucket(record, size[0], source), record["reason"])
-                    record.update(status="skipped", reason="; ".join(filter(None, reasons)))
+                    reason = _join_reasons(why_no_bucket(record, size[0], source), record["reason"])
+                    record.update(status="skipped", reason=reason)
                 elif record["status"] == "used" and max(size[0], 1) < shortest:
-                    record["reason"] = "; ".join(
-                        filter(None, ("short: its last frame repeats", record["reason"]))
-                    )
+                    record["reason"] = _join_reasons("short: its last frame repeats", record["reason"])
                 yield row, record, size
     pool.shutdown()
 
@@ -196,53 +200,61 @@ def scan_records(
 def scan_source(
     source: Source, out: Path, file: BinaryIO, earlier: dict[str, Record], thorough: bool
 ) -> tuple[ClipDataset, np.ndarray, ScanSummary]:
-    """Append a source's lines to the file. Returns its usable rows, and a hash of each one's name."""
-    tally, digest = (
-        ScanSummary(source.path),
-        hashlib.sha256(f"{buckets_key(source.buckets)} {source.stride}".encode()),
-    )
-    table, rates, frames, pixels = bytearray(), Counter[float](), 0, 0
+    """Append a source's records to `file`. Return its usable rows, a hash of each name, and a summary."""
+    summary = ScanSummary(source.path)
+    digest = hashlib.sha256(f"{buckets_key(source.buckets)} {source.stride}".encode())
+    packed = bytearray()  # five int64 for each usable row: its offset in the file, T, H, W, its name's hash
+    fps_counts = Counter[float]()
+    total_frames = total_pixels = 0
     offset = file.tell()
     for row, record, size in scan_records(source, earlier, thorough):
-        tally.add(record)
+        summary.add(record)
         if record["status"] == "used":
-            name = hashlib.blake2b(row.name.encode("utf-8", "surrogatepass"), digest_size=8).digest()
-            table += struct.pack("<4q8s", offset, *size, name)
-            digest.update(table[-32:] + record["caption"].encode("utf-8", "surrogatepass"))
-            rates[record["fps"]] += record["frames"] > 1
-            frames, pixels = frames + record["frames"], pixels + record["frames"] * size[1] * size[2]
+            name_hash = hashlib.blake2b(row.name.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+            packed += struct.pack("<4q8s", offset, *size, name_hash)
+            digest.update(packed[-32:] + record["caption"].encode("utf-8", "surrogatepass"))  # no offset
+            fps_counts[record["fps"]] += record["frames"] > 1  # stills do not count
+            total_frames += record["frames"]
+            total_pixels += record["frames"] * record["height"] * record["width"]
         if row.columns and (source.prompt or source.spans):
             record["columns"] = json.loads(json.dumps(row.columns, default=str))
         offset += file.write(json.dumps(record).encode() + b"\n")
-    print0(str(tally))
-    columns = np.frombuffer(table, "<i8").reshape(-1, 5)
+    print0(str(summary))
+
+    table = np.frombuffer(packed, "<i8").reshape(-1, 5)
     areas = {bucket.resolution: max(h * w for _, (h, w) in bucket.sizes) for bucket in source.buckets}
-    small = 3 * frames * sum(areas.values()) <= MEMORY_BYTES and pixels <= MEMORY_DECODED_PIXELS
-    fps = max(1.0, source.stride.rate(rates.most_common(1)[0][0] if rates else DEFAULT_FPS))
-    clips = ClipDataset(
-        source, out, columns[:, 0], columns[:, 1:4], digest.hexdigest()[:16], fps, MEMORY_BYTES * small
+    total_bytes = 3 * total_frames * sum(areas.values())
+    is_small = total_bytes <= MEMORY_BYTES and total_pixels <= MEMORY_DECODED_PIXELS
+    typical_fps = fps_counts.most_common(1)[0][0] if fps_counts else DEFAULT_FPS
+    dataset = ClipDataset(
+        source,
+        out,
+        offsets=table[:, 0],
+        sizes=table[:, 1:4],
+        fingerprint=digest.hexdigest()[:16],
+        fps=max(1.0, source.stride.rate(typical_fps)),
+        memory=MEMORY_BYTES if is_small else 0,
     )
-    return clips, columns[:, 4], tally
+    return dataset, table[:, 4], summary
 
 
 def split_train_val(
     clips: ClipDataset, hashes: np.ndarray, file: BinaryIO
 ) -> tuple[ClipDataset, ClipDataset]:
     """Hold out the files whose names have the lowest hashes: one in 25, and at most 64."""
-    files = np.unique(hashes)
-    if len(files) < HOLD_OUT_FROM:
+    sorted_hashes = np.unique(hashes)
+    if len(sorted_hashes) < HOLD_OUT_FROM:
         return clips, clips
-    held = hashes < files[min(len(files) // 25, 64)]
-    mark_as_validation(clips.offsets[held], file)
-    train, val = (
-        replace(clips, offsets=clips.offsets[rows], sizes=clips.sizes[rows], kept={})
-        for rows in (~held, held)
-    )
+    is_val = hashes < sorted_hashes[min(len(sorted_hashes) // 25, 64)]
+    mark_as_validation(clips.offsets[is_val], file)
+    train = replace(clips, offsets=clips.offsets[~is_val], sizes=clips.sizes[~is_val], kept={})
+    val = replace(clips, offsets=clips.offsets[is_val], sizes=clips.sizes[is_val], kept={})
     return train, val
 
 
 def mark_as_validation(offsets: np.ndarray, file: BinaryIO) -> None:
-    for offset in offsets.tolist():  # in place: the two words have one length
+    """Rewrite records in place, which works because "train" and "valid" have the same length."""
+    for offset in offsets.tolist():
         file.seek(offset)
         line = file.readline().replace(b'"split": "train"', b'"split": "valid"', 1)
         file.seek(offset)
@@ -253,40 +265,37 @@ def mark_as_validation(offsets: np.ndarray, file: BinaryIO) -> None:
 def scan(
     sources: list[Source], val_path: Path | None, out: Path, thorough: bool, hold_out: bool = True
 ) -> list[tuple[ClipDataset | ShapesDataset, ClipDataset | ShapesDataset]]:
-    """Each source's training and validation rows: those of `val_path`, or a few held out, or else the same ones."""
-    earlier = (
-        {} if thorough else {line["path"]: line for line in read_jsonl(out / "data.jsonl", b'"probe": {')}
-    )
-    gc.freeze()  # or a long manifest makes the collector walk all of torch's objects again and again
+    """Each source's (train, val), where val is `val_path`, else held-out files, else the training set."""
+    earlier = {}
+    if not thorough:
+        earlier = {record["path"]: record for record in read_jsonl(out / "data.jsonl", b'"probe": {')}
+    gc.freeze()  # otherwise a long manifest makes the collector walk all of torch's objects again and again
     shutil.rmtree(out / "problems", ignore_errors=True)
-    pairs: list[tuple[ClipDataset | ShapesDataset, ClipDataset | ShapesDataset]] = []
-    tallies = []
+    splits: list[tuple[ClipDataset | ShapesDataset, ClipDataset | ShapesDataset]] = []
+    summaries = []
     with (out / "data.partial").open("w+b") as file:
         for source in sources:
-            if source.path:
-                clips, hashes, tally = scan_source(source, out, file, earlier, thorough)
-                pairs.append(
-                    split_train_val(clips, hashes, file) if hold_out and not val_path else (clips, clips)
-                )
-                tallies.append(tally)
+            if not source.path:
+                train_shapes = ShapesDataset("train", 16384, source.buckets)
+                splits.append((train_shapes, ShapesDataset("val", 64, source.buckets)))
+                continue
+            clips, hashes, summary = scan_source(source, out, file, earlier, thorough)
+            summaries.append(summary)
+            if hold_out and not val_path:
+                splits.append(split_train_val(clips, hashes, file))
             else:
-                pairs.append(
-                    (
-                        ShapesDataset("train", 16384, source.buckets),
-                        ShapesDataset("val", 64, source.buckets),
-                    )
-                )
+                splits.append((clips, clips))
         if val_path and sources:
-            source = replace(sources[0], path=val_path, max_files=None)
-            val, _, tally = scan_source(source, out, file, earlier, thorough)
+            val_source = replace(sources[0], path=val_path, max_files=None)
+            val, _, summary = scan_source(val_source, out, file, earlier, thorough)
+            summaries.append(summary)
             mark_as_validation(val.offsets, file)
-            pairs = [(train, val) for train, _ in pairs]
-            tallies.append(tally)
+            splits = [(train, val) for train, _ in splits]
     (out / "data.partial").replace(out / "data.jsonl")
-    for tally in tallies:
-        if not tally.used:
-            raise InputError(tally.nothing_left(out))
-    return pairs
+    for summary in summaries:
+        if not summary.used:
+            raise InputError(summary.nothing_left(out))
+    return splits
 
 
 keep_old_names(__name__)  # release 0.1's names still import from here
