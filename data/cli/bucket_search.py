@@ -1,4 +1,7 @@
-"""Finding a batch size in few trials. A trial gives a step's time and peak memory, or None if it does not fit."""
+"""The batch-size search of bench_buckets.py, and the bucket files and trial log that it reads and writes.
+
+A trial runs one bucket at one batch size. It gives the step time and peak memory, or None if out of memory.
+"""
 
 import contextlib
 import json
@@ -17,6 +20,7 @@ from data.formats.parsers import read_jsonl, read_settings, read_text
 from models.runtime.console import InputError, list_some
 
 THROUGHPUT_TIE = 0.05  # throughputs this close count as equal, and the larger batch wins
+_OPEN_SORA_BASE_BUCKET = ("240p", 128)
 
 
 class Trial(NamedTuple):
@@ -27,20 +31,22 @@ class Trial(NamedTuple):
 def search_batch_sizes(
     trial: Callable[[int], Trial | None], low: int, high: int, target: float
 ) -> dict[int, Trial]:
-    """The trials that fitted. The size doubles from `low` until it is too slow or too large, and then bisects.
+    """Search for the batch size whose step takes `target` seconds. Return the trials that fitted in memory.
 
-    So nothing much slower than the target is ever run. Sizes below `low` are tried only if `low` does not fit.
+    The size doubles from `low` until it is too slow or too large, and then bisects, so nothing much slower
+    than the target is ever run. Sizes below `low` are tried only if `low` does not fit.
     """
-    found, good, bad, size = (
-        {},
-        0,
-        high + 1,
-        low,
-    )  # `good` fits and is faster than the target; `bad` is not both
+    found = {}
+    good = 0  # the largest size known to fit and to be faster than the target
+    bad = high + 1  # the smallest size known to be too large or too slow
+    size = low
     while bad - good > 1:
         if result := trial(size):
             found[size] = result
-        good, bad = (size, bad) if result and result.seconds < target else (good, size)
+        if result and result.seconds < target:
+            good = size
+        else:
+            bad = size
         if result and bad == low:
             break
         size = min(2 * good, high) if bad > high else (good + bad) // 2
@@ -48,72 +54,71 @@ def search_batch_sizes(
 
 
 def best_throughput_size(found: dict[int, Trial]) -> int:
-    """The size of the highest throughput."""
-    best = max(size / result.seconds for size, result in found.items())
-    return max(
-        size for size, result in found.items() if size / result.seconds >= (1 - THROUGHPUT_TIE) * best
-    )
+    throughputs = {size: size / result.seconds for size, result in found.items()}
+    threshold = (1 - THROUGHPUT_TIE) * max(throughputs.values())
+    return max(size for size, throughput in throughputs.items() if throughput >= threshold)
 
 
 def nearest_time_size(found: dict[int, Trial], target: float) -> int:
-    """The size whose time is nearest to the target, or the largest if none reaches it."""
+    """The batch size whose step time is nearest to the target, or the largest if none reaches it."""
     if all(result.seconds < target for result in found.values()):
         return max(found)
     return min(found, key=lambda size: abs(found[size].seconds - target))
 
 
 def idle_fraction(seconds: list[float]) -> float:
-    """The time that ranks wait for the slowest, when there are many and each draws one of these buckets."""
+    """The fraction of time lost waiting for the slowest of many ranks, given each bucket's step time."""
     return 1 - sum(seconds) / len(seconds) / max(seconds)
 
 
 @contextlib.contextmanager
 def memory_margin(device: torch.device, margin: float) -> Iterator[None]:
-    """Inside, allocations fail once all but this share of the memory is in use."""
+    """Make allocations fail once less than the fraction `margin` of the device's memory is left."""
     with contextlib.ExitStack() as restore:
-        if device.type == "cpu":  # with no limit, the kernel would kill the process and not refuse
+        if device.type == "cpu":
+            # Without a limit, the kernel would kill the process instead of refusing an allocation.
             physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            share = physical // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            limits = resource.getrlimit(resource.RLIMIT_DATA)
-            lowest = min(int(share * (1 - margin)), *(limit for limit in (*limits, share) if limit >= 0))
-            resource.setrlimit(resource.RLIMIT_DATA, (lowest, limits[1]))
-            restore.callback(resource.setrlimit, resource.RLIMIT_DATA, limits)
+            per_rank = physical // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            finite_limits = [limit for limit in (soft, hard, per_rank) if limit >= 0]
+            lowest = min(int(per_rank * (1 - margin)), *finite_limits)
+            resource.setrlimit(resource.RLIMIT_DATA, (lowest, hard))
+            restore.callback(resource.setrlimit, resource.RLIMIT_DATA, (soft, hard))
         else:
             module = torch.get_device_module(device)
-            module.empty_cache()  # blocks that an earlier trial left would escape the limit
+            module.empty_cache()  # blocks cached by an earlier trial would escape the limit
             module.set_per_process_memory_fraction(1 - margin)
             restore.callback(module.set_per_process_memory_fraction, 1.0)
         yield
 
 
-# The files of a batch-size search: a bucket file with ranges, the trials made so far, and the bucket file found.
-
-
 @dataclass
 class Entry:
+    """One bucket of the bucket file being searched."""
+
     resolution: str
     frames: int
-    chance: Any  # as the file has it: p or [p, q]
-    batch_size: int | None  # as it stands: the file's, and then the one found
-    sizes: tuple[int, int] | None  # the lowest and the highest to try; None leaves the entry alone
-    shape: Shape  # the largest that the bucket has
+    chance: Any  # the bucket's probability as the file has it: p or [p, q]
+    batch_size: int | None  # the file's value, until the search replaces it
+    sizes: tuple[int, int] | None  # the lowest and highest batch size to try; None leaves the entry alone
+    shape: Shape  # the bucket's largest (T, H, W) over its aspect ratios
 
 
 def parse_entry(name: str, frames: int, value: Any, low: int, end: int, guesses: bool) -> Entry:
-    """Open-Sora 1.1's [p, b], [p, [end]], [p, [low, end]] and [p, [low, end, step]], or 1.2's [guess, spread]."""
+    """Parse Open-Sora 1.1's [p, batch size], [p, [end]], [p, [low, end]] or [p, [low, end, step]].
+
+    `low` and `end` (exclusive) are the default range. `guesses` selects Open-Sora 1.2's [guess, spread].
+    """
     batch_size: int | None
     match value:
         case [int(guess), int(spread)] if guesses:
-            chance, batch_size, sizes = (
-                1.0,
-                guess,
-                (max(guess - spread, 1), guess + spread) if spread else None,
-            )
-        case [chance, [*numbers]] if 1 <= len(numbers) <= 3 and all(
-            type(number) is int for number in numbers
-        ):
-            low, end = (low, numbers[0]) if len(numbers) == 1 else numbers[:2]
-            batch_size, sizes = None, (low, max(low, end - 1))
+            chance = 1.0
+            batch_size = guess
+            sizes = (max(guess - spread, 1), guess + spread) if spread else None
+        case [chance, [*bounds]] if 1 <= len(bounds) <= 3 and all(type(bound) is int for bound in bounds):
+            low, end = (low, bounds[0]) if len(bounds) == 1 else bounds[:2]
+            batch_size = None
+            sizes = (low, max(low, end - 1))
         case [chance, batch_size]:
             sizes = (low, max(low, end - 1))
         case _:
@@ -122,87 +127,81 @@ def parse_entry(name: str, frames: int, value: Any, low: int, end: int, guesses:
             )
     if sizes and not 1 <= sizes[0] <= sizes[1] <= MAX_BATCH:
         raise InputError(f"{name}, {frames} frames: batch sizes go from 1 to {MAX_BATCH:,}")
-    ranged = isinstance(value[1], list)
-    bucket = parse_bucket(name, frames, [chance, 1 if ranged else batch_size])
-    size = max((size for _, size in bucket.sizes), key=lambda size: size[0] * size[1])
-    return Entry(
-        name, frames, chance, batch_size, sizes if bucket.keep * bucket.take else None, (frames, *size)
-    )
+    is_range = isinstance(value[1], list)
+    bucket = parse_bucket(name, frames, [chance, 1 if is_range else batch_size])
+    if bucket.keep * bucket.take == 0:  # no clip ever lands in this bucket
+        sizes = None
+    height, width = max((size for _, size in bucket.sizes), key=math.prod)
+    return Entry(name, frames, chance, batch_size, sizes, shape=(frames, height, width))
+
+
+def _is_guess(value: Any) -> bool:
+    """A first number above 1 cannot be a probability."""
+    return isinstance(value, list) and len(value) > 0 and type(value[0]) is int and value[0] > 1
 
 
 def read_entries(path: Path, low: int, end: int, guesses: bool) -> list[Entry]:
-    """A first number above 1 cannot be a probability, and makes all entries guesses."""
-    content = read_settings(path, ("bucket_config",))
+    """Read the buckets to search. If one entry can only be [guess, spread], all are read that way."""
+    config = read_settings(path, ("bucket_config",))
     try:
-        cells = [
-            (name, frames, value)
-            for name, row in parse_bucket_table(content).items()
-            for frames, value in row.items()
-        ]
-        guesses = guesses or any(
-            isinstance(v, list) and v and type(v[0]) is int and v[0] > 1 for *_, v in cells
-        )
-        return [parse_entry(*cell, low, end, guesses) for cell in cells]
+        table = parse_bucket_table(config)
+        cells = [(name, frames, value) for name, row in table.items() for frames, value in row.items()]
+        guesses = guesses or any(_is_guess(value) for _, _, value in cells)
+        return [parse_entry(name, frames, value, low, end, guesses) for name, frames, value in cells]
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
 def choose_base(entries: list[Entry], resolution: str | None, frames: int | None) -> Entry:
-    """The largest bucket that the flags allow. Without them, the original's 240p at 128 frames if it is there."""
+    """The bucket that sets the step time. Among those the flags allow, Open-Sora's, else the largest."""
     searched = [entry for entry in entries if entry.sizes]
-    allowed = [
-        e
-        for e in searched
-        if (resolution or e.resolution).lower() == e.resolution and (frames or e.frames) == e.frames
-    ]
+    allowed = [entry for entry in searched if (resolution or entry.resolution).lower() == entry.resolution]
+    if frames:
+        allowed = [entry for entry in allowed if entry.frames == frames]
     if not allowed:
-        names = list_some((f"{entry.resolution} at {entry.frames}" for entry in searched), 20)
+        names = list_some((f"{entry.resolution} at {entry.frames}" for entry in searched), 20) or "none"
         raise InputError(
-            f"--base-resolution and --base-frames must name a bucket to search, and there are: {names or 'none'}"
+            f"--base-resolution and --base-frames must name a bucket to search, and there are: {names}"
         )
-    return max(
-        allowed,
-        key=lambda entry: ((entry.resolution, entry.frames) == ("240p", 128), math.prod(entry.shape)),
-    )
+    preferred = [entry for entry in allowed if (entry.resolution, entry.frames) == _OPEN_SORA_BASE_BUCKET]
+    return max(preferred or allowed, key=lambda entry: math.prod(entry.shape))
 
 
 def write_entries(path: Path, entries: list[Entry], source: Path) -> None:
-    """A bucket file, in which an entry without a batch size is off. From .py to .py, the rest of a config stays."""
+    """Write a bucket file, in which an entry without a batch size gets probability 0.
+
+    If `path` and `source` are both .py files, the rest of the source config is kept.
+    """
     table: dict[str, dict[int, Any]] = {}
     for entry in entries:
-        off = [[0.0, entry.chance[1]] if isinstance(entry.chance, list) else 0.0, None]
-        value = [entry.chance, entry.batch_size] if entry.batch_size else off
+        disabled = [[0.0, entry.chance[1]] if isinstance(entry.chance, list) else 0.0, None]
+        value = [entry.chance, entry.batch_size] if entry.batch_size else disabled
         table.setdefault(entry.resolution, {})[entry.frames] = value
-    if path.suffix == ".py":  # the original knows pairs only as tuples
-        rows = "".join(
-            f"    {name!r}: {row},\n".replace("[", "(").replace("]", ")") for name, row in table.items()
-        )
-        text = (
-            read_text(source) + "\n\n" if source.suffix == ".py" else ""
-        ) + f"bucket_config = {{\n{rows}}}\n"
+    if path.suffix == ".py":
+        rows = "".join(f"    {name!r}: {row},\n" for name, row in table.items())
+        rows = rows.replace("[", "(").replace("]", ")")  # Open-Sora accepts pairs only as tuples
+        text = f"bucket_config = {{\n{rows}}}\n"
+        if source.suffix == ".py":
+            text = read_text(source) + "\n\n" + text
     else:
-        text = (
-            "{\n"
-            + ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in table.items())
-            + "\n}\n"
-        )
+        rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in table.items())
+        text = f"{{\n{rows}\n}}\n"
     partial = path.with_name(path.name + ".partial")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)
 
 
 def read_trials(path: Path, settings: str) -> dict[tuple[Shape, int], Trial | None]:
-    """Those of an interrupted search with the same settings."""
-    lines = (line for line in read_jsonl(path) if line["settings"] == settings)
-    return {
-        (tuple(line["shape"]), line["batch_size"]): line["trial"] and Trial(*line["trial"])
-        for line in lines
-    }
+    """The trials that an interrupted search with the same settings logged, by shape and batch size."""
+    trials = {}
+    for record in read_jsonl(path):
+        if record["settings"] == settings:
+            trial = Trial(*record["trial"]) if record["trial"] else None
+            trials[tuple(record["shape"]), record["batch_size"]] = trial
+    return trials
 
 
 def add_trial(path: Path, settings: str, shape: Shape, batch_size: int, trial: Trial | None) -> None:
+    record = {"shape": shape, "batch_size": batch_size, "trial": trial, "settings": settings}
     with path.open("a") as file:
-        file.write(
-            json.dumps({"shape": shape, "batch_size": batch_size, "trial": trial, "settings": settings})
-            + "\n"
-        )
+        file.write(json.dumps(record) + "\n")

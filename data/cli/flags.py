@@ -1,4 +1,4 @@
-"""Types for command-line values, each with a message that says what it accepts."""
+"""Command-line flags: the argument parser, value types that say what they accept, and Open-Sora configs."""
 
 import argparse
 import math
@@ -13,6 +13,8 @@ from data.buckets import FRAME_NAMES, MAX_FRAMES, MAX_SIDE
 from data.formats.parsers import read_settings
 from models.runtime.console import InputError, print0
 
+_UINT32_MAX = 2**32 - 1
+
 
 class Parser(argparse.ArgumentParser):
     """Reports a mistake without the usage text, and ends each line of --help with the flag's default."""
@@ -26,7 +28,7 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (--help lists the flags)")
 
     def typed(self, *names: str) -> bool:
-        """Whether the command line has any of these spellings."""
+        """Whether any of these flags was typed on the command line, as --flag or --flag=value."""
         return any(word.partition("=")[0] in names for word in sys.argv[1:])
 
 
@@ -48,7 +50,8 @@ class Help(argparse.RawDescriptionHelpFormatter):
             return f"{text} (default: the preset's; tiny: {value})"
         if action.nargs == 0:
             return f"{text} (default: off)"
-        return f"{text} (default: {'none' if action.default is None else '%(default)s'})"
+        default = "none" if action.default is None else "%(default)s"
+        return f"{text} (default: {default})"
 
 
 def fill_defaults(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
@@ -58,20 +61,21 @@ def fill_defaults(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
             setattr(args, name, value)
 
 
-def number(kind: type, low: float, high: float = 2**32 - 1) -> Callable[[str], Any]:
+def number(kind: type, low: float, high: float = _UINT32_MAX) -> Callable[[str], Any]:
+    """An argparse type for an int or a float in [low, high]."""
+
     def parse(text: str) -> Any:
         try:
             value = kind(text)
         except ValueError:
             value = math.nan
-        if not low <= value <= high:
-            limits = (
-                f"of {low:g} or more"
-                if high >= 2**32 - 1 and not value > high
-                else f"from {low:g} to {high:,}"
-            )
-            raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {limits}")
-        return value
+        if low <= value <= high:
+            return value
+        noun = "whole number" if kind is int else "number"
+        # A huge upper limit is mentioned only to someone who exceeds it.
+        show_high = high < _UINT32_MAX or value > high
+        limits = f"from {low:g} to {high:,}" if show_high else f"of {low:g} or more"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} {limits}")
 
     return parse
 
@@ -84,11 +88,12 @@ rate = number(float, 0.01, 1000)
 
 
 def length(text: str) -> int:
-    """Frames, or one of Open-Sora's names for a length, such as 2s."""
+    """A number of frames, or one of Open-Sora's names for a length, such as 2s."""
     return FRAME_NAMES.get(text.lower()) or number(int, 1, MAX_FRAMES)(text)
 
 
 def size(text: str) -> tuple[int, int]:
+    """(H, W) from HxW, or from one number for a square."""
     match = re.fullmatch(r"\s*([0-9]{1,9})(?:\s*[xX×]\s*([0-9]{1,9}))?\s*", text)
     height, width = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
     if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
@@ -99,21 +104,23 @@ def size(text: str) -> tuple[int, int]:
 
 
 def as_json(flags: dict[str, Any]) -> dict[str, Any]:
-    """Flag values as they are saved and shown: paths and sizes become text."""
-    plain = (bool, int, float, str, type(None))
-    sizes = {key: "x".join(map(str, value)) for key, value in flags.items() if isinstance(value, tuple)}
-    lists = {key: " ".join(map(str, value)) for key, value in flags.items() if isinstance(value, list)}
-    return (
-        {key: value if isinstance(value, plain) else str(value) for key, value in flags.items()}
-        | sizes
-        | lists
-    )
+    """Flag values as they are saved and shown: paths, sizes and lists become text."""
+    values = dict(flags)
+    for name, value in flags.items():
+        if isinstance(value, tuple):
+            values[name] = "x".join(map(str, value))
+        elif isinstance(value, list):
+            values[name] = " ".join(map(str, value))
+        elif value is not None and not isinstance(value, (bool, int, float, str)):
+            values[name] = str(value)
+    return values
 
 
-# An Open-Sora config in a command line. It is read, never run, and its settings become flags.
+# An Open-Sora config is parsed, never executed. The tables below map its dotted keys to our flags.
 
 
 def same_names(names: str) -> dict[str, str]:
+    """Map each of these config keys to the flag of the same name: log_every to --log-every."""
     return {name: "--" + name.replace("_", "-") for name in names.split()}
 
 
@@ -146,21 +153,23 @@ OPEN_SORA_SAMPLING_KEYS = OPEN_SORA_SHARED_KEYS | {
 
 
 def parse_with_config(parser: argparse.ArgumentParser, known: dict[str, str]) -> argparse.Namespace:
-    """Flags on the command line override the config's. Its settings that are not `known` have no effect."""
+    """Parse the command line, whose flags override those of the Open-Sora config that it may name.
+
+    `known` maps config keys to flags. The config's other keys have no effect.
+    """
     args = parser.parse_args()
     if not args.config:
         return args
-    settings, flags = read_settings(args.config, tuple(name.partition(".")[0] for name in known)), []
+    config = read_settings(args.config, tuple(name.partition(".")[0] for name in known))
+    flags = []
     for name, flag in known.items():
-        value = settings
+        value = config
         for key in name.split("."):
             value = value.get(key) if isinstance(value, dict) else None
-        if isinstance(value, dict):
-            value = (
-                args.config
-                if flag == "--buckets"
-                else ",".join(f"{key}={entry}" for key, entry in value.items())
-            )
+        if isinstance(value, dict) and flag == "--buckets":
+            value = args.config  # the config is itself a valid bucket file
+        elif isinstance(value, dict):
+            value = ",".join(f"{key}={entry}" for key, entry in value.items())
         if value is not None:
             flags.append(f"{flag}={value}")
     if not flags:

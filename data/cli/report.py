@@ -1,6 +1,10 @@
-"""report.html: one page with no scripts and no outside requests, whose size does not grow with the run."""
+"""report.html: a run's loss curves, throughput, previews, skipped files and settings.
+
+The page has no scripts, makes no outside requests, and does not grow with the length of the run.
+"""
 
 import itertools
+import math
 from collections.abc import Iterable
 from html import escape
 from pathlib import Path
@@ -11,15 +15,17 @@ import numpy as np
 
 from data.formats.parsers import read_jsonl
 
-MAX_POINTS, MAX_PREVIEWS, MAX_ROWS = 300, 8, 200
+MAX_POINTS = 300  # in one chart
+MAX_PREVIEWS = 8  # steps whose previews are shown
+MAX_ROWS = 200  # clips in a gallery, or skipped files
 TITLES = {
     "loss": "Training loss", "val_loss": "Validation loss", "val_psnr": "Validation PSNR, dB",
     "val_ssim": "Validation SSIM", "grad_norm": "Gradient norm", "lr": "Learning rate",
 }  # fmt: skip
 SPEED_TITLES = {
     "samples_per_second": "Samples a second", "tokens_per_second": "Tokens a second",
-    "flops_per_second": "FLOP a second", "step_seconds": "Seconds a step", "data_seconds": "Seconds waiting for data",
-    "peak_memory_gb": "Peak memory, GB",
+    "flops_per_second": "FLOP a second", "step_seconds": "Seconds a step",
+    "data_seconds": "Seconds waiting for data", "peak_memory_gb": "Peak memory, GB",
 }  # fmt: skip
 STYLE = """
 :root { color-scheme: light dark; --faint: #8883; --card: #8881; --soft: light-dark(#5b6270, #a4abb8) }
@@ -35,18 +41,22 @@ img { width: 100%; image-rendering: pixelated; border-radius: 6px; display: bloc
 svg { width: 100% } svg text { font-size: 11px; fill: var(--soft) } svg line { stroke: var(--faint) }
 polyline { fill: none; stroke: #3b82f6; stroke-width: 1.8; stroke-linejoin: round } circle { fill: #3b82f6 }
 table { border-collapse: collapse; width: 100% } summary { cursor: pointer; margin: .6rem 0 }
-td, th { text-align: left; vertical-align: top; padding: .25rem 1rem .25rem 0; border-top: 1px solid var(--faint) }
-th { font-weight: normal; width: 40% } .settings { columns: 20rem; column-gap: 2rem } tr { break-inside: avoid }
+td, th { text-align: left; vertical-align: top; padding: .25rem 1rem .25rem 0; \
+border-top: 1px solid var(--faint) }
+th { font-weight: normal; width: 40% } .settings { columns: 20rem; column-gap: 2rem } \
+tr { break-inside: avoid }
 .settings th { width: 55% }
 """
 
 
 def format_number(value: float) -> str:
-    """Three or four figures, and a prefix for large numbers."""
+    """Three or four significant figures, with an SI prefix for large numbers."""
     for prefix, unit in {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6}.items():
         if unit <= abs(value) < 1000 * unit:
             return f"{value / unit:.4g}{prefix}"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.{4 if abs(value) >= 1 else 3}g}"
+    if 1000 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return f"{value:.4g}" if abs(value) >= 1 else f"{value:.3g}"
 
 
 def rescale(values: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -54,27 +64,36 @@ def rescale(values: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 def chart(title: str, points: list[tuple[float, float]], axis: str = "step") -> str:
-    """A line through at most MAX_POINTS means of neighbouring points, on a log scale if they span a decade."""
+    """An SVG line through at most MAX_POINTS means of neighbouring points.
+
+    The y axis is logarithmic if the values span a decade, except for the learning rate.
+    """
     if not points:
         return ""
-    each = -(-len(points) // MAX_POINTS)
-    x, y = np.array(
-        [np.mean(points[start : start + each], axis=0) for start in range(0, len(points), each)]
-    ).T
-    log = y.min() > 0 and y.max() > 10 * y.min() and title != TITLES["lr"]
-    height = np.log(y) if log else y
-    across, up = rescale(x, 60, 352), rescale(height, 160, 10)
-    levels = (np.geomspace if log else np.linspace)(y.min(), y.max(), 4 if np.ptp(y) else 1)
+    window = math.ceil(len(points) / MAX_POINTS)
+    means = [np.mean(points[start : start + window], axis=0) for start in range(0, len(points), window)]
+    x, y = np.array(means).T
+    log_scale = y.min() > 0 and y.max() > 10 * y.min() and title != TITLES["lr"]
+
+    left, right, top, bottom = 60, 352, 10, 160  # the plot area inside the 360 x 184 view box
+    svg_x = rescale(x, left, right)
+    svg_y = rescale(np.log(y) if log_scale else y, bottom, top)
+    line = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(svg_x, svg_y, strict=True))
+
+    spacing = np.geomspace if log_scale else np.linspace
+    ticks = spacing(y.min(), y.max(), 4 if np.ptp(y) else 1)
+    tick_rows = (bottom, 110, 60, top)[-len(ticks) :]
     grid = "".join(
-        f'<line x1="60" x2="352" y1="{row}" y2="{row}"/><text x="55" y="{row + 4}" text-anchor="end">{label}</text>'
-        for row, label in zip((160, 110, 60, 10)[-len(levels) :], map(format_number, levels), strict=True)
+        f'<line x1="{left}" x2="{right}" y1="{row}" y2="{row}"/>'
+        f'<text x="{left - 5}" y="{row + 4}" text-anchor="end">{format_number(tick)}</text>'
+        for row, tick in zip(tick_rows, ticks, strict=True)
     )
-    line = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(across, up, strict=True))
     return (
         f"<figure><figcaption>{escape(title)}: {format_number(points[-1][1])}</figcaption>"
-        f'<svg viewBox="0 0 360 184" role="img" aria-label="{escape(title)}">{grid}<polyline points="{line}"/>'
-        f'<circle cx="{across[-1]:.1f}" cy="{up[-1]:.1f}" r="3"/><text x="60" y="178">{axis} {points[0][0]:,}</text>'
-        f'<text x="352" y="178" text-anchor="end">{points[-1][0]:,}</text></svg></figure>'
+        f'<svg viewBox="0 0 360 184" role="img" aria-label="{escape(title)}">{grid}'
+        f'<polyline points="{line}"/><circle cx="{svg_x[-1]:.1f}" cy="{svg_y[-1]:.1f}" r="3"/>'
+        f'<text x="{left}" y="178">{axis} {points[0][0]:,}</text>'
+        f'<text x="{right}" y="178" text-anchor="end">{points[-1][0]:,}</text></svg></figure>'
     )
 
 
@@ -84,10 +103,9 @@ def charts(heading: str, figures: Iterable[str]) -> str:
 
 
 def tiles(figures: dict[str, float]) -> str:
-    cells = "".join(
-        f"<div><dt>{escape(name)}<dd>{format_number(value)}</div>" for name, value in figures.items()
-    )
-    return f"<dl>{cells}</dl>"
+    """The headline numbers at the top of the page."""
+    cells = (f"<div><dt>{escape(name)}<dd>{format_number(value)}</div>" for name, value in figures.items())
+    return f"<dl>{''.join(cells)}</dl>"
 
 
 def table(rows: Iterable[tuple[object, object]]) -> str:
@@ -101,35 +119,56 @@ def gallery(folder: str, clips: list[dict[str, str]]) -> str:
         f"<figcaption>{escape(clip['caption'][:300])}</figcaption></figure>"
         for clip in clips[:MAX_ROWS]
     )
-    return f'<div class="clips{" wide" * (len(clips) <= 8)}">{figures}</div>'
+    classes = "clips wide" if len(clips) <= 8 else "clips"
+    return f'<div class="{classes}">{figures}</div>'
 
 
 def skipped_files(out: Path) -> str:
-    lines = itertools.chain(
-        read_jsonl(out / "data.jsonl", b'"status": "skipped"'),
-        (line for path in sorted(out.glob("problems/*")) for line in read_jsonl(path)),
-    )
-    rows = [(line["path"], line["reason"]) for line in itertools.islice(lines, MAX_ROWS + 1)]
-    more = f"<p>These are the first {MAX_ROWS}; data.jsonl has all.</p>" * (len(rows) > MAX_ROWS)
-    return "<h2>Skipped files</h2>" + (table(rows[:MAX_ROWS]) + more if rows else "<p>None.</p>")
+    """The files that the scan rejected, and those that failed later, with the reasons."""
+    rejected = read_jsonl(out / "data.jsonl", containing=b'"status": "skipped"')
+    failed = (record for path in sorted(out.glob("problems/*")) for record in read_jsonl(path))
+    records = itertools.islice(itertools.chain(rejected, failed), MAX_ROWS + 1)
+    rows = [(record["path"], record["reason"]) for record in records]
+    body = table(rows[:MAX_ROWS]) if rows else "<p>None.</p>"
+    if len(rows) > MAX_ROWS:
+        body += f"<p>These are the first {MAX_ROWS}; data.jsonl has all.</p>"
+    return "<h2>Skipped files</h2>" + body
 
 
 def write_page(out: Path, summary: str, body: str, settings: dict[str, Any]) -> None:
     title = escape(out.resolve().name)
-    given = [(name, value) for name, value in settings.items() if value is not None]
+    rows = [(name, value) for name, value in settings.items() if value is not None]
     page = (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
         f'<link rel="icon" href="data:,"><title>{title}</title><style>{STYLE}</style>'
         f"<h1>{title}</h1><p>{escape(summary)}</p>{body}{skipped_files(out)}"
-        f'<h2>Settings</h2><div class="settings">{table(given)}</div></html>'
+        f'<h2>Settings</h2><div class="settings">{table(rows)}</div></html>'
     )
     partial = out / "report.partial"
     partial.write_text(page, encoding="utf-8", errors="replace")
     partial.replace(out / "report.html")
 
 
+def _previews_section(out: Path) -> str:
+    """The previews of at most MAX_PREVIEWS evenly spaced steps. The newest comes first, and is unfolded."""
+    indexes = [index for path in out.glob("samples/step-*/index.jsonl") for index in read_jsonl(path)]
+    if not indexes:
+        return ""
+    indexes.sort(key=lambda index: -index["step"])
+    positions = np.linspace(0, len(indexes) - 1, min(len(indexes), MAX_PREVIEWS))
+    section = "<h2>Previews</h2>"
+    for position in np.unique(positions.round().astype(int)):
+        index = indexes[position]
+        tag = "<details open>" if position == 0 else "<details>"
+        note = f": {escape(index['note'])}" if index["note"] else ""
+        clips = gallery(f"samples/step-{index['step']}", index["clips"])
+        section += f"{tag}<summary>Step {index['step']:,}{note}</summary>{clips}</details>"
+    return section
+
+
 def write_report(out: Path, settings: dict[str, Any]) -> None:
-    """A training run's page, from the files in its folder."""
+    """Write a training run's page from the files in its directory."""
     curves: dict[str, list[tuple[float, float]]] = {}
     step = 0
     for record in read_jsonl(out / "metrics.jsonl"):
@@ -137,26 +176,16 @@ def write_report(out: Path, settings: dict[str, Any]) -> None:
         for name, value in record.items():
             if isinstance(value, float):
                 curves.setdefault(name, []).append((step, value))
-    headline = {
-        TITLES[name]: curves[name][-1][1] for name in TITLES if name.startswith("val") and name in curves
-    }
+
+    # The headline has the latest validation scores, and the median speed and memory of the last records.
+    validation = [name for name in TITLES if name.startswith("val") and name in curves]
+    headline = {TITLES[name]: curves[name][-1][1] for name in validation}
     for name in ("samples_per_second", "tokens_per_second", "peak_memory_gb"):
         if name in curves:
             headline[SPEED_TITLES[name]] = float(np.median([value for _, value in curves[name][-100:]]))
 
-    indexes = [line for path in out.glob("samples/step-*/index.jsonl") for line in read_jsonl(path)]
-    indexes.sort(key=lambda index: -index["step"])
-    spread = np.unique(
-        np.linspace(0, len(indexes) - 1, min(len(indexes), MAX_PREVIEWS)).round().astype(int)
-    )
-    previews = "".join(
-        f"<details{' open' * (index is indexes[0])}><summary>Step {index['step']:,}"
-        f"{': ' * bool(index['note'])}{escape(index['note'])}</summary>"
-        f"{gallery('samples/step-' + str(index['step']), index['clips'])}</details>"
-        for index in (indexes[i] for i in spread)
-    )
     learning = [name for name in {**TITLES, **curves} if name in curves and name not in SPEED_TITLES]
-    body = tiles(headline) + "<h2>Previews</h2>" * bool(previews) + previews
+    body = tiles(headline) + _previews_section(out)
     body += charts("Learning", (chart(TITLES.get(name, name), curves[name]) for name in learning))
     body += charts("Speed", (chart(title, curves.get(name, [])) for name, title in SPEED_TITLES.items()))
     write_page(out, f"Step {step:,} of {settings['steps']:,}", body, settings)

@@ -1,6 +1,11 @@
-"""Which files a folder or manifest holds, and their captions: a table, two lists, sidecars or frame folders."""
+"""Listing a dataset's files and captions.
+
+They come from a manifest (a CSV, JSON or Parquet table), from two lists paired by line, or from a folder of
+clips or frame folders, whose captions are in sidecar .txt files.
+"""
 
 import functools
+import itertools
 import os
 import re
 import unicodedata
@@ -21,21 +26,12 @@ from data.formats.parsers import (
 )
 from models.runtime.console import InputError, list_some, print0
 
-PATH_COLUMNS = (
-    "path",
-    "file_name",
-    "video",
-    "image",
-    "video_path",
-    "image_path",
-    "file_path",
-    "filepath",
-    "filename",
-    "file",
+PATH_COLUMNS = tuple(
+    "path file_name video image video_path image_path file_path filepath filename file".split()
 )
 CAPTION_COLUMNS = ("text", "caption", "prompt", "cap", "captions", "description")
 SIZE_COLUMNS = ("num_frames", "height", "width", "fps")
-# Written by Open-Sora's and other data tools, and never captions.
+# Open-Sora's and other data tools write these columns, which never hold captions.
 OTHER_COLUMNS = set(
     "aspect_ratio resolution aes flow match text_len cmotion id relpath duration index".split()
 )
@@ -43,21 +39,24 @@ KNOWN_COLUMNS = {*PATH_COLUMNS, *CAPTION_COLUMNS, *SIZE_COLUMNS, *OTHER_COLUMNS,
 MANIFESTS = {"videos2caption.json", *(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)}
 FILE_LISTS = ("videos.txt", "video.txt", "images.txt")
 CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
+_HIDDEN_FOLDERS = (".", "__MACOSX", "@eaDir")  # name prefixes; macOS and Synology keep metadata in these
 
 
 class Row(NamedTuple):
-    name: str  # as the manifest or folder has it, so that it stays the same when the set moves
-    path: str
+    """One file of a dataset."""
+
+    name: str  # as the manifest or folder has it, so that it stays the same when the dataset moves
+    path: str  # absolute
     caption: str
-    stated: tuple[float | None, ...] = (None, None, None, None)  # frames, height, width, fps
-    problem: str = ""
-    columns: dict[str, Any] | None = None
+    stated: tuple[float | None, ...] = (None, None, None, None)  # the manifest's frames, height, width, fps
+    problem: str = ""  # why the file cannot be used
+    columns: dict[str, Any] | None = None  # all cells of the manifest's row
 
 
 @dataclass(frozen=True)
 class Layout:
     root: Path | None = None  # what a manifest's paths are relative to, if not its own folder
-    frame_folders: bool = False
+    frame_folders: bool = False  # read each folder of numbered images as one clip
     caption_column: str | None = None
 
 
@@ -74,7 +73,7 @@ def names_by_folded_case(folder: Path) -> dict[str, list[str]]:
 
 
 def find_path(path: Path) -> Path:
-    """The file that Windows or macOS would open under this name: they overlook letter case and Unicode form."""
+    """The file that Windows or macOS would open for this path, ignoring letter case and Unicode form."""
     if os.path.exists(path) or len(path.parts) > 100 or path.parent == path:
         return path
     folder = find_path(path.parent)
@@ -85,14 +84,17 @@ def find_path(path: Path) -> Path:
 def as_text(value: Any) -> str:
     if isinstance(value, list):  # FastVideo and diffusion-pipe list a clip's captions
         return as_text(value[0]) if value else ""
-    return "" if value is None or value != value else str(value).strip()
+    is_missing = value is None or value != value  # only NaN differs from itself
+    return "" if is_missing else str(value).strip()
 
 
 @functools.lru_cache(maxsize=4096)
 def as_number(text: str, whole: bool) -> float | None:
-    """None for what is not plainly a size, such as 24.000, which may be thousands. The file then gives it."""
-    if whole and re.fullmatch(r"\s*[0-9]{1,3}[.,'\s][0-9]{3}\s*", text):
-        text = "" if text.strip().endswith((".000", ",000")) else re.sub(r"\D", "", text)
+    """Parse a size or frame rate. None means that it is unclear, and must be probed from the file."""
+    if whole and re.fullmatch(r"\s*[0-9]{1,3}[.,'\s][0-9]{3}\s*", text):  # a thousands separator
+        if text.strip().endswith((".000", ",000")):  # 24.000 may mean 24 or 24000
+            return None
+        text = re.sub(r"\D", "", text)
     try:
         number = float(text.replace(",", "."))
     except ValueError:
@@ -101,63 +103,67 @@ def as_number(text: str, whole: bool) -> float | None:
 
 
 def resolve(name: str, base: str) -> tuple[str, str]:
-    """A name with forward slashes, and its absolute path."""
+    """Return the name with forward slashes, and its absolute path."""
     if "\\" in name and not os.path.exists(os.path.join(base, name)):
         name = name.replace("\\", "/")
     return name, os.path.normpath(name if name.startswith("/") else f"{base}/{name}")
 
 
 def find_columns(path: Path, names: Collection[str], chosen: str | None) -> tuple[list[str], str | None]:
-    """The columns of files, and the column of captions."""
-    captions = [name for name in ([column_name(chosen)] if chosen else CAPTION_COLUMNS) if name in names]
-    others = [name for name in names if name not in KNOWN_COLUMNS]
-    if not captions and (chosen or len(others) > 1):
-        raise InputError(
-            f"{path}: name the column of captions with --caption-column, one of {list_some(names, 12)}"
-        )
-    return [name for name in PATH_COLUMNS if name in names], next(iter(captions + others), None)
+    """The path columns and the caption column. `chosen` is the value of --caption-column."""
+    wanted = [column_name(chosen)] if chosen else CAPTION_COLUMNS
+    captions = [name for name in wanted if name in names]
+    if not captions:
+        captions = [name for name in names if name not in KNOWN_COLUMNS]  # a lone unknown column will do
+        if chosen or len(captions) > 1:
+            raise InputError(
+                f"{path}: name the column of captions with --caption-column, one of {list_some(names, 12)}"
+            )
+    path_columns = [name for name in PATH_COLUMNS if name in names]
+    return path_columns, captions[0] if captions else None
 
 
 def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
-    base, names, announced = os.path.abspath(layout.root or path.parent), None, set()
-    bare_names = path.name == "videos2caption.json"  # FastVideo leaves out the folder videos/
+    base = os.path.abspath(layout.root or path.parent)
+    is_fastvideo = path.name == "videos2caption.json"  # its paths leave out the folder videos/
+    header = None
+    announced = set()
     for cells in read_table(path, PATH_COLUMNS, KNOWN_COLUMNS):
-        if cells.keys() != names:  # the objects of a JSON file may differ
-            names = cells.keys()
-            files, column = find_columns(path, names, layout.caption_column)
-            if column not in announced:
-                announced.add(column)
-                print0(
-                    f"{path}: "
-                    + (f"captions are in the column '{column}'" if column else "no column of captions")
-                )
-        name, caption = "", as_text(cells[column]) if column else ""
-        for file in files:
-            name = name or as_text(cells[file])
-        if bare_names and os.path.isfile(f"{base}/videos/{name}"):
+        if cells.keys() != header:  # the objects of a JSON file may have different keys
+            header = cells.keys()
+            path_columns, caption_column = find_columns(path, header, layout.caption_column)
+            if caption_column not in announced:
+                announced.add(caption_column)
+                if caption_column:
+                    print0(f"{path}: captions are in the column '{caption_column}'")
+                else:
+                    print0(f"{path}: no column of captions")
+        caption = as_text(cells[caption_column]) if caption_column else ""
+        names = (as_text(cells[column]) for column in path_columns)
+        name = next(filter(None, names), "")
+        if is_fastvideo and os.path.isfile(f"{base}/videos/{name}"):
             name = f"videos/{name}"
         if name or caption:
-            stated = [as_number(str(cells.get(size)), size != "fps") for size in SIZE_COLUMNS]
-            yield Row(
-                *resolve(name, base), caption, tuple(stated), "" if name else "its row names no file", cells
-            )
+            stated = tuple(as_number(str(cells.get(column)), column != "fps") for column in SIZE_COLUMNS)
+            problem = "" if name else "its row names no file"
+            yield Row(*resolve(name, base), caption, stated, problem, columns=cells)
 
 
 def paired_list_rows(files: Path, captions: Path | None, layout: Layout) -> Iterator[Row]:
-    """Paired by line. Blank lines are left out if only that makes the lists match."""
+    """Pair a list of files with a list of captions. Blank lines are dropped if the lists then match."""
     names = [line.strip().strip('"') for line in iter_lines(files)]
     texts = [line.strip() for line in iter_lines(captions)] if captions else [""] * len(names)
-    if sum(map(bool, names)) == sum(map(bool, texts)):
-        names, texts = list(filter(None, names)), list(filter(None, texts))
+    num_files = sum(map(bool, names))
+    num_captions = sum(map(bool, texts))
+    if num_files == num_captions:
+        names = [name for name in names if name]
+        texts = [text for text in texts if text]
     while names and not names[-1]:
         names.pop()
-    if (
-        len(texts) < len(names)
-        or any(texts[len(names) :])
-        or any(t and not n for n, t in zip(names, texts, strict=False))
-    ):
+    caption_without_file = any(text and not name for name, text in itertools.zip_longest(names, texts))
+    if len(texts) < len(names) or caption_without_file:
         raise InputError(
-            f"{files} lists {sum(map(bool, names))} files, but {captions} has {sum(map(bool, texts))} captions: "
+            f"{files} lists {num_files} files, but {captions} has {num_captions} captions: "
             "they are paired line by line"
         )
     base = os.path.abspath(layout.root or files.parent)
@@ -165,6 +171,7 @@ def paired_list_rows(files: Path, captions: Path | None, layout: Layout) -> Iter
 
 
 def first_existing(folder: Path, names: dict[str, str], wanted: tuple[str, ...]) -> Path | None:
+    """The first `wanted` file that the folder has. `names` maps its case-folded names to the real ones."""
     return next((folder / names[name] for name in wanted if name in names), None)
 
 
@@ -179,33 +186,24 @@ def is_manifest(path: Path) -> bool:
 def folder_manifest_rows(
     folder: Path, names: dict[str, str], layout: Layout, top: bool
 ) -> Iterator[Row] | None:
-    """The rows of a folder's own manifest, if it has one. In the top folder, a table of any name counts."""
-    tables = [folder / name for key, name in names.items() if key in MANIFESTS]
+    """The rows of a folder's manifest, if it has one. In the `top` folder, a table of any name counts."""
+    tables = [folder / name for folded, name in names.items() if folded in MANIFESTS]
     if top and not tables:
-        tables = [
-            folder / name
-            for key, name in names.items()
-            if key.endswith((".csv", ".tsv", ".jsonl", ".parquet"))
-        ]
+        suffixes = (".csv", ".tsv", ".jsonl", ".parquet")
+        tables = [folder / name for folded, name in names.items() if folded.endswith(suffixes)]
     tables = [table for table in tables if table.name == "videos2caption.json" or is_manifest(table)]
     if len(tables) > 1:
-        raise InputError(
-            f"{folder} has several manifests ({list_some(t.name for t in tables)}): give one of them as the data"
-        )
-    files, captions = (
-        first_existing(folder, names, FILE_LISTS),
-        first_existing(folder, names, CAPTION_LISTS),
-    )
-    return (
-        table_rows(tables[0], layout)
-        if tables
-        else paired_list_rows(files, captions, layout)
-        if files and captions
-        else None
-    )
+        found = list_some(table.name for table in tables)
+        raise InputError(f"{folder} has several manifests ({found}): give one of them as the data")
+    if tables:
+        return table_rows(tables[0], layout)
+    files = first_existing(folder, names, FILE_LISTS)
+    captions = first_existing(folder, names, CAPTION_LISTS)
+    return paired_list_rows(files, captions, layout) if files and captions else None
 
 
 def with_sidecar(path: Path, top: Path, sidecar: Path | None, caption: str = "") -> Row:
+    """A file's row, with the caption from its sidecar text file, or `caption` if it has none."""
     name = path.relative_to(top).as_posix()
     try:
         return Row(name, str(path), read_text(sidecar).strip() if sidecar else caption)
@@ -213,67 +211,74 @@ def with_sidecar(path: Path, top: Path, sidecar: Path | None, caption: str = "")
         return Row(name, str(path), "", problem=f"its caption cannot be read: {error}")
 
 
+def _loose_file_rows(folder: Path, top: Path, media: list[str], names: dict[str, str]) -> Iterator[Row]:
+    """Without a manifest, the caption of a.mp4 is in a.txt, a.mp4.txt or the folder's captions.json."""
+    captions = {}
+    if table := first_existing(folder, names, ("captions.json",)):
+        captions = {fold_case(row.path): row.caption for row in table_rows(table, Layout())}
+    for name in media:
+        path = folder / name
+        sidecar = first_existing(folder, names, (fold_case(path.stem + ".txt"), fold_case(name + ".txt")))
+        yield with_sidecar(path, top, sidecar, caption=captions.get(fold_case(str(path)), ""))
+
+
 def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
+    """Walk a folder tree in sorted order. A folder's manifest also governs all folders below it."""
     visited: set[str] = set()
-    listed: dict[Path, set[str]] = {}  # the folders that have a manifest, and the files that it names
-    sequences, unreadable = [], list[OSError]()
-    for parent, children, files in os.walk(top, onerror=unreadable.append, followlinks=True):
-        folder, real = Path(parent), os.path.realpath(parent)
-        if real in visited or (
-            folder != top and "run.lock" in files
-        ):  # a loop of links, or a run's own previews
-            children.clear()
+    listed: dict[Path, set[str]] = {}  # for each folder with a manifest, the case-folded paths in it
+    possible_frame_folders = []
+    walk_errors: list[OSError] = []
+    for dirpath, subfolders, files in os.walk(top, onerror=walk_errors.append, followlinks=True):
+        folder = Path(dirpath)
+        real_path = os.path.realpath(dirpath)
+        is_run_dir = folder != top and "run.lock" in files  # a run's previews are not training data
+        if real_path in visited or is_run_dir:  # symbolic links may form a loop
+            subfolders.clear()
             continue
-        visited.add(real)
-        children[:] = sorted(name for name in children if not name.startswith((".", "__MACOSX", "@eaDir")))
+        visited.add(real_path)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(_HIDDEN_FOLDERS))
         files = sorted(name for name in files if name[0] != ".")
         names = {fold_case(name): name for name in files}
 
-        owner = next((above for above in folder.parents if above in listed), None)
-        if not owner and (rows := folder_manifest_rows(folder, names, layout, folder == top)):
-            owner, listed[folder] = folder, set()
+        manifest_dir = next((parent for parent in folder.parents if parent in listed), None)
+        if not manifest_dir and (rows := folder_manifest_rows(folder, names, layout, top=folder == top)):
+            manifest_dir = folder
+            listed[folder] = set()
             for row in rows:
                 listed[folder].add(fold_case(row.path))
                 yield row._replace(name=os.path.normpath(folder.relative_to(top) / row.name))
         media = [name for name in files if is_media(folder / name)]
-        if owner:
-            for path in (folder / name for name in media):
-                if listed[owner].isdisjoint((fold_case(str(path)), fold_case(parent))):
-                    yield with_sidecar(path, top, None)._replace(
-                        problem="the folder's manifest does not list it"
-                    )
+        if manifest_dir:
+            for name in media:
+                # A manifest may list the file itself, or its folder as a clip of frames.
+                if listed[manifest_dir].isdisjoint((fold_case(str(folder / name)), fold_case(dirpath))):
+                    row = with_sidecar(folder / name, top, sidecar=None)
+                    yield row._replace(problem="the folder's manifest does not list it")
             continue
 
         frames = numbered_frames(media)
         if len(frames) > 1 and layout.frame_folders:
             beside = find_path(folder.with_name(folder.name + ".txt"))
-            yield with_sidecar(
-                folder, top, beside if beside.is_file() else first_existing(folder, names, CAPTION_LISTS)
-            )
+            sidecar = beside if beside.is_file() else first_existing(folder, names, CAPTION_LISTS)
+            yield with_sidecar(folder, top, sidecar)
             media = sorted(set(media) - set(frames))
         elif len(frames) > 1 and fold_case(Path(frames[0]).stem + ".txt") not in names:
-            sequences.append(folder)
-        keyed = first_existing(folder, names, ("captions.json",))
-        captions = (
-            {fold_case(row.path): row.caption for row in table_rows(keyed, Layout())} if keyed else {}
-        )
-        for name in media:
-            sidecar = first_existing(
-                folder, names, (fold_case(Path(name).stem + ".txt"), fold_case(name + ".txt"))
-            )
-            yield with_sidecar(folder / name, top, sidecar, captions.get(fold_case(str(folder / name)), ""))
-    for error in unreadable:
+            possible_frame_folders.append(folder)
+        yield from _loose_file_rows(folder, top, media, names)
+    for error in walk_errors:
         yield Row(error.filename, error.filename, "", problem=f"cannot be read: {error.strerror}")
-    if sequences:
-        print0(
-            f"read as stills, but --frame-folders would read each as one clip: {list_some(sequences, 3)}"
-        )
+    if possible_frame_folders:
+        examples = list_some(possible_frame_folders, 3)
+        print0(f"read as stills, but --frame-folders would read each as one clip: {examples}")
 
 
 def is_media(path: Path) -> bool:
+    """Judged by the suffix if it is a known one, and otherwise by the file's content."""
     suffix = path.suffix.lower()
-    if suffix in MEDIA_SUFFIXES or suffix in (".txt", *TABLE_SUFFIXES):
-        return suffix in MEDIA_SUFFIXES
+    if suffix in MEDIA_SUFFIXES:
+        return True
+    if suffix in (".txt", *TABLE_SUFFIXES):
+        return False
     return os.access(path, os.R_OK) and media_kind(path) is not None
 
 

@@ -1,4 +1,7 @@
-"""Frames as a viewer shows them, from any file or frame folder, and at training size."""
+"""Reading the frames of any video, image or frame folder as a viewer shows them, and resizing them.
+
+This is the entry point for decoding. It picks images.py or videos.py by the file's content.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,7 +29,7 @@ VIDEO_SIGNATURE = re.compile(
 
 
 def media_kind(path: Path) -> str | None:
-    """By content. Rarer video formats have no signature here, and are tried if their suffix says so."""
+    """One of "folder", "picture", "video" and None, judged by the file's first bytes."""
     if path.is_dir():
         return "folder"
     if not path.is_file():
@@ -35,28 +38,28 @@ def media_kind(path: Path) -> str | None:
         head = file.read(600)
     if IMAGE_SIGNATURE.match(head):
         return "picture"
-    return (
-        "video" if VIDEO_SIGNATURE.match(head) or (head and path.suffix.lower() in VIDEO_SUFFIXES) else None
-    )
+    # Rarer video formats have no signature here, and are tried if their suffix says that they are videos.
+    if VIDEO_SIGNATURE.match(head) or (head and path.suffix.lower() in VIDEO_SUFFIXES):
+        return "video"
+    return None
 
 
 @contextmanager
 def as_unreadable(path: Path) -> Iterator[None]:
+    """Turn a decoder's exception into an UnreadableError that names the file."""
     try:
         yield
     except (InputError, MemoryError):
         raise
     except Exception as error:  # decoders answer damaged bytes with exceptions of every type
-        reason = (
-            getattr(error, "strerror", None)
-            or str(error).replace(repr(str(path)), "")
-            or type(error).__name__
-        )
+        reason = getattr(error, "strerror", None) or str(error).replace(repr(str(path)), "")
+        if not reason:
+            reason = type(error).__name__
         raise UnreadableError(path, f"cannot be read: {reason.strip()}") from None
 
 
 def probe(path: Path, thorough: bool = False) -> Probe:
-    """Count the frames and find the size. `thorough` decodes all of the file."""
+    """Count the frames and find the size. With `thorough`, decode the whole file."""
     with as_unreadable(path):
         match media_kind(path):
             case "folder":
@@ -67,38 +70,38 @@ def probe(path: Path, thorough: bool = False) -> Probe:
                 return probe_video(path, thorough)
         if not path.exists():
             raise UnreadableError(path, "no such file")
-        raise UnreadableError(
-            path, "not a picture or video of a known format" if path.stat().st_size else "empty file"
-        )
+        if path.stat().st_size == 0:
+            raise UnreadableError(path, "empty file")
+        raise UnreadableError(path, "not a picture or video of a known format")
 
 
 @dataclass(frozen=True)
 class Resize:
-    """Cover the target and crop its middle, or stretch to it."""
+    """Scale an image to cover the target size and centre-crop it, or stretch it to that size."""
 
-    antialias: bool = True  # without it, clips get the originals' pixels
+    antialias: bool = True  # False gives clips the same pixels as the original implementations
     stretch: bool = False
 
     def __call__(self, image: Image.Image, size: tuple[int, int], still: bool) -> np.ndarray:
+        """Return uint8 (H, W, 3). `still` says that the image is not a frame of a clip."""
         height, width = size
         scale = max(height / image.height, width / image.width)
         rows, columns = size if self.stretch else (round(image.height * scale), round(image.width * scale))
-        half = (
-            (lambda excess: round(excess / 2)) if still else (lambda excess: excess // 2)
-        )  # as the original has it
-        top, left = half(rows - height), half(columns - width)
+        # As in the original, the crop offset is rounded for stills and floored for clips.
+        if still:
+            top, left = round((rows - height) / 2), round((columns - width) / 2)
+        else:
+            top, left = (rows - height) // 2, (columns - width) // 2
         if self.antialias or (still and not self.stretch):
-            down, across = image.height / rows, image.width / columns
-            right, bottom = (
-                min((left + width) * across, image.width),
-                min((top + height) * down, image.height),
-            )
-            box = (left * across, top * down, right, bottom)
+            # Pillow takes the crop box in source pixels.
+            step_y, step_x = image.height / rows, image.width / columns
+            right = min((left + width) * step_x, image.width)
+            bottom = min((top + height) * step_y, image.height)
+            box = (left * step_x, top * step_y, right, bottom)
             return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, box))
         pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].float()
-        pixels = F.interpolate(pixels, (rows, columns), mode="bilinear")[
-            0, :, top : top + height, left : left + width
-        ]
+        pixels = F.interpolate(pixels, (rows, columns), mode="bilinear")
+        pixels = pixels[0, :, top : top + height, left : left + width]
         return pixels.round().to(torch.uint8).permute(1, 2, 0).numpy()
 
 
@@ -109,7 +112,10 @@ def read_window(
     size: tuple[int, int] | None = None,
     resize: Resize = Resize(),
 ) -> np.ndarray:
-    """uint8 (T, H, W, 3): these frames of a probed file. Nothing after the last of them is decoded."""
+    """Read the frames with the indices `numbers` as uint8 (T, H, W, 3). `known` is the file's probe.
+
+    Indices may repeat and come in any order. Nothing after the highest one is decoded.
+    """
     wanted = sorted(set(numbers))
     frames = np.empty((len(wanted), *(size or (known.height, known.width)), 3), np.uint8)
     count = 0
@@ -124,20 +130,17 @@ def read_window(
             case _:
                 raise UnreadableError(path, "it is gone, or no longer a picture or video")
         for count, image in enumerate(images, 1):
-            if image.size != (
-                known.width,
-                known.height,
-            ):  # pixels that are not square, or a change in mid-clip
+            # The sizes differ if the pixels are not square, or if the resolution changes in mid-clip.
+            if image.size != (known.width, known.height):
                 image = image.resize((known.width, known.height), Image.Resampling.BICUBIC)
             frames[count - 1] = resize(image, size, known.frames == 1) if size else np.asarray(image)
     if count < len(wanted):
-        raise UnreadableError(
-            path, f"it ends before frame {wanted[count]}, although it had {known.frames} frames"
-        )
+        reason = f"it ends before frame {wanted[count]}, although it had {known.frames} frames"
+        raise UnreadableError(path, reason)
     return frames if list(numbers) == wanted else frames[np.searchsorted(wanted, numbers)]
 
 
 def read_frames(path: str | Path) -> np.ndarray:
-    """uint8 (T, H, W, 3): all frames of a file or a frame folder, as a viewer would show them."""
-    known = probe(Path(path), thorough=True)
-    return read_window(Path(path), known, range(known.frames))
+    """Read all frames of a file or frame folder as uint8 (T, H, W, 3), as a viewer would show them."""
+    info = probe(Path(path), thorough=True)
+    return read_window(Path(path), info, range(info.frames))

@@ -1,8 +1,12 @@
-"""Text files as editors and spreadsheets save them."""
+"""Parsers for text files as editors and spreadsheets save them.
+
+In order: text encodings, our own JSONL logs, JSON and Python configs, and CSV, JSON and Parquet tables.
+"""
 
 import ast
 import codecs
 import csv
+import functools
 import itertools
 import json
 import re
@@ -25,35 +29,37 @@ BYTE_ORDER_MARKS = {
 
 
 def find_encoding(path: Path) -> str:
-    """UTF-8, -16 or -32, or else Windows-1252 if the text looks Western. Other code pages cannot be told apart."""
+    """Detect UTF-8, -16, -32, or Windows-1252 for Western text. Other code pages cannot be told apart."""
     with path.open("rb") as file:
         head = file.read(1 << 16)
-        encoding = next(
-            (name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), "utf-8-sig"
-        )
-        if encoding == "utf-8-sig" and head.count(0) > len(head) // 8:  # UTF-16 without its mark
-            encoding = "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
-        for candidate in [encoding, "cp1252"] if encoding == "utf-8-sig" else [encoding]:
+        if marked := [name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)]:
+            candidates = marked[:1]  # UTF-32 is listed first, because its mark starts with UTF-16's
+        elif head.count(0) > len(head) // 8:  # UTF-16 without a byte order mark
+            candidates = ["utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"]
+        else:
+            candidates = ["utf-8-sig", "cp1252"]
+        for encoding in candidates:
             file.seek(0)
             try:
-                chunks = codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), candidate)
-                if all(
-                    "\0" not in text and (candidate != "cp1252" or looks_western(text)) for text in chunks
-                ):
-                    return candidate
+                for text in codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), encoding):
+                    if "\0" in text or (encoding == "cp1252" and not looks_western(text)):
+                        break
+                else:
+                    return encoding
             except UnicodeError:
                 continue
     raise InputError(f"{path} is not text in an encoding that can be recognised: save it as UTF-8")
 
 
 def looks_western(text: str) -> bool:
-    """Western text has accents here and there. Other scripts, and UTF-8 with a stray byte, decode to runs of them."""
-    high = text.encode("cp1252").translate(bytes(byte >= 128 for byte in range(256)))
-    return b"\1\1\1" not in high and not any(f"Ã{c}" in text for c in "©¨¤¶¼±§¡³")
+    """Western text has isolated accents. Other scripts, and UTF-8 with a stray byte, give runs of them."""
+    is_non_ascii = text.encode("cp1252").translate(bytes(byte >= 128 for byte in range(256)))
+    has_misread_utf8 = any(f"Ã{second}" in text for second in "©¨¤¶¼±§¡³")
+    return b"\1\1\1" not in is_non_ascii and not has_misread_utf8
 
 
 def open_text(path: Path, limit: int) -> TextIO:
-    """Every kind of line ending reads as a newline."""
+    """Open a file of at most `limit` bytes. Every kind of line ending reads as a newline."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     if path.stat().st_size > limit:
@@ -66,17 +72,15 @@ def read_text(path: Path, limit: int = MAX_SETTINGS_BYTES) -> str:
         return file.read()
 
 
-# Our own .jsonl files.
-
-
 def read_jsonl(path: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
-    """The records whose lines hold these bytes, without a last line that a kill cut short."""
+    """Our own log's records whose lines contain these bytes. A last line cut short by a kill is skipped."""
     if path.exists():
         with path.open("rb") as file:
             yield from (json.loads(line) for line in file if line.endswith(b"}\n") and containing in line)
 
 
 def unique_dict(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Like dict(pairs), but a repeated key is an error."""
     content = {}
     for key, value in pairs:
         if key in content:
@@ -86,14 +90,13 @@ def unique_dict(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def parse_literal(node: ast.expr) -> Any:
-    """Like ast.literal_eval, with dict(a=1) too, and JSON's three words. Nothing is executed."""
+    """Like ast.literal_eval, but also accepts dict(a=1), null, true and false. Nothing is executed."""
     if isinstance(node, ast.Dict):
-        return unique_dict(
-            [
-                (parse_literal(k or ast.Starred(v)), parse_literal(v))
-                for k, v in zip(node.keys, node.values, strict=True)
-            ]
-        )
+        pairs = []
+        for key, value in zip(node.keys, node.values, strict=True):
+            # The key of {**other} is None. As a Starred node it is refused like any other expression.
+            pairs.append((parse_literal(key or ast.Starred(value)), parse_literal(value)))
+        return unique_dict(pairs)
     if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "dict" and not node.args:
         return {keyword.arg: parse_literal(keyword.value) for keyword in node.keywords}
     if isinstance(node, (ast.List, ast.Tuple)):
@@ -103,60 +106,54 @@ def parse_literal(node: ast.expr) -> Any:
     try:
         return ast.literal_eval(node)
     except ValueError:
-        raise InputError(
-            f"line {node.lineno} is not a plain value, and the file is read but never run"
-        ) from None
+        message = f"line {node.lineno} is not a plain value, and the file is read but never run"
+        raise InputError(message) from None
 
 
 def parse_settings(text: str, names: tuple[str, ...]) -> Any:
-    """JSON; or a dict as Python writes it, with comments and last commas; or these names of a Python config."""
+    """Parse JSON, a dict with comments and trailing commas, or the variables `names` of a Python config."""
     try:
         return json.loads(text, object_pairs_hook=unique_dict)
-    except json.JSONDecodeError as error:
+    except json.JSONDecodeError as json_error:
+        if text.lstrip()[:1] in "{/":  # perhaps JSON with // comments
+            text = re.sub(r"(?m)(^|\s)//.*$", "", text).strip()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                body = ast.parse(
-                    re.sub(r"(?m)(^|\s)//.*$", "", text).strip() if text.lstrip()[:1] in "{/" else text
-                ).body
-        except SyntaxError as second:
-            raise InputError(
-                f"neither JSON ({error}) nor Python (line {second.lineno}: {second.msg})"
-            ) from None
+                body = ast.parse(text).body
+        except SyntaxError as error:
+            message = f"neither JSON ({json_error}) nor Python (line {error.lineno}: {error.msg})"
+            raise InputError(message) from None
     if len(body) == 1 and isinstance(body[0], ast.Expr):
         return parse_literal(body[0].value)
-    settings = {}
+
+    config = {}
     for statement in body:
-        stored = [
-            n for n in ast.walk(statement) if isinstance(getattr(n, "ctx", None), (ast.Store, ast.Del))
-        ]
-        for name in {n.id for target in stored for n in ast.walk(target) if isinstance(n, ast.Name)} & set(
-            names
-        ):
-            if not isinstance(statement, (ast.Assign, ast.AnnAssign)) or not isinstance(
-                stored[0], ast.Name
-            ):
-                raise InputError(
-                    f"line {statement.lineno} computes {name}, but the file is read and never run"
-                )
-            settings[name] = parse_literal(statement.value or ast.Constant(None))
-    return settings
+        targets = [node for node in ast.walk(statement) if _is_written(node)]
+        changed = {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
+        for name in changed & set(names):
+            # Only `name = literal` is understood, not `name[key] = ...`, `name += ...` or a loop.
+            is_plain_name = isinstance(targets[0], ast.Name)
+            if not isinstance(statement, (ast.Assign, ast.AnnAssign)) or not is_plain_name:
+                message = f"line {statement.lineno} computes {name}, but the file is read and never run"
+                raise InputError(message)
+            config[name] = parse_literal(statement.value or ast.Constant(None))
+    return config
+
+
+def _is_written(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del))
 
 
 def read_settings(path: Path, names: tuple[str, ...]) -> Any:
     text = read_text(path)
     try:
         return parse_settings(text, names)
-    except (
-        ValueError,
-        TypeError,
-        RecursionError,
-        MemoryError,
-    ) as error:  # the last two: nested beyond reason
+    except (ValueError, TypeError, RecursionError, MemoryError) as error:  # deep nesting gives the last two
         raise InputError(f"{path}: {error or 'nested too deeply'}") from None
 
 
-# Rows of CSV, TSV, JSON, JSONL and Parquet files as dicts, however they were saved.
+# Tables. Whatever the format, each row is read as a dict.
 
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
@@ -167,11 +164,11 @@ SEPARATORS = ",;\t|"
 
 
 class NoHeaderError(InputError):
-    """The table is about something else."""
+    """The table has none of the required columns, so it is about something else."""
 
 
 def column_name(text: object) -> str:
-    """'File Name', 'file-name' and 'file_name' are one column."""
+    """Normalise a header, so that 'File Name', 'file-name' and 'file_name' are one column."""
     return re.sub(r"[\s_-]+", "_", str(text).strip("\ufeff").strip().lower())
 
 
@@ -184,7 +181,7 @@ def iter_lines(path: Path) -> Iterator[str]:
 
 
 def csv_reader(lines: Iterable[str], separator: str) -> Any:
-    """A strict reader, for a quote left open would swallow the rows after it. Spaces around quotes are forgiven."""
+    """Strict, because an unclosed quote would swallow later rows. Spaces around quotes are allowed."""
     padding = re.compile(rf'(?<!")((?:"")*") +(?={re.escape(separator)}|$)')
     lines = (padding.sub(r"\1", line) if '" ' in line else line for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
@@ -193,7 +190,7 @@ def csv_reader(lines: Iterable[str], separator: str) -> Any:
 def find_header(
     path: Path, head: list[str], required: Collection[str], known: Collection[str]
 ) -> tuple[int, str]:
-    """The line and separator that give the most known columns. Titles and notes above that line do not count."""
+    """The line index and separator that give the most known columns. Titles above that line are skipped."""
     scores = {}
     for (number, line), separator in itertools.product(enumerate(head), SEPARATORS):
         cells = next(csv.reader([line[:100_000].strip()], delimiter=separator, skipinitialspace=True), [])
@@ -203,9 +200,8 @@ def find_header(
     if not scores:
         first = next((line.strip()[:100] for line in head if line.strip()), None)
         found = f"its first line is {first!r}" if first else "it is empty"
-        raise NoHeaderError(
-            f"{path} needs a header that names a column of files ({list_some(required, 4)}), but {found}"
-        )
+        examples = list_some(required, 4)
+        raise NoHeaderError(f"{path} needs a header that names a column of files ({examples}), but {found}")
     return max(scores, key=lambda key: scores[key])
 
 
@@ -215,30 +211,30 @@ def delimited_rows(
     lines = iter_lines(path)
     head = list(itertools.islice(lines, 100))
     start, separator = find_header(path, head, required, known)
-    reader, line = csv_reader(itertools.chain(head[start:], lines), separator), start + 1
+    reader = csv_reader(itertools.chain(head[start:], lines), separator)
+    row_line = start + 1  # where the row being read begins; a quoted cell may span several lines
     try:
-        cells = next(reader)
-        header = [column_name(cell) for cell in cells]
-        if twice := {name for name in header if name and name in known and header.count(name) > 1}:
-            raise InputError(
-                f"{path} has more than one column named {list_some(sorted(twice))}: rename or remove one"
-            )
-        line += 1
-        title, width = cells, max(index + 1 for index, name in enumerate(header) if name)
+        raw_header = next(reader)
+        header = [column_name(cell) for cell in raw_header]
+        if repeated := {name for name in header if name and name in known and header.count(name) > 1}:
+            names = list_some(sorted(repeated))
+            raise InputError(f"{path} has more than one column named {names}: rename or remove one")
+        row_line += 1
+        width = max(index + 1 for index, name in enumerate(header) if name)
         del header[width:]
         for cells in reader:
+            line = start + reader.line_num
             if len(cells) > width and any(cell.strip() for cell in cells[width:]):
                 raise InputError(
-                    f"{path}, line {start + reader.line_num}: {len(cells)} cells under {width} column names. "
+                    f"{path}, line {line}: {len(cells)} cells under {width} column names. "
                     f"Put quotes around a caption that contains {separator!r}"
                 )
-            if cells != title:  # files that were joined repeat their header
+            if cells != raw_header:  # concatenated files repeat their header
                 yield dict(zip(header, cells + [""] * (width - len(cells)), strict=False))
-            line = start + reader.line_num + 1
+            row_line = line + 1
     except csv.Error as error:
-        raise InputError(
-            f'{path}, line {line}: {error}. Close each quote, and write one inside a cell as ""'
-        ) from None
+        advice = 'Close each quote, and write one inside a cell as ""'
+        raise InputError(f"{path}, line {row_line}: {error}. {advice}") from None
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -248,32 +244,33 @@ def parse_json(text: str, where: str) -> Any:
         raise InputError(f"{where} is not valid JSON: {error}") from None
 
 
+def _document_rows(content: Any) -> list[Any]:
+    """The rows of a JSON document: a list, that list under a key, {file name: caption}, or one row."""
+    if isinstance(content, list):
+        return content
+    if isinstance(content, dict):
+        lists = [value for value in content.values() if isinstance(value, list)]
+        tables = [rows for rows in lists if rows and isinstance(rows[0], dict)]
+        if len(tables) == 1:
+            return tables[0]
+        if all("." in key for key in content):
+            return [
+                {"path": name, **value} if isinstance(value, dict) else {"path": name, "text": value}
+                for name, value in content.items()
+            ]
+    return [content]
+
+
 def json_rows(path: Path) -> Iterator[Any]:
-    """One object a line, a list of objects, that list under one key, or {file name: caption}."""
-    first = (
-        next((line.strip() for line in iter_lines(path) if line.strip()), "")
-        if path.suffix != ".json"
-        else ""
-    )
-    if not (first.startswith("{") and first.endswith("}")):
+    """The rows of a file with one object on each line, or with one JSON document, whatever its suffix."""
+    first_line = ""
+    if path.suffix != ".json":
+        first_line = next((line.strip() for line in iter_lines(path) if line.strip()), "")
+    if not (first_line.startswith("{") and first_line.endswith("}")):
         text = read_text(path, MAX_JSON_BYTES)
-        if not re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text):
-            content = parse_json(text, str(path))
-            if isinstance(content, dict):
-                lists = [
-                    v for v in content.values() if isinstance(v, list) and v and isinstance(v[0], dict)
-                ]
-                by_name = [
-                    {"path": k, **(v if isinstance(v, dict) else {"text": v})} for k, v in content.items()
-                ]
-                content = (
-                    lists[0]
-                    if len(lists) == 1
-                    else by_name
-                    if all("." in k for k in content)
-                    else [content]
-                )
-            yield from content if isinstance(content, list) else [content]
+        is_jsonl = re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text)
+        if not is_jsonl:
+            yield from _document_rows(parse_json(text, str(path)))
             return
     for number, line in enumerate(iter_lines(path), 1):
         if line.strip():
@@ -281,9 +278,8 @@ def json_rows(path: Path) -> Iterator[Any]:
 
 
 def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
-    arrow, parquet = (
-        import_extra(name, "parquet", f"reading {path.name}") for name in ("pyarrow", "pyarrow.parquet")
-    )
+    arrow = import_extra("pyarrow", "parquet", f"reading {path.name}")
+    parquet = import_extra("pyarrow.parquet", "parquet", f"reading {path.name}")
     try:
         for batch in parquet.ParquetFile(path).iter_batches(4096):
             yield from batch.to_pylist()
@@ -292,24 +288,26 @@ def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_table(path: Path, required: Collection[str], known: Collection[str]) -> Iterator[dict[str, Any]]:
-    """Rows under normalised column names. A header must have one of the `required` names."""
+    """Yield a table's rows under normalised column names.
+
+    The header must have one of the `required` names. The `known` names help to find it in a CSV file.
+    """
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path} is a workbook: save its sheet as CSV")
     if suffix not in (".json", ".jsonl", ".ndjson", ".parquet"):
         yield from delimited_rows(path, required, known)
         return
-    names: dict[str, str] = {}
-    for number, row in enumerate(parquet_rows(path) if suffix == ".parquet" else json_rows(path), 1):
+    normalise = functools.cache(column_name)  # every row repeats the same keys
+    rows = parquet_rows(path) if suffix == ".parquet" else json_rows(path)
+    for number, row in enumerate(rows, 1):
         if not isinstance(row, dict):
-            raise NoHeaderError(
-                f'{path}, entry {number}: expected an object such as {{"path": "a.mp4", "text": "..."}}'
-            )
-        row = {
-            names.get(key) or names.setdefault(key, column_name(key)): value for key, value in row.items()
-        }
+            example = '{"path": "a.mp4", "text": "..."}'
+            raise NoHeaderError(f"{path}, entry {number}: expected an object such as {example}")
+        row = {normalise(key): value for key, value in row.items()}
         if number == 1 and not row.keys() & required:
+            found = list_some(row) or "none"
             raise NoHeaderError(
-                f"{path} needs a column of files ({list_some(required, 4)}), but has {list_some(row) or 'none'}"
+                f"{path} needs a column of files ({list_some(required, 4)}), but has {found}"
             )
         yield row
