@@ -1,12 +1,12 @@
-"""Generate clips from a trained model.
+"""Sample a trained model: text to video, a first frame to video, or a photo to the person in a new pose.
 
     python sample.py --ckpt runs/shapes --prompt "a red circle moving up"
     python sample.py --ckpt runs/mine --prompt "she waves" --image photo.jpg --loop 4 --format mp4
     python sample.py --ckpt runs/mar --image photo.jpg
     python sample.py --ckpt runs/pose --image photo.jpg --pose waving.json sitting.json
-    torchrun --nproc_per_node 8 sample.py --ckpt hpcai-tech/OpenSora-STDiT-v3 --prompts prompts.txt --resolution 480p
+    torchrun --nproc_per_node 8 sample.py --ckpt hpcai-tech/OpenSora-STDiT-v3 --prompts prompts.txt
 
-Flags without a default here take it from the model.
+The checkpoint decides the task. Every setting comes from its flag, else from the checkpoint.
 """
 
 import argparse
@@ -20,12 +20,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from data import shapes
-from data.buckets import named_size
+from data.buckets import Size, named_size
 from data.cli import flags
-from data.cli.flags import OPEN_SORA_SAMPLING_KEYS, parse_with_config
 from data.cli.sample_inputs import (
+    Request,
     broadcast_flag,
     make_requests,
     read_cond_frames,
@@ -41,9 +42,8 @@ from data.people import keypoints_beside
 from models.diffusion import make_objective
 from models.mar import FramesToVideo, MARConfig, patch_size
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
-from models.presets import mar as uva
-from models.presets.dit import choose_text_encoder, load_text_encoder, read_dit
-from models.presets.mar import choose_autoencoder, image_stage
+from models.presets.dit import build_dit, choose_text_encoder, load_text_encoder, read_dit
+from models.presets.mar import build_mar, choose_autoencoder, image_stage, read_mar, square_size
 from models.presets.pose import read_pose
 from models.presets.vae import autoencoder_from_checkpoint
 from models.runtime.checkpoint import Checkpoint
@@ -60,11 +60,11 @@ from models.runtime.distributed import (
 from models.runtime.pretrained import detect_task, read_weights
 from models.runtime.rng import BatchRNG
 from models.runtime.weights import build_with_weights
-from models.stdit import STDiT3, STDiTConfig
+from models.stdit import STDiTConfig
 from models.text_to_video import Sampling, TextToVideo
 from models.vae.base import check_size, to_frames
 
-# The flags that only some models have a use for.
+# The flags that apply to some tasks only. Giving one to a model of another task is an error.
 TASK_FLAGS = {
     "dit": "vae text_encoder prompt prompts negative_prompt aes flow camera_motion resolution frames fps "
     "reference_path mask_strategy loop condition_frame_length align guidance sp_size",
@@ -75,313 +75,288 @@ TASK_FLAGS = {
 
 def parse_args() -> argparse.Namespace:
     parser = flags.Parser(__doc__)
+    # fmt: off
     add = parser.add_argument_group("model").add_argument
-    add(
-        "--ckpt",
-        "--ckpt-path",
-        help="a run folder, one of its checkpoints, a model.pt, or an original's weights",
-    )
-    add("--vae", help="another autoencoder, or where the model's own has moved to")
-    add("--text-encoder", help="likewise: a T5's hub name or folder, or words")
-    add("config", nargs="?", type=Path, help="an Open-Sora inference config, which is read but never run")
+    add("--ckpt", "--ckpt-path",
+        help="model to sample: a run folder, a checkpoint in it, a model.pt or released weights (required)")
+    add("--vae", help="autoencoder: a file, folder, run or hub name (default: the checkpoint's)")
+    add("--text-encoder", help="text encoder: a T5's hub name or folder, or words (default: the checkpoint's)")
+    add("--num-heads", type=flags.positive,
+        help="attention heads of weights from UVA or MAR (default: those of the released size)")
+    add("config", nargs="?", type=Path, help="Open-Sora inference config, which is parsed but never run")
 
     add = parser.add_argument_group("prompts").add_argument
-    add("--prompt", nargs="+", action="extend", help="what to show; '|0|a cat|2|a dog' changes at loop 2")
-    add("--prompts", "--prompt-path", type=Path, help="a file with one prompt a line")
-    add("--negative-prompt", help="what to steer away from")
-    add(
-        "--aes",
-        type=flags.amount,
-        help="an aesthetic score to append, as in Open-Sora's captions; 0 is none",
-    )
-    add("--flow", type=flags.amount, help="likewise a motion score")
-    add("--camera-motion", help="likewise a camera motion, such as 'pan left'")
+    add("--prompt", nargs="+", action="extend",
+        help="one prompt for each clip; '|0|a cat|2|a dog' changes the prompt at loop 2")
+    add("--prompts", "--prompt-path", type=Path, help="file of prompts, one a line")
+    add("--negative-prompt", help="prompt that guidance steers away from (default: the null caption)")
+    add("--aes", type=flags.amount,
+        help="aesthetic score to append to each prompt, as in Open-Sora's captions; 0 appends none "
+             "(default: 6.5 for Open-Sora's weights, else none)")
+    add("--flow", type=flags.amount, help="motion score to append to each prompt, as in Open-Sora's captions")
+    add("--camera-motion", help="camera motion to append to each prompt, such as 'pan left'")
 
     add = parser.add_argument_group("output").add_argument
-    add(
-        "--out",
-        "--save-dir",
-        type=Path,
-        default=Path("samples"),
-        help="the folder for 0000*.gif, 0001*.gif, ...",
-    )
-    add("--format", choices=FORMATS, help="default: gif, and png for stills")
-    add("--size", type=flags.size, help="N or HxW, in pixels")
-    add("--resolution", help="or a name such as 240p, at the --aspect-ratio")
-    add("--aspect-ratio", help="H:W (default: 9:16)")
-    add("--frames", "--num-frames", type=flags.length, help="the clip's length; 1 is a still")
-    add("--fps", type=flags.rate, help="the frame rate")
+    add("--out", "--save-dir", type=Path, default=Path("samples"), help="folder for the generated files")
+    add("--format", choices=FORMATS, help="file format (default: gif for clips, png for stills)")
+    add("--size", type=flags.size, help="resolution in pixels, as N or HxW (default: the checkpoint's)")
+    add("--resolution", help="a named resolution such as 240p, in place of --size")
+    add("--aspect-ratio", help="height:width of --resolution (default: 9:16)")
+    add("--frames", "--num-frames", type=flags.length,
+        help="frames in each clip; 1 makes a still (default: the checkpoint's)")
+    add("--fps", type=flags.rate, help="frames per second (default: the checkpoint's)")
 
-    add = parser.add_argument_group(
-        "given frames and long clips; docs/sampling.md has examples"
-    ).add_argument
-    add(
-        "--image",
-        nargs="+",
-        action="extend",
-        help="a picture to animate or a person to draw: one, or one for each",
-    )
-    add(
-        "--reference-path",
-        nargs="+",
-        help="pictures or clips, separated by ';', for all prompts or for each",
-    )
-    add(
-        "--mask-strategy",
-        nargs="+",
-        help="what to do with them: loop,reference,source,target,length,edit;...",
-    )
-    add("--loop", type=flags.positive, help="clips to join, each of which continues the last")
-    add("--condition-frame-length", type=flags.positive, help="the latent frames that two loops share")
-    add("--align", type=flags.positive, help="starts are rounded to multiples of this (default: a chunk)")
+    add = parser.add_argument_group("conditioning frames and long clips (docs/sampling.md)").add_argument
+    add("--image", nargs="+", action="extend",
+        help="image to animate, or photo of the person to draw: one for all samples, or one for each")
+    add("--reference-path", nargs="+",
+        help="images or clips to condition on, joined by ';': one list for all prompts, or one for each")
+    add("--mask-strategy", nargs="+",
+        help="where the references' frames go, as loop,reference,source,target,length,edit;... "
+             "(default: a single reference becomes the first frame)")
+    add("--loop", type=flags.positive, help="clips to join, each continuing the one before (default: 1)")
+    add("--condition-frame-length", type=flags.positive,
+        help="latent frames that consecutive loops share (default: a VAE chunk, else a quarter of the clip)")
+    add("--align", type=flags.positive,
+        help="round --mask-strategy's starts to multiples of this many latent frames (default: a VAE chunk)")
 
-    add = parser.add_argument_group("poses").add_argument
-    add("--pose", type=Path, nargs="+", action="extend", help="keypoint files; a picture is drawn for each")
-    add(
-        "--pose-frame",
-        help="HxW that the keypoints refer to, or deepfashion (default: their own photo, or --image)",
-    )
-    add("--reference", type=Path, help="a photo to edit: within --mask, it gets the looks of --image")
-    add("--mask", type=Path, help="a picture that is white where the reference is to be redrawn")
-    add("--sampler", choices=("ddim", "ddpm"), help="ddpm takes 1,000 steps unless --steps says otherwise")
+    add = parser.add_argument_group("poses (docs/pose.md)").add_argument
+    add("--pose", type=Path, nargs="+", action="extend", help="keypoint files; an image is drawn for each")
+    add("--pose-frame",
+        help="image size that the keypoints refer to: HxW or deepfashion (default: their photo's or --image's)")
+    add("--reference", type=Path, help="photo to edit: inside --mask, it takes on the appearance of --image")
+    add("--mask", type=Path, help="image that is white where --reference is to be redrawn")
 
     add = parser.add_argument_group("sampler and device").add_argument
-    add("--seed", type=flags.count, default=0, help="with a prompt's position, decides its noise")
-    add("--steps", "--num-sampling-steps", type=flags.number(int, 1, 10_000), help="denoising steps")
-    add(
-        "--guidance",
-        "--cfg-scale",
-        type=flags.amount,
-        help="1 is none; more follows the prompt more closely",
-    )
-    add(
-        "--iterations",
-        "--num-iter",
-        type=flags.positive,
-        help="MAR: rounds in which its tokens are revealed",
-    )
-    add("--temperature", type=flags.amount, help="MAR: scales the noise of each denoising step")
-    add(
-        "--num-heads",
-        type=flags.positive,
-        help="MAR: of an original's weights that are not of a released size",
-    )
-    add("--batch-size", type=flags.positive, default=1, help="prompts at a time on each rank")
-    add("--sp-size", type=flags.positive, help="ranks that split each clip's tokens among them")
-    add("--device", choices=("cuda", "npu", "cpu", "mps"), help="default: cuda, else npu, else cpu")
-    add("--precision", "--dtype", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
-    args = parse_with_config(parser, OPEN_SORA_SAMPLING_KEYS)
+    add("--seed", type=flags.count, default=0, help="seed of the noise, which also depends on a sample's index")
+    add("--steps", "--num-sampling-steps", type=flags.number(int, 1, 10_000),
+        help="denoising steps (default: the checkpoint's)")
+    add("--guidance", "--cfg-scale", type=flags.amount,
+        help="classifier-free guidance scale; 1 turns guidance off (default: the checkpoint's)")
+    add("--sampler", choices=("ddim", "ddpm"),
+        help="the pose model's sampler; ddpm takes 1,000 steps unless --steps is given (default: ddim)")
+    add("--iterations", "--num-iter", type=flags.positive,
+        help="rounds in which MAR's tokens are unmasked (default: the checkpoint's)")
+    add("--temperature", type=flags.amount,
+        help="factor on the noise in each of MAR's denoising steps (default: the checkpoint's)")
+    add("--batch-size", type=flags.positive, default=1, help="samples generated together on each rank")
+    add("--sp-size", type=flags.positive,
+        help="sequence parallelism: the number of ranks that split each clip's tokens among them (default: 1)")
+    add("--device", choices=("cuda", "npu", "cpu", "mps"),
+        help="device to run on (default: cuda, else npu, else cpu)")
+    add("--precision", "--dtype", choices=DTYPES,
+        help="autocast dtype (default: bf16 on a GPU that has it, else fp32)")
+    # fmt: on
+
+    args = flags.parse_with_config(parser, flags.OPEN_SORA_SAMPLING_KEYS)
     if not args.ckpt:
-        parser.error("--ckpt is required: a run folder, a model.pt, or an original's weights")
+        parser.error("--ckpt is required: a run folder, a model.pt, or released weights")
     if args.image and (args.reference_path or args.mask_strategy):
         parser.error("--image is short for --reference-path FILE --mask-strategy 0: give one or the other")
     if (args.size and args.resolution and not args.config) or (args.aspect_ratio and not args.resolution):
         parser.error("give either --size, or --resolution with an --aspect-ratio")
+    if args.format == "mp4":
+        import_extra("av", "video", "--format mp4")
     return args
 
 
-def given_flags(args: argparse.Namespace) -> dict[str, Any]:
-    return {flag: value for flag, value in vars(args).items() if value is not None}
+def overrides(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that have a value. They take the place of the checkpoint's sampling settings."""
+    return {name: value for name, value in vars(args).items() if value is not None}
 
 
-def batches(count: int, batch_size: int, rank: int, ranks: int) -> Iterator[range]:
-    """The positions that this rank makes, with a progress bar."""
-    share = range(count)[rank::ranks]
-    with progress_bar("sampling", len(share), unit="sample", delay=2) as bar:
-        for start in range(0, len(share), batch_size):
-            yield share[start : start + batch_size]
-            bar.update(len(share[start : start + batch_size]))
+def local_batches(num_samples: int, batch_size: int, sp_size: int = 1) -> Iterator[range]:
+    """The indices of this rank's samples, a batch at a time, under a progress bar."""
+    shard = range(dist.get_rank() // sp_size, num_samples, dist.get_world_size() // sp_size)
+    with progress_bar("sampling", len(shard), unit="sample", delay=2) as bar:
+        for start in range(0, len(shard), batch_size):
+            indices = shard[start : start + batch_size]
+            yield indices
+            bar.update(len(indices))
 
 
-def text_to_video(args: argparse.Namespace, saved: Checkpoint, device: torch.device) -> None:
-    # Groups of --sp-size ranks share out the prompts.
-    rank, world_size, sp_size = dist.get_rank(), dist.get_world_size(), args.sp_size or 1
+def read_requests(args: argparse.Namespace, trained_on_shapes: bool) -> list[Request]:
+    """Each clip's prompt, with the reference files that condition it."""
+    prompts = (args.prompt or []) + (read_prompts(args.prompts) if args.prompts else [])
+    if not prompts and args.image:
+        prompts = [""] * len(args.image)
+    elif not prompts and trained_on_shapes:
+        prompts = shapes.CAPTIONS
+    elif not prompts:
+        raise InputError("say what to show, with --prompt TEXT or --prompts FILE")
+    references = broadcast_flag(args.image, len(prompts), "--image") if args.image else args.reference_path
+    return make_requests(prompts, references, args.mask_strategy, args.loop or 1)
+
+
+def sample_dit(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device) -> None:
+    """Text to video."""
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    sp_size = args.sp_size or 1
     if world_size % sp_size:
         raise InputError(f"--sp-size {sp_size} must divide the number of ranks, {world_size}")
-    sp_group = None
-    if sp_size > 1:  # every rank takes part in making every group
-        members = [list(range(first, first + sp_size)) for first in range(0, world_size, sp_size)]
-        backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=30)
-        sp_group = [dist.new_group(ranks, timeout, backend) for ranks in members][rank // sp_size]
+    sp_group = None  # sequence parallelism: consecutive ranks split the tokens of one batch among them
+    if sp_size > 1:
+        backend = dist.get_default_backend_for_device(device)
+        sp_group, _ = dist.new_subgroups(sp_size, timeout=timedelta(minutes=30), backend=backend)
 
-    # What to make.
-    config, built_in = saved["config"], saved["config"]["sampling"]["built_in"]
-    prompts = (args.prompt or []) + (read_prompts(args.prompts) if args.prompts else [])
-    if not prompts and not built_in and not args.image:
-        raise InputError("say what to show, with --prompt TEXT or --prompts FILE")
-    prompts = prompts or ([""] * len(args.image) if args.image else shapes.CAPTIONS)
-    files_named = broadcast_flag(args.image, len(prompts), "--image") if args.image else args.reference_path
-    requests = make_requests(prompts, files_named, args.mask_strategy, args.loop or 1)
-    given = given_flags(args)
+    # What to generate.
+    config = ckpt["config"]
+    trained_on_shapes = config["sampling"]["built_in"]
+    requests = read_requests(args, trained_on_shapes)
+    settings = config["sampling"] | overrides(args)
     if args.resolution and not args.size:
-        given["size"] = named_size(args.resolution, args.aspect_ratio or "9:16")
-    sampling = Sampling.of(config["sampling"] | given)
-    if not config["sampling"]["masks"] and (
-        sampling.loop > 1 or any(request.pastes for request in requests)
-    ):
+        settings["size"] = named_size(args.resolution, args.aspect_ratio or "9:16")
+    sampling = Sampling.of(settings)
+    has_cond_frames = sampling.loop > 1 or any(request.pastes for request in requests)
+    if has_cond_frames and not config["sampling"]["masks"]:
         print0("this model was trained without --masks, so it will not follow given frames well")
 
-    # The encoders and the model.
-    vae = autoencoder_from_checkpoint(saved, args.vae).to(device)
+    # The VAE, the text encoder and the model.
+    vae = autoencoder_from_checkpoint(ckpt, args.vae).to(device)
     check_size(sampling.size, vae.stride, exact=bool(args.size))
     text_encoder = choose_text_encoder(config, args.text_encoder)
-    load_text_encoder(text_encoder, args.precision, saved, args.text_encoder)
+    load_text_encoder(text_encoder, args.precision, ckpt, args.text_encoder)
     lengths = [text_encoder.count_tokens(sampling.caption(request.prompt, 0)) for request in requests]
-    if long := sum(length > text_encoder.max_length for length in lengths):
-        print0(f"{long} prompt(s) are longer than {text_encoder.max_length} tokens, and will be cut")
-    model = (
-        build_with_weights(lambda: STDiT3(STDiTConfig(**config["model"])), saved.pop("model"), args.ckpt)
-        .to(device)
-        .eval()
-    )
-    pipeline = TextToVideo(
-        model, vae, text_encoder.to(device), make_objective(**config["objective"]), sp_group
-    )
+    if too_long := sum(length > text_encoder.max_length for length in lengths):
+        print0(f"{too_long} prompt(s) are longer than {text_encoder.max_length} tokens, and will be cut")
+    model = build_dit(STDiTConfig(**config["model"]), ckpt, args.ckpt).to(device).eval()
+    del ckpt["model"]
+    objective = make_objective(**config["objective"])
+    pipeline = TextToVideo(model, vae, text_encoder.to(device), objective, sp_group)
 
-    # Each loop's frames are written as they are made.
-    score = Counter[str]()
-    scored = built_in and sampling.loop == 1 and set(prompts) <= set(shapes.CAPTIONS)
-    for positions in batches(len(requests), args.batch_size, rank // sp_size, world_size // sp_size):
-        texts, files, pastes = map(list, zip(*(requests[position] for position in positions), strict=True))
-        references = [
-            [to_video(read_reference(file, sampling.size), device) for file in own] for own in files
-        ]
-        loops = pipeline.generate(
-            texts, positions, args.seed, sampling, [*zip(references, pastes, strict=True)]
-        )
-        paths = [
-            clip_path(args.out, name, sampling.frames, args.format)
-            for name in map(clip_name, positions, texts)
-        ]
+    # Clips of the built-in shapes can be checked against their prompts.
+    all_shapes = all(request.prompt in shapes.CAPTIONS for request in requests)
+    is_scored = trained_on_shapes and all_shapes and sampling.loop == 1
+    local_score = Counter[str]()
+    for indices in local_batches(len(requests), args.batch_size, sp_size):
+        prompts = [requests[index].prompt for index in indices]
+        conditions = []
+        for index in indices:
+            videos = [read_reference(path, sampling.size) for path in requests[index].references]
+            conditions.append(([to_video(video, device) for video in videos], requests[index].pastes))
+        names = map(clip_name, indices, prompts)
+        paths = [clip_path(args.out, name, sampling.frames, args.format) for name in names]
         with autocast(device, args.precision), ExitStack() as stack:
             writers = [stack.enter_context(closing(ClipWriter(path, sampling.fps))) for path in paths]
-            for clips in loops:
+            # Each loop's frames are written as they come, so a long clip need not fit in memory.
+            for clips in pipeline.generate(prompts, indices, args.seed, sampling, conditions):
                 if rank % sp_size == 0:
                     for writer, clip in zip(writers, clips, strict=True):
                         writer.write(clip)
-                    score.update(shapes.score(list(clips), texts) if scored else {})
+                    local_score.update(shapes.score(list(clips), prompts) if is_scored else {})
 
-    scores = all_gather_dict(rank, score).values()
-    if scored:
-        print0(
-            "score: "
-            + ", ".join(f"{part} {sum(s[part] for s in scores)}/{len(requests)}" for part in score)
-        )
+    if is_scored:
+        scores = all_gather_dict(rank, local_score).values()
+        totals = {name: sum(score[name] for score in scores) for name in local_score}
+        print0("score: " + ", ".join(f"{name} {total}/{len(requests)}" for name, total in totals.items()))
 
 
-def frames_to_video(args: argparse.Namespace, saved: Checkpoint, device: torch.device) -> None:
+def sample_mar(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device) -> None:
+    """Conditioning frames to video."""
     if not args.image:
         raise InputError("this model animates a picture: give one or more with --image")
-    if saved.get("partial"):
+    if ckpt.get("partial"):
         raise InputError(f"{args.ckpt} is an image MAR: train it for video first, with train_mar.py --init")
-    config, settings = saved["config"], MARConfig(**saved["config"]["model"])
-    if not (loaded := choose_autoencoder(args.vae, saved, None)):
+    config = ckpt["config"]
+    model_config = MARConfig(**config["model"])
+    full_vae = choose_autoencoder(args.vae, ckpt, fallback=None)
+    if full_vae is None:
         raise InputError(
             "--vae patch is for training; give the autoencoder that the model was trained with"
         )
-    vae, sampling = image_stage(loaded).to(device), config["sampling"] | given_flags(args)
-    size = sampling.get("size") or uva.square_size(settings, vae)
-    patch_size(settings, vae, size, config["sampling"].get("size"))
-    if sampling["frames"] != settings.num_frames:
-        raise InputError(
-            f"--frames {sampling['frames']}: these weights predict {settings.num_frames} frames"
-        )
-    frames = settings.num_frames if config["condition"] == "preceding" else 1
-    given = [
-        read_cond_frames(Path(name), size, frames, Resize(stretch=sampling["stretch"]))
-        for name in args.image
-    ]
-    respacing = (
-        sampling["respacing"].rstrip("0123456789") + str(args.steps)
-        if args.steps
-        else sampling["respacing"]
-    )
-    model = uva.build_mar(settings, saved, args.ckpt).to(device).eval()
-    pipeline = FramesToVideo(model, vae, respacing, sampling["iterations"], sampling["temperature"])
+    vae = image_stage(full_vae).to(device)
 
-    for positions in batches(len(given), args.batch_size, dist.get_rank(), dist.get_world_size()):
+    # The position embeddings are learned, so the size and length must be the model's own.
+    settings = config["sampling"] | overrides(args)
+    size = settings.get("size") or square_size(model_config, vae)
+    patch_size(model_config, vae, size, config["sampling"].get("size"))  # refuses any other size
+    if settings["frames"] != model_config.num_frames:
+        raise InputError(f"--frames {args.frames}: these weights predict {model_config.num_frames} frames")
+    respacing = settings["respacing"]  # the kind of timestep spacing and the steps, as in "even25"
+    if args.steps:
+        respacing = respacing.rstrip("0123456789") + str(args.steps)
+    num_cond = model_config.num_frames if config["condition"] == "preceding" else 1
+    resize = Resize(stretch=settings["stretch"])
+    cond_frames = [read_cond_frames(Path(name), size, num_cond, resize) for name in args.image]
+
+    model = build_mar(model_config, ckpt, args.ckpt).to(device).eval()
+    pipeline = FramesToVideo(model, vae, respacing, settings["iterations"], settings["temperature"])
+    for indices in local_batches(len(cond_frames), args.batch_size):
+        cond = to_video(torch.cat([cond_frames[index] for index in indices]), device)
         with autocast(device, args.precision):
-            clips = pipeline.generate(
-                to_video(torch.cat([given[p] for p in positions]), device), positions, args.seed
-            )
-        for position, clip in zip(positions, clips, strict=True):
-            name = clip_name(position, Path(args.image[position]).stem)
-            write_clip(clip_path(args.out, name, len(clip), args.format), clip, sampling["fps"])
+            clips = pipeline.generate(cond, indices, args.seed)
+        for index, clip in zip(indices, clips, strict=True):
+            name = clip_name(index, Path(args.image[index]).stem)
+            write_clip(clip_path(args.out, name, len(clip), args.format), clip, settings["fps"])
 
 
-def new_poses(args: argparse.Namespace, saved: Checkpoint, device: torch.device) -> None:
+def read_images(paths: list[Path], size: Size, device: torch.device) -> Tensor:
+    """(B, 3, H, W) in [-1, 1], stretched to the size as in training."""
+    clips = [read_cond_frames(path, size, 1, Resize(stretch=True)) for path in paths]
+    return to_video(torch.cat([clip[:, :, 0] for clip in clips]), device)
+
+
+def sample_pose(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device) -> None:
+    """A photo and a target pose to an image, or an edit of --reference inside --mask."""
     if bool(args.reference) != bool(args.mask):
         raise InputError("editing needs both --reference and --mask")
-    poses = args.pose or [path for path in [args.reference and keypoints_beside(args.reference)] if path]
-    if not args.image or not poses:
+    pose_files = args.pose
+    if not pose_files and args.reference and (own_keypoints := keypoints_beside(args.reference)):
+        pose_files = [own_keypoints]
+    if not args.image or not pose_files:
         raise InputError("this model draws a person in a pose: give --image PHOTO and --pose KEYPOINTS")
-    config, photos = (
-        saved["config"],
-        [Path(name) for name in broadcast_flag(args.image, len(poses), "--image")],
-    )
-    settings = config["sampling"] | ({"steps": 1000} if args.sampler == "ddpm" else {}) | given_flags(args)
-    size = settings.pop("size")
+    photos = [Path(name) for name in broadcast_flag(args.image, len(pose_files), "--image")]
+
+    config = ckpt["config"]
+    settings = config["sampling"] | ({"steps": 1000} if args.sampler == "ddpm" else {}) | overrides(args)
+    size = settings["size"]
     sampling = PoseSampling(**{field.name: settings[field.name] for field in fields(PoseSampling)})
     pose_map = PoseMap(**config["pose_map"])
-    maps = [
-        read_pose_map(pose, args.pose_frame, args.reference or photo, size, pose_map)
-        for pose, photo in zip(poses, photos, strict=True)
+    poses = [
+        read_pose_map(path, args.pose_frame, args.reference or photo, size, pose_map)
+        for path, photo in zip(pose_files, photos, strict=True)
     ]
-
-    def pictures(paths: list[Path]) -> torch.Tensor:
-        return to_video(
-            torch.cat([read_cond_frames(path, size, 1, Resize(stretch=True))[:, :, 0] for path in paths]),
-            device,
-        )
-
     edit = None
     if args.mask:
-        edit = pictures([args.reference]), (pictures([args.mask]).mean(1, keepdim=True) > 0).float()
-    model = (
-        build_with_weights(lambda: PoseUNet(PoseConfig(**config["model"])), saved["model"], args.ckpt)
-        .to(device)
-        .eval()
-    )
+        is_white = read_images([args.mask], size, device).mean(1, keepdim=True) > 0
+        edit = read_images([args.reference], size, device), is_white.float()
+
+    model = build_with_weights(lambda: PoseUNet(PoseConfig(**config["model"])), ckpt["model"], args.ckpt)
+    model.to(device).eval()
     objective = PoseDiffusion(config["prediction"])
-    for positions in batches(len(poses), args.batch_size, dist.get_rank(), dist.get_world_size()):
-        source, pose = (
-            pictures([photos[p] for p in positions]),
-            torch.stack([maps[p] for p in positions]).to(device),
-        )
-        draws = BatchRNG(args.seed, "sample", 0, positions, device)
+    for indices in local_batches(len(poses), args.batch_size):
+        source = read_images([photos[index] for index in indices], size, device)
+        pose = torch.stack([poses[index] for index in indices]).to(device)
+        rng = BatchRNG(args.seed, "sample", 0, indices, device)
         with autocast(device, args.precision):
-            drawn = objective.sample(model, source, pose, sampling, draws, edit)
-        for position, frames in zip(positions, to_frames(drawn[:, :, None]), strict=True):
-            write_clip(
-                clip_path(args.out, clip_name(position, poses[position].stem), 1, args.format), frames, 1
-            )
+            images = objective.sample(model, source, pose, sampling, rng, edit)
+        for index, frames in zip(indices, to_frames(images[:, :, None]), strict=True):
+            name = clip_name(index, pose_files[index].stem)
+            write_clip(clip_path(args.out, name, 1, args.format), frames, fps=1)
 
 
 def main(args: argparse.Namespace) -> None:
-    # Ranks share out the work and meet only at the end, so gloo serves on any device.
+    # Ranks divide the samples among them and meet only at the end, so gloo serves on any device.
     device = choose_device(args.device)
     keep_freed_memory()
     args.precision = args.precision or default_precision(device)
     dist.init_process_group("gloo", timeout=timedelta(days=1), **rendezvous())
-    if args.format == "mp4":
-        import_extra("av", "video", "--format mp4")
 
-    found = read_weights(args.ckpt)
-    task = detect_task(found)
+    loaded = read_weights(args.ckpt)
+    task = detect_task(loaded)
     if task not in TASK_FLAGS:
-        hint = "; eval_vae.py takes autoencoders" * (task == "vae")
+        hint = "; eval_vae.py takes autoencoders" if task == "vae" else ""
         raise InputError(f"{args.ckpt} holds no model to sample from{hint}")
-    others = {flag for names in TASK_FLAGS.values() for flag in names.split()} - set(
-        TASK_FLAGS[task].split()
-    )
-    if unused := sorted(others & given_flags(args).keys()):
+    other_tasks_flags = set(" ".join(TASK_FLAGS.values()).split()) - set(TASK_FLAGS[task].split())
+    if unused := sorted(other_tasks_flags & overrides(args).keys()):
         raise InputError(f"--{unused[0].replace('_', '-')} has no meaning for a model of train_{task}.py")
+
     if task == "dit":
-        text_to_video(args, read_dit(found, args.ckpt), device)
+        sample_dit(args, read_dit(loaded, args.ckpt), device)
     elif task == "mar":
-        frames_to_video(args, uva.read_mar(found, args.ckpt, args.num_heads), device)
+        sample_mar(args, read_mar(loaded, args.ckpt, args.num_heads), device)
     else:
-        new_poses(args, read_pose(found, args.ckpt), device)
+        sample_pose(args, read_pose(loaded, args.ckpt), device)
     dist.barrier()
     print0(f"the samples are in {args.out}")
 

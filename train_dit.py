@@ -1,10 +1,11 @@
-"""Train a text-to-video diffusion transformer (STDiT3).
+"""Train a text-to-video diffusion transformer (Open-Sora's STDiT3) with rectified flow or DDPM.
 
     python train_dit.py --out runs/shapes                      the built-in clips, in minutes on a CPU
-    python train_dit.py --data my_clips --out runs/mine        your own: a folder or a manifest
+    python train_dit.py --data my_clips --out runs/mine        your own clips: a folder or a manifest
     torchrun --nproc_per_node 8 train_dit.py --preset base --data clips.csv --out runs/base
 
-The same command again resumes the run. Flags without a default here take it from the preset.
+Running the same command again resumes the run. In the source, `compute_loss` is the task and `main` is the
+loop; docs/training-step.md follows one step through both.
 """
 
 import argparse
@@ -12,8 +13,10 @@ import contextlib
 import math
 import os
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,29 +30,30 @@ from data import shapes
 from data.buckets import read_buckets, single_size_buckets
 from data.cache import Cache, fill_cache
 from data.cli import flags
-from data.cli.flags import OPEN_SORA_TRAINING_KEYS, parse_with_config
 from data.cli.log import RunLog, lock_run_dir
 from data.cli.sample_inputs import read_prompts
-from data.clips import Source
-from data.formats.manifest import Layout
-from data.formats.media import Resize
-from data.formats.probe import Stride
+from data.clips import Layout, Resize, Source, Stride
 from data.loader import (
     Batch,
+    Dataset,
+    DataShard,
     clips_for_pca,
     describe_captions,
+    describe_plan,
     load_batch,
     load_batches,
     preview_captions,
     preview_shape,
     to_video,
 )
-from data.mix import Mix, MixDataset, read_mix
-from models.diffusion import parse_mask_ratios, sample_frame_masks
-from models.layers import enable_grad_checkpointing
-from models.lora import add_lora, base_weights
+from data.mix import UserDataset, read_mix
+from data.scan import scan
+from models.diffusion import Objective, parse_mask_ratios, sample_frame_masks
+from models.layers import describe_parameters, enable_grad_checkpointing
+from models.lora import add_lora
 from models.presets.dit import (
     PRESETS,
+    build_dit,
     choose_autoencoder,
     choose_model_config,
     choose_objective,
@@ -59,20 +63,21 @@ from models.presets.dit import (
 )
 from models.runtime.checkpoint import (
     EMA,
+    Checkpoint,
     check_same_model,
     check_task,
     find_resume,
-    load_optimizer,
+    load_training_state,
     read_checkpoint,
     read_state,
-    resume_position,
     save_checkpoint,
 )
-from models.runtime.console import InputError, import_extra, print0, short_errors
+from models.runtime.console import DivergedError, InputError, import_extra, print0, short_errors
 from models.runtime.distributed import (
     DTYPES,
     StopSignal,
     all_gather_dict,
+    all_reduce_mean,
     autocast,
     broadcast_object,
     choose_device,
@@ -85,474 +90,530 @@ from models.runtime.distributed import (
 )
 from models.runtime.pretrained import read_weights
 from models.runtime.rng import BatchRNG
-from models.runtime.weights import build_with_weights
-from models.stdit import STDiT3
-from models.text_encoder import encode_text, pad_features
+from models.stdit import STDiT3, STDiTConfig
+from models.text_encoder import TextEncoder, encode_text, pad_features
 from models.text_to_video import Sampling, TextToVideo
-from models.vae.base import check_size, describe_autoencoder, encode_video
+from models.vae.base import Autoencoder, check_size, describe_autoencoder, encode_video
 from models.vae.patch import PatchConfig, fit_pca_autoencoder
 
 TASK = "dit"
-MAX_SKIPPED = (
-    20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
-)
+MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 to find its scale
+Config = dict[str, Any]
+
+
+def compute_loss(
+    model: nn.Module,
+    batch: Batch,
+    vae: Autoencoder,
+    text_encoder: TextEncoder,
+    objective: Objective,
+    caption_dropout: float,
+    mask_ratios: dict[str, float],
+    sp_group: dist.ProcessGroup | None,
+    device: torch.device,
+) -> Tensor:
+    """The diffusion loss of each sample in the batch, (B). The caller provides autocast."""
+    # Each sample has a random stream of its own, so its draws do not depend on the number of ranks.
+    spec = batch["order"]
+    rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
+
+    if "video" in batch:
+        video = to_video(batch["video"], device)  # (B, 3, frames, height, width) in [-1, 1]
+        moments = encode_video(vae, video, rng, sp_group)  # the mean and log-variance of the latents
+        text_features = encode_text(text_encoder, batch["text"], device, sp_group)
+    else:  # --cache has run both encoders already
+        moments = to_device(batch["moments"], device)
+        text_features = batch["features"]
+    latents = vae.sample(moments, rng)  # (B, C, T, H, W)
+    text, text_mask = (to_device(x, device) for x in pad_features(text_features))  # (B, L, D), (B, L)
+    fps = to_device(batch["fps"].float(), device)  # (B)
+
+    t = objective.draw_times(rng, spec.shape)  # (B) timesteps, from 0 (clean) to 1000 (pure noise)
+    noise = rng.normal(*latents.shape[1:])
+    # For classifier-free guidance, the model replaces the dropped captions with its null caption.
+    drop_caption = rng.uniform() < (caption_dropout if model.training else 0)  # (B)
+    # With --masks, some frames stay clean as conditioning. x_mask is true on the frames to generate.
+    x_mask = sample_frame_masks(mask_ratios, latents.shape[2], rng)  # (B, T) or None
+
+    noisy = objective.add_noise(latents, noise, t, x_mask)
+    prediction = model(noisy, t, text, text_mask, fps, spec.shape[1:], x_mask, drop_caption, sp_group)
+    return objective.loss(prediction, latents, noise, t, x_mask)  # rectified flow: MSE to latents - noise
 
 
 def parse_args() -> argparse.Namespace:
-    parser = flags.Parser(__doc__)
+    parser = flags.Parser(__doc__, tiny_defaults=PRESETS["tiny"]["flags"])
+    # fmt: off
     add = parser.add_argument_group("run").add_argument
-    add("--out", "--outputs", type=Path, default=Path("runs") / TASK, help="the run folder")
-    add(
-        "--preset",
-        choices=PRESETS,
-        help="model size and matching defaults (default: that of --init, or tiny)",
-    )
-    add("--init", help="starting weights, which bring their preset and encoders")
-    add("--seed", type=flags.count, default=0, help="decides every random draw")
-    add(
-        "--dry-run",
-        action="store_true",
-        help="read and check every file, print the plan, and build no model",
-    )
-    add("--world-size", type=flags.number(int, 1, 65536), help="with --dry-run: the plan for so many ranks")
+    add("--out", "--outputs", type=Path, default=Path("runs") / TASK,
+        help="folder for checkpoints, logs and previews")
+    add("--preset", choices=PRESETS,
+        help="model size, with flag defaults that suit it (default: the checkpoint's, else tiny)")
+    add("--init", help="weights to start a new run from: a file, folder, run or hub name")
+    add("--seed", type=flags.count, default=0, help="seed of every random draw")
+    add("--dry-run", action="store_true", help="check every data file and print the plan, without training")
+    add("--world-size", type=flags.number(int, 1, 65536),
+        help="with --dry-run, the number of ranks to plan for (default: those launched)")
 
     add = parser.add_argument_group("data").add_argument
-    add("--data", type=Path, help="a folder or a manifest (default: the built-in set)")
-    add("--val-data", type=Path, help="the same for validation (default: a few files held out)")
-    add("--root", type=Path, help="what a manifest's paths are relative to (default: its own folder)")
-    add("--caption-column", help="a table's column of captions, if its name does not tell")
-    add("--frame-folders", action="store_true", help="read each folder of numbered pictures as one clip")
-    add("--size", type=flags.size, help="N or HxW, in pixels")
-    add("--frames", type=flags.length, help="frames in a sample")
-    add("--buckets", type=Path, help="many sizes, lengths and batch sizes: JSON or an Open-Sora config")
-    add("--frame-interval", type=flags.length, default=1, help="use every n-th frame")
-    add("--fps", type=flags.rate, help="or pick frames by their times, at this rate")
-    add("--no-antialias", dest="antialias", action="store_false", help="shrink clips as the original does")
-    add(
-        "--mix",
-        type=Path,
-        help="a JSON or YAML file that gives each rank one of several datasets; it can run code",
-    )
-    add("--cache", type=Path, help="a folder in which to encode everything once")
-    add("--cache-windows", type=flags.positive, default=4, help="windows cached for each clip and bucket")
-    add("--workers", type=flags.count, help="loader processes for each rank")
+    add("--data", type=Path,
+        help="training clips and stills: a folder or a manifest (default: the built-in moving shapes)")
+    add("--val-data", type=Path,
+        help="validation clips: a folder or a manifest (default: a few files held out of --data)")
+    add("--root", type=Path, help="folder that a manifest's paths start from (default: the manifest's)")
+    add("--caption-column", help="manifest column that holds the captions (default: found by its name)")
+    add("--frame-folders", action="store_true", help="read each folder of numbered images as one clip")
+    add("--size", type=flags.size, help="training resolution in pixels, as N or HxW")
+    add("--frames", type=flags.length, help="frames in each training sample")
+    add("--frame-interval", type=flags.length, default=1, help="use every n-th frame of a clip")
+    add("--fps", type=flags.rate, help="resample clips to this frame rate, in place of --frame-interval")
+    add("--no-antialias", dest="antialias", action="store_false",
+        help="shrink frames without antialiasing, as Open-Sora does")
+    add("--buckets", type=Path,
+        help="train on many resolutions and lengths, listed in a JSON file or an Open-Sora config")
+    add("--mix", type=Path,
+        help="JSON or YAML file that gives each rank one of several datasets; it can import and run code")
+    add("--cache", type=Path, help="folder in which to store the encoders' outputs, so that they run once")
+    add("--cache-windows", type=flags.positive, default=4,
+        help="windows of frames that --cache stores for each clip and bucket")
+    add("--workers", type=flags.count, help="data loader processes for each rank")
 
     add = parser.add_argument_group("model").add_argument
-    add("--vae", help="a file, folder, run or hub name; patch is fitted to the data, and needs no download")
-    add("--text-encoder", help="a T5's hub name or folder; words needs no download")
-    add(
-        "--objective",
-        choices=("rflow", "iddpm"),
-        help="rectified flow (the default), or Gaussian diffusion",
-    )
-    add(
-        "--masks",
-        help="how often frames are given, as in image_head=0.2,random=0.05; docs/sampling.md has the kinds",
-    )
-    add(
-        "--lora-rank",
-        type=flags.count,
-        default=0,
-        help="train only adapters of this rank on the weights of --init",
-    )
+    add("--vae",
+        help="autoencoder: a file, folder, run or hub name, or patch, which is fitted to the data by PCA "
+             "(default: the checkpoint's, else the preset's; tiny: patch)")
+    add("--text-encoder",
+        help="text encoder: a T5's hub name or folder, or words, which needs no download "
+             "(default: the checkpoint's, else the preset's; tiny: words)")
+    add("--objective", choices=("rflow", "iddpm"),
+        help="rectified flow, or DDPM with a learned variance (default: the checkpoint's, else rflow)")
+    add("--masks",
+        help="how often each kind of conditioning frames is left clean, as in image_head=0.2,random=0.05; "
+             "see docs/sampling.md (default: Open-Sora's ratios for xl, else none)")
+    add("--lora-rank", type=flags.count, default=0,
+        help="freeze the weights of --init and train LoRA adapters of this rank; 0 trains all weights")
 
     add = parser.add_argument_group("optimisation").add_argument
-    add(
-        "--steps",
-        type=flags.positive,
-        help="optimiser steps in all; a larger number continues a finished run",
-    )
-    add("--batch-size", type=flags.positive, help="samples for each data-parallel rank")
-    add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
-    add("--lr", type=flags.amount, help="AdamW's highest learning rate")
-    add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
-    add(
-        "--decay-steps",
-        type=flags.count,
-        help="and falls over these last ones; --steps makes the default 0",
-    )
-    add("--weight-decay", type=flags.amount, default=0.0, help="AdamW's")
-    add(
-        "--grad-clip",
-        type=flags.amount,
-        default=1.0,
-        help="the largest gradient norm; 0 turns clipping off",
-    )
-    add(
-        "--ema-decay", type=flags.fraction, default=0.99, help="of the averaged weights that model.pt holds"
-    )
+    add("--steps", type=flags.positive, help="optimiser steps in all; raise it to continue a finished run")
+    add("--batch-size", type=flags.positive, help="samples in a batch, on each data-parallel rank")
+    add("--grad-accum", type=flags.positive, default=1, help="batches accumulated in each optimiser step")
+    add("--lr", type=flags.amount, help="peak learning rate of AdamW")
+    add("--warmup-steps", type=flags.count, help="first steps over which the learning rate rises linearly")
+    add("--decay-steps", type=flags.count,
+        help="final steps over which the learning rate falls linearly to 0 "
+             "(default: 0 if --steps is given, else the preset's; tiny: a third of the run)")
+    add("--weight-decay", type=flags.amount, default=0.0, help="weight decay of AdamW")
+    add("--grad-clip", type=flags.amount, default=1.0, help="largest gradient norm; 0 turns clipping off")
+    add("--ema-decay", type=flags.fraction, default=0.99, help="decay of the EMA weights in model.pt")
 
     add = parser.add_argument_group("device").add_argument
-    add("--device", choices=("cuda", "npu", "cpu"), help="default: the first of these that is present")
-    add("--precision", "--dtype", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
-    add(
-        "--grad-checkpoint",
-        action=argparse.BooleanOptionalAction,
-        help="recompute activations to save memory",
-    )
-    add("--compile", action="store_true", help="torch.compile each block")
-    add("--sp-size", type=flags.positive, default=1, help="ranks that split each batch's tokens among them")
-    add(
-        "--timeout",
-        type=flags.rate,
-        default=10.0,
-        help="minutes that a rank waits for the others within a step",
-    )
+    add("--device", choices=("cuda", "npu", "cpu"),
+        help="device to train on (default: the first of these that is present)")
+    add("--precision", "--dtype", choices=DTYPES,
+        help="autocast dtype; weights stay in float32 (default: bf16 on a GPU that has it, else fp32)")
+    add("--grad-checkpoint", action=argparse.BooleanOptionalAction,
+        help="save memory by recomputing activations in the backward pass (default: on only for xl)")
+    add("--compile", action="store_true", help="torch.compile each block of the network")
+    add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for others in a step")
+    add("--sp-size", type=flags.positive, default=1,
+        help="sequence parallelism: the number of ranks that split each clip's tokens among them")
 
-    add = parser.add_argument_group("output, in steps; 0 turns one off").add_argument
-    add("--log-every", type=flags.count, default=10, help="a line in metrics.jsonl")
-    add("--val-every", type=flags.count, default=500, help="the loss with fixed noise")
-    add("--sample-every", type=flags.count, default=1500, help="previews")
-    add(
-        "--save-every",
-        type=flags.count,
-        default=500,
-        help="a checkpoint and model.pt; the last step always saves",
-    )
-    add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
-    add(
-        "--prompts", type=Path, help="a file of prompts for previews (default: some of the data's captions)"
-    )
+    add = parser.add_argument_group("output (an interval of 0 means never)").add_argument
+    add("--log-every", type=flags.count, default=10, help="steps between lines of metrics.jsonl")
+    add("--val-every", type=flags.count, default=500, help="steps between validations")
+    add("--sample-every", type=flags.count, default=1500, help="steps between previews")
+    add("--save-every", type=flags.count, default=500,
+        help="steps between checkpoints; the last step is always saved")
+    add("--keep-every", type=flags.count, default=0,
+        help="steps between checkpoints that are kept for good; of the others, the newest three are kept")
     add("--wandb", action="store_true", help="also log to Weights & Biases")
-    add(
-        "--profile",
-        action="store_true",
-        help="write trace.json, a trace of three of this launch's first steps",
-    )
+    add("--profile", action="store_true", help="write a profiler trace of three early steps to trace.json")
+    add("--prompts", type=Path, help="file of preview prompts, one a line (default: some training captions)")
 
     add = parser.add_argument_group("Open-Sora's command line, which selects --preset xl").add_argument
-    add("config", nargs="?", type=Path, help="its config file, which is read but never run")
-    add("--data-path", type=Path, help="--data")
-    add("--ckpt-path", help="--init")
-    args = parse_with_config(parser, OPEN_SORA_TRAINING_KEYS)
-    args.data, args.init = args.data_path or args.data, args.ckpt_path or args.init
-    args.preset = args.preset or ("xl" if args.config or args.data_path or args.ckpt_path else None)
-    if args.world_size and (not args.dry_run or int(os.environ.get("WORLD_SIZE", "1")) > 1):
-        parser.error(
-            "--world-size is for a --dry-run in one process; torchrun --nproc_per_node starts several ranks"
-        )
-    if args.buckets and parser.typed("--size", "--frames", "--batch-size"):
-        print0(
-            "--buckets sets sizes, lengths and batch sizes, so --size, --frames and --batch-size do not shape batches"
-        )
+    add("config", nargs="?", type=Path, help="Open-Sora training config, which is parsed but never run")
+    add("--data-path", type=Path, help="Open-Sora's name for --data")
+    add("--ckpt-path", help="Open-Sora's name for --init")
+    # fmt: on
+
+    args = flags.parse_with_config(parser, flags.OPEN_SORA_TRAINING_KEYS)
+    args.data = args.data_path or args.data
+    args.init = args.ckpt_path or args.init
+    if args.config or args.data_path or args.ckpt_path:
+        args.preset = args.preset or "xl"
+    launched_ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    if args.world_size and (not args.dry_run or launched_ranks > 1):
+        parser.error("--world-size is for a --dry-run in one process; use torchrun to start several ranks")
+    if (world_size := args.world_size or launched_ranks) % args.sp_size:
+        parser.error(f"--sp-size {args.sp_size} must divide the number of ranks, {world_size}")
     if args.mix and args.data:
         parser.error("--mix names its own data, so --data has no place beside it")
+    if args.buckets and parser.typed("--size", "--frames", "--batch-size"):
+        print0("--buckets is given, so --size, --frames and --batch-size do not shape batches")
+    if args.wandb:
+        import_extra("wandb", "wandb", "--wandb")
     return args
 
 
-def learning_rate(step: int, args: argparse.Namespace) -> float:
-    """It rises, stays and falls. Steps count from 1."""
-    rise = step / args.warmup_steps if args.warmup_steps else 1
-    fall = (args.steps - step + 1) / args.decay_steps if args.decay_steps else 1
-    return args.lr * min(rise, 1, fall)
+def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpoint | None:
+    """The weights to start from: those of the run being resumed, else those of --init, else None."""
+    if resume_dir:
+        ckpt = read_checkpoint(resume_dir, "weight")
+        check_task(ckpt, TASK, resume_dir)
+        return ckpt
+    return read_dit(read_weights(args.init), args.init) if args.init else None
 
 
-def main(args: argparse.Namespace) -> None:
-    # Device and process groups. Plain `python` is a world of one, so there is one code path.
-    device = choose_device(args.device)
-    keep_freed_memory()
-    args.device, args.precision = device.type, args.precision or default_precision(device)
-    backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=args.timeout)
-    dist.init_process_group(backend, timeout=timeout, **rendezvous())
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    # Ranks wait here, on the CPU, while one of them scans, samples or saves. A rank that dies is noticed at once.
-    patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    if args.wandb:
-        import_extra("wandb", "wandb", "--wandb")
+def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
+    """Every setting comes from its flag, else from the checkpoint, else from the preset.
 
-    # Consecutive ranks form a sequence-parallel group: one data-parallel rank, with one batch and one noise.
-    dp_rank, (dp_size, left_over) = (
-        rank // args.sp_size,
-        divmod(args.world_size or world_size, args.sp_size),
-    )
-    if left_over:
-        raise InputError(
-            f"--sp-size {args.sp_size} must divide the number of ranks, {args.world_size or world_size}"
-        )
-    sp_group = None
-    if args.sp_size > 1 and not args.dry_run:  # every rank takes part in making every group
-        members = [list(range(first, first + args.sp_size)) for first in range(0, world_size, args.sp_size)]
-        sp_group = [dist.new_group(ranks, timeout) for ranks in members][dp_rank]
-
-    # The run folder, the weights to start from, and the preset.
-    if rank == 0:
-        lock_run_dir(args.out)
-    resume = broadcast_object(find_resume(args.out) if rank == 0 else None, patient)
-    start = read_checkpoint(resume, "weight") if resume else None
-    if args.init and not resume:
-        start = read_dit(read_weights(args.init), args.init)
-    if start:
-        check_task(start, TASK, resume or args.init)
-    args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
+    Fills in the flags that were left unset. Returns the preset, and the config that the model is based on.
+    """
+    args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
     preset = PRESETS[args.preset]
-    recipe = start["config"] if start else preset
+    base_config = init_ckpt["config"] if init_ckpt else preset
     defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
-    defaults |= {"decay_steps": 0} if args.steps else {}
-    vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
-    masks = parse_mask_ratios(args.masks or "")
-    if args.lora_rank and not start:
+    if args.steps:  # a run of a chosen length may be extended later, so its learning rate does not decay
+        defaults["decay_steps"] = 0
+    flags.fill_defaults(args, defaults)
+    if args.lora_rank and not init_ckpt:
         raise InputError("--lora-rank needs --init, the model to adapt")
+    return preset, base_config
 
-    # Data.
-    buckets = (
-        read_buckets(args.buckets)
-        if args.buckets
-        else single_size_buckets(args.size, args.frames, args.batch_size)
-    )
-    layout = Layout(args.root, args.frame_folders, args.caption_column)
+
+def learning_rate(step: int, args: argparse.Namespace) -> float:
+    """Linear warm-up, then a constant rate, then linear decay. Steps count from 1."""
+    warmup = step / args.warmup_steps if args.warmup_steps else 1
+    decay = (args.steps - step + 1) / args.decay_steps if args.decay_steps else 1
+    return args.lr * min(warmup, 1, decay)
+
+
+def build_data(
+    args: argparse.Namespace, text_encoder: TextEncoder, cpu_group: dist.ProcessGroup
+) -> tuple[DataShard, list[Dataset]]:
+    """This rank's shard of the data, and the training sets of all ranks, of which only --mix has several."""
+    buckets = single_size_buckets(args.size, args.frames, args.batch_size)
     source = Source(
-        args.data, buckets, layout, Stride(args.frame_interval, args.fps), Resize(args.antialias)
+        path=args.data,
+        buckets=read_buckets(args.buckets) if args.buckets else buckets,
+        layout=Layout(args.root, args.frame_folders, args.caption_column),
+        stride=Stride(args.frame_interval, args.fps),
+        resize=Resize(args.antialias),
     )
-    mix = read_mix(args.mix, source) if args.mix else Mix([MixDataset(source)])
-    share = mix.shares(dp_size)[dp_rank]
-    part = mix.parts[share.dataset]
+    # The ranks of a sequence-parallel group load the same batch, so they count as one data-parallel rank.
+    dp_rank = dist.get_rank() // args.sp_size
+    dp_size = (args.world_size or dist.get_world_size()) // args.sp_size
     if args.mix:
+        mix = read_mix(args.mix, source)
         print0(mix.table(dp_size, args.sp_size))
-    reading, train_sets = mix.open(
-        dp_rank, dp_size, args.grad_accum, args.seed, args.val_data, args.out, args.dry_run, patient
-    )
-    built_in = isinstance(reading.train, shapes.ShapesDataset)
-    prompts = (
-        read_prompts(args.prompts)
-        if args.prompts
-        else preview_captions(reading.train, 32 if built_in else 8)
-    )
-    preview_batch = min(bucket.batch_size for bucket in reading.train.buckets)
-    text_encoder = choose_text_encoder(recipe, args.text_encoder)
-    if rank == 0 and not part.target:
+        data, train_sets = mix.open(
+            dp_rank, dp_size, args.grad_accum, args.seed, args.val_data, args.out, args.dry_run, cpu_group
+        )
+    else:
+        datasets = None
+        if dist.get_rank() == 0:
+            [datasets] = scan([source], args.val_data, args.out, thorough=args.dry_run)
+        train_set, val_set = broadcast_object(datasets, cpu_group)
+        print0(describe_plan(train_set, val_set, args.seed, dp_size, args.grad_accum))
+        data = DataShard(train_set, val_set, dp_rank, dp_size, args.grad_accum)
+        train_sets = [train_set]
+    if dist.get_rank() == 0 and not isinstance(data.train, UserDataset):
         print0(describe_captions(train_sets, text_encoder))
-    if args.dry_run:
-        return
+    return data, train_sets
 
-    # The frozen encoders and the objective.
-    vae = choose_autoencoder(args.vae, start, preset)
-    if not vae:
+
+def build_vae(
+    args: argparse.Namespace,
+    init_ckpt: Checkpoint | None,
+    preset: Config,
+    data: DataShard,
+    train_sets: list[Dataset],
+    cpu_group: dist.ProcessGroup,
+) -> Autoencoder:
+    vae = choose_autoencoder(args.vae, init_ckpt, preset)
+    if vae is None:  # the patch autoencoder, which rank 0 fits to the training clips by PCA
         videos = (video for dataset in train_sets for video in clips_for_pca(dataset))
-        vae = broadcast_object(fit_pca_autoencoder(PatchConfig(), videos) if rank == 0 else None, patient)
-    for bucket in reading.train.buckets:
-        check_size(min((size for _, size in bucket.sizes), key=min), vae.stride, exact=not bucket.min_area)
-    load_text_encoder(text_encoder, args.precision, start, args.text_encoder)
-    objective = choose_objective(args.objective, start, preset)
+        fitted = fit_pca_autoencoder(PatchConfig(), videos) if dist.get_rank() == 0 else None
+        vae = broadcast_object(fitted, cpu_group)
+    for bucket in data.train.buckets:
+        narrowest = min((size for _, size in bucket.sizes), key=min)
+        check_size(narrowest, vae.stride, exact=not bucket.min_area)
+    return vae
 
-    # The model. The config is all that sample.py needs to build it again.
-    settings = choose_model_config(start, preset, vae, text_encoder, objective)
-    frames, height, width = preview_shape(reading.train)
-    sampling = recipe["sampling"] | {"size": (height, width), "frames": frames, "fps": reading.train.fps}
-    sampling |= {"built_in": built_in, "masks": bool(masks or sampling.get("masks"))}
-    sampling |= {"steps": 100} if objective.kind == "iddpm" else {}
-    vae_config, small_vae = describe_autoencoder(vae)
-    config: dict[str, Any] = {
+
+def build_metadata(
+    args: argparse.Namespace,
+    base_config: Config,
+    model_config: STDiTConfig,
+    vae: Autoencoder,
+    text_encoder: TextEncoder,
+    objective: Objective,
+    train_set: Dataset,
+) -> Checkpoint:
+    """What model.pt holds besides the weights: all that sample.py needs to build the model and use it."""
+    frames, height, width = preview_shape(train_set)
+    sampling = base_config["sampling"] | {"size": (height, width), "frames": frames, "fps": train_set.fps}
+    sampling["built_in"] = isinstance(train_set, shapes.ShapesDataset)
+    sampling["masks"] = bool(parse_mask_ratios(args.masks or "") or sampling.get("masks"))
+    if objective.kind == "iddpm":
+        sampling["steps"] = 100
+    vae_config, embedded_vae = describe_autoencoder(vae)  # a small autoencoder's weights are stored too
+    config = {
         "preset": args.preset,
-        "model": asdict(settings),
+        "model": asdict(model_config),
         "objective": {"kind": objective.kind} | asdict(objective),
         "lora_rank": args.lora_rank,
         "vae": vae_config,
         "text": text_encoder.describe(),
         "sampling": sampling,
     }
-    about = {"task": TASK, "config": config} | small_vae
-    if start and resume:
-        check_same_model(start["config"], config, args.out)
-        if read_state(resume)["step"] >= args.steps:
-            return print0(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
+    return {"task": TASK, "config": config} | embedded_vae
+
+
+def build_model(
+    args: argparse.Namespace,
+    model_config: STDiTConfig,
+    init_ckpt: Checkpoint | None,
+    resume_dir: Path | None,
+    frozen_modules: list[str],
+) -> STDiT3:
     torch.manual_seed(args.seed)
-    weights = start and base_weights(start["model"])
-    model = (
-        build_with_weights(lambda: STDiT3(settings), weights, resume or args.init)
-        if weights
-        else STDiT3(settings)
-    )
-    if start and args.lora_rank:
-        add_lora(model, model.blocks(), args.lora_rank, start["model"])
-    del start, weights
-    model.to(device)
-    encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval().to(device)
-    for name in preset["frozen"]:
+    if init_ckpt:
+        model = build_dit(model_config, init_ckpt, resume_dir or args.init)
+        if args.lora_rank:
+            add_lora(model, model.blocks(), args.lora_rank, init_ckpt["model"])
+    else:
+        model = STDiT3(model_config)
+    for name in frozen_modules:
         model.get_submodule(name).requires_grad_(False)
     for block in model.blocks():
         if args.grad_checkpoint:
             enable_grad_checkpointing(block)
         if args.compile:
-            block.compile()  # in place, so that keys keep their names
-    pipeline = TextToVideo(model, vae, text_encoder, objective)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    counts = [sum(parameter.numel() for parameter in group) for group in (model.parameters(), trained)]
-    print0(
-        f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}"
-    )
+            block.compile()  # in place, so that the state dict keeps its keys
+    print0(f"preset {args.preset}: {describe_parameters(model)}, on {args.device} in {args.precision}")
+    return model
 
-    # With a cache, the encoders leave the device once it is full, and come back only for previews.
+
+def cache_encodings(
+    args: argparse.Namespace,
+    data: DataShard,
+    pipeline: TextToVideo,
+    vae_fingerprint: str,
+    cpu_group: dist.ProcessGroup,
+) -> DataShard:
+    """Encode all the data into --cache. The encoders then leave the device, and return only for previews."""
+    vae, text_encoder = pipeline.vae, pipeline.text_encoder
+    cache = Cache(args.cache, args.cache_windows, vae_fingerprint, text_encoder.cache_key(), args.precision)
+    with autocast(next(vae.parameters()).device, args.precision):
+        data = fill_cache(data, cache, vae, text_encoder, args.workers, args.sp_size, cpu_group)
+    nn.ModuleList([vae, text_encoder]).cpu()
+    return data
+
+
+def validate(
+    model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
+) -> float:
+    """The mean loss on the validation set. Its random draws are the same at every step and in every run."""
+    local_specs = data.val_specs()[data.rank :: data.ranks]
+    losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
+    return mean_over_ranks(losses, cpu_group)
+
+
+def preview_prompts(args: argparse.Namespace, train_set: Dataset) -> list[str]:
+    if args.prompts:
+        return read_prompts(args.prompts)
+    return preview_captions(train_set, 32 if isinstance(train_set, shapes.ShapesDataset) else 8)
+
+
+def preview(
+    args: argparse.Namespace,
+    pipeline: TextToVideo,
+    prompts: list[str],
+    metadata: Checkpoint,
+    data: DataShard,
+    log: RunLog,
+    step: int,
+) -> None:
+    """Generate a clip for each prompt, for the report."""
+    device = next(pipeline.model.parameters()).device
+    encoders = nn.ModuleList([pipeline.vae, pipeline.text_encoder]).to(device)
+    sampling = Sampling.of(metadata["config"]["sampling"])
+    batch_size = min(bucket.batch_size for bucket in data.train.buckets)
+    clips = pipeline.previews(prompts, args.seed, sampling, batch_size)
     if args.cache:
-        cache = Cache(
-            args.cache,
-            args.cache_windows,
-            vae_config["fingerprint"],
-            text_encoder.cache_key(),
-            args.precision,
-        )
-        with autocast(device, args.precision):
-            reading = fill_cache(reading, cache, vae, text_encoder, args.workers, args.sp_size, patient)
         encoders.cpu()
+    log.previews(step, clips, prompts, sampling.fps, note=shapes.score_text(clips, prompts))
 
-    def loss_of(network: nn.Module, batch: Batch) -> Tensor:
-        """Each sample's loss (B)."""
-        order = batch["order"]
-        draws = BatchRNG(order.seed, "loss", order.step, order.positions, device)
-        with autocast(device, args.precision):
-            if args.cache:
-                moments, features = to_device(batch["moments"], device), batch["features"]
-            else:
-                moments = encode_video(vae, to_video(batch["video"], device), draws, sp_group)
-                features = encode_text(text_encoder, batch["text"], device, sp_group)
-            x = vae.sample(moments, draws)  # (B, C, T, H, W)
-            y, y_mask = (to_device(tensor, device) for tensor in pad_features(features))
-            fps = to_device(batch["fps"].float(), device)
-            t, noise = objective.draw_times(draws, order.shape), draws.normal(*x.shape[1:])
-            drop = draws.uniform() < (settings.class_dropout_prob if network.training else 0)
-            x_mask = sample_frame_masks(masks, x.shape[2], draws)  # (B, T), false on frames that are given
-            x_t = objective.add_noise(x, noise, t, x_mask)
-            output = network(x_t, t, y, y_mask, fps, order.shape[1:], x_mask, drop, sp_group)
-        return objective.loss(output, x, noise, t, x_mask)
 
-    def work_of(batch: Batch) -> tuple[float, float, float]:
-        """Its samples, tokens and FLOP. A backward pass counts as two forward ones, and nothing recomputed counts."""
-        count, grid = len(batch["text"]), vae.latent_shape(*batch["order"].shape)[1:]
-        length = min(max(map(text_encoder.count_tokens, batch["text"])), text_encoder.max_length)
-        return count, count * math.prod(settings.tokens(grid)), count * 3.0 * settings.flops(grid, length)
+def throughput(
+    batches: list[Batch], seconds: float, pipeline: TextToVideo, sp_size: int, cpu_group: dist.ProcessGroup
+) -> dict[str, float]:
+    """A step's samples, tokens and FLOP per second, over all ranks. Recomputed activations do not count."""
+    model_config, text_encoder = pipeline.model.config, pipeline.text_encoder
+    totals = torch.zeros(3, dtype=torch.float64)
+    for batch in batches:
+        latent_size = pipeline.vae.latent_shape(*batch["order"].shape)[1:]
+        text_length = min(max(map(text_encoder.count_tokens, batch["text"])), text_encoder.max_length)
+        tokens = math.prod(model_config.tokens(latent_size))
+        flops = 3 * model_config.flops(latent_size, text_length)  # a backward pass costs two forward passes
+        totals += len(batch["text"]) * totals.new_tensor([1, tokens, flops])
+    dist.all_reduce(totals, group=cpu_group)
+    samples, tokens, flops = (totals / sp_size / seconds).tolist()
+    return {"samples_per_second": samples, "tokens_per_second": tokens, "flops_per_second": flops}
 
-    # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
+
+def main(args: argparse.Namespace) -> None:
+    # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
+    device = choose_device(args.device)
+    keep_freed_memory()
+    args.device = device.type
+    args.precision = args.precision or default_precision(device)
+    timeout = timedelta(minutes=args.timeout)
+    dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout, **rendezvous())
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    cpu_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # for long waits on rank 0
+    sp_group = None  # sequence parallelism: consecutive ranks split the tokens of one batch among them
+    if args.sp_size > 1 and not args.dry_run:
+        sp_group, _ = dist.new_subgroups(args.sp_size, timeout=timeout)
+
+    # A run folder that has a checkpoint is resumed.
+    if rank == 0:
+        lock_run_dir(args.out)
+    resume_dir = broadcast_object(find_resume(args.out) if rank == 0 else None, cpu_group)
+    init_ckpt = read_init_ckpt(args, resume_dir)
+    preset, base_config = apply_preset(args, init_ckpt)
+
+    # Data.
+    mask_ratios = parse_mask_ratios(args.masks or "")
+    text_encoder = choose_text_encoder(base_config, args.text_encoder)  # its weights are loaded below
+    data, train_sets = build_data(args, text_encoder, cpu_group)
+    prompts = preview_prompts(args, data.train)
+    if args.dry_run:
+        return
+
+    # The frozen VAE and text encoder, the objective and the model.
+    vae = build_vae(args, init_ckpt, preset, data, train_sets, cpu_group)
+    load_text_encoder(text_encoder, args.precision, init_ckpt, args.text_encoder)
+    objective = choose_objective(args.objective, init_ckpt, preset)
+    model_config = choose_model_config(init_ckpt, preset, vae, text_encoder, objective)
+    metadata = build_metadata(args, base_config, model_config, vae, text_encoder, objective, data.train)
+    if resume_dir:
+        check_same_model(base_config, metadata["config"], args.out)
+        if read_state(resume_dir)["step"] >= args.steps:
+            return print0(f"{args.out} has finished, at {resume_dir.name}. A larger --steps continues it")
+    model = build_model(args, model_config, init_ckpt, resume_dir, preset["frozen"]).to(device)
+    del init_ckpt
+    nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval().to(device)
+    pipeline = TextToVideo(model, vae, text_encoder, objective)
+    if args.cache:
+        data = cache_encodings(args, data, pipeline, metadata["config"]["vae"]["fingerprint"], cpu_group)
+    loss_fn = partial(
+        compute_loss, vae=vae, text_encoder=text_encoder, objective=objective, mask_ratios=mask_ratios,
+        caption_dropout=model_config.class_dropout_prob, sp_group=sp_group, device=device,
+    )  # fmt: skip
+
+    # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
+    params = [param for param in model.parameters() if param.requires_grad]
     optimizer = ZeroRedundancyOptimizer(
-        trained, torch.optim.AdamW, parameters_as_bucket_view=True,
+        params, torch.optim.AdamW, parameters_as_bucket_view=True,
         lr=args.lr, weight_decay=args.weight_decay, fused=device.type != "npu" or None, **preset["adam"],
     )  # fmt: skip
-    dist.barrier(patient)
+    dist.barrier(cpu_group)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    val_orders = reading.val_orders()
-    # DDP regroups its buckets after its first backward, and with them the order of its sums. Spending that one here
-    # makes the first step of a resumed run equal the same step of an uninterrupted one, bit for bit.
-    loss_of(ddp, load_batch(reading.val, val_orders[0])).mean().backward()
+    # DDP sums in another order after its first backward pass. Discarding one keeps a resume bit-exact.
+    with autocast(device, args.precision):
+        warmup_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
+    warmup_loss.backward()
     optimizer.zero_grad()
 
-    # Resume.
+    # `state` becomes a checkpoint's state.json. A resume restores the step and the position in the data.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
-    state["data"] = all_gather_dict(reading.stream, reading.describe(), patient)
-    step, place = 0, (0, 0)
-    if resume:
-        saved = read_state(resume)
-        step, place = saved["step"], resume_position(saved, state, reading.stream)
-        load_optimizer(resume, optimizer.optim, ema)
-        if saved["scaler"]:
-            scaler.load_state_dict(saved["scaler"])
-
-    loader = load_batches(
-        reading.train, reading.orders(args.seed, step, place), args.workers, device, **part.loader
-    )
+    state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)
+    step, position = 0, (0, 0)
+    if resume_dir:
+        step, position = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
+    specs = data.train_specs(args.seed, step, position)
+    loader = load_batches(data.train, specs, args.workers, device, **data.loader_options)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
-    signal, stop, skipped = StopSignal(), False, 0
+    stop_signal = StopSignal()
+    stop, skipped = False, 0
 
     def due(every: int) -> bool:
         return every > 0 and (step % every == 0 or step == args.steps)
 
     while step < args.steps and not stop:
         step += 1
-        began = time.perf_counter()
+        step_start = time.perf_counter()
         batches = [next(loader) for _ in range(args.grad_accum)]
-        data_seconds = time.perf_counter() - began
+        data_seconds = time.perf_counter() - step_start
 
-        mean_loss = torch.zeros((), device=device)
+        # Forward and backward. DDP all-reduces the gradients during the last backward pass only.
+        local_loss = torch.zeros((), device=device)
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
-                loss = loss_of(ddp, batch).mean() / args.grad_accum
-                scaler.scale(loss * share.weight).backward()
-            mean_loss += loss.detach()
+                with autocast(device, args.precision):
+                    loss = loss_fn(ddp, batch).mean() / args.grad_accum
+                scaler.scale(loss * data.loss_weight).backward()  # the weight is 1 without --mix
+            local_loss += loss.detach()
         scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(trained, args.grad_clip or math.inf)
+        grad_norm = nn.utils.clip_grad_norm_(params, args.grad_clip or math.inf)
 
-        # The step's one read from the device. All ranks get the same numbers, so they take the same branches.
-        by_dataset = [
-            mean_loss * (i == share.dataset) * dp_size / share.partitions for i in range(len(mix.parts))
-        ]
-        work = [
-            torch.full_like(norm, dp_size * sum(counts))
-            for counts in zip(*map(work_of, batches), strict=True)
-        ]
-        stopping = torch.full_like(norm, signal.received)
-        numbers = torch.stack([mean_loss * share.weight, norm, stopping, *work, *by_dataset])
-        dist.all_reduce(numbers)
-        loss_value, grad_norm, stop, samples, tokens, flops, *dataset_losses = (
-            numbers / world_size
-        ).tolist()
+        # All-reduce the loss, gradient norm and stop flag together, so each step has one GPU-to-CPU sync.
+        local = {
+            "loss": local_loss * data.loss_weight,
+            "grad_norm": grad_norm,
+            "stop": stop_signal.received,
+        }
+        local |= {name: local_loss * factor for name, factor in data.dataset_loss_factors.items()}
+        metrics = {"step": step, "lr": learning_rate(step, args)} | all_reduce_mean(local, device)
+        stop = metrics.pop("stop") > 0
 
-        lr = learning_rate(step, args)
-        skipped = 0 if math.isfinite(grad_norm) else skipped + 1
+        # All ranks have the same gradient norm, so they take the step or skip it together.
+        skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
         if skipped:
             print0(f"step {step}: the gradient is not finite, so the step is skipped")
+            metrics["skipped"] = True
         else:
             for group in optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = metrics["lr"]
             optimizer.step()
             ema.update(step)
         scaler.update()
         optimizer.zero_grad()
-        seconds = time.perf_counter() - began
-        record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
-        record |= {
-            "step_seconds": seconds,
-            "data_seconds": data_seconds,
-            "samples_per_second": samples / seconds,
-        }
-        record |= {"tokens_per_second": tokens / seconds, "flops_per_second": flops / seconds}
-        record |= {f"loss/{index}": value for index, value in enumerate(dataset_losses) if args.mix}
-        log.advance(loss_value)
+        metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
+        log.advance(metrics["loss"])
 
-        if due(args.val_every) or due(args.sample_every):
-            with ema.applied(), torch.no_grad():
-                model.eval()  # the bare model: a forward through DDP would wait for the other ranks
-                if due(args.val_every):
-                    own = val_orders[reading.rank :: reading.ranks]
-                    losses = [loss_of(model, load_batch(reading.val, order)).cpu() for order in own]
-                    record["val_loss"] = mean_over_ranks(losses, patient)
-                if due(args.sample_every) and rank == 0:
-                    with autocast(device, args.precision):
-                        encoders.to(device)
-                        clips = pipeline.previews(prompts, args.seed, Sampling.of(sampling), preview_batch)
-                        encoders.to("cpu" if args.cache else device)
-                    log.previews(step, clips, prompts, sampling["fps"], shapes.score_text(clips, prompts))
-                dist.barrier(patient)
-                model.train()
-
+        # Validation and previews use the bare model, because a forward pass through DDP is a collective.
+        if due(args.val_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                metrics["val_loss"] = validate(model, data, loss_fn, cpu_group)
+        if due(args.sample_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                if rank == 0:
+                    preview(args, pipeline, prompts, metadata, data, log, step)
+                    log.report()
+                dist.barrier(cpu_group)
         if due(args.log_every) or due(args.val_every) or skipped:
-            log.write(
-                record
-                | {"peak_memory_gb": peak_memory_bytes(device) / 1e9}
-                | ({"skipped": True} if skipped else {})
-            )
+            metrics |= throughput(batches, metrics["step_seconds"], pipeline, args.sp_size, cpu_group)
+            log.write(metrics | {"peak_memory_gb": peak_memory_bytes(device) / 1e9})
         if skipped >= MAX_SKIPPED:
-            raise InputError(
-                f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
-                "try a lower --lr or another --precision"
-            )
-        saving = (
-            ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
-        )
-        if saving or due(args.sample_every):
+            raise DivergedError(skipped)
+
+        save_is_due = (due(args.save_every) or due(args.keep_every)) and not skipped
+        if save_is_due or stop or step == args.steps:
+            state |= {"step": step, "scaler": scaler.state_dict()}
+            state["places"] = all_gather_dict(data.stream, batches[-1]["order"].place, cpu_group)
+            save_checkpoint(args.out, state, metadata, optimizer.optim, ema, args.keep_every, cpu_group)
             log.report()
-        if saving:
-            places = all_gather_dict(reading.stream, batches[-1]["order"].place, patient)
-            state |= {"step": step, "places": places, "scaler": scaler.state_dict()}
-            save_checkpoint(args.out, state, about, optimizer.optim, ema, args.keep_every, patient)
 
     log.close()
-    print0(
-        f"{'stopped' if step < args.steps else 'finished'} at step {step}, saved. Report: {args.out / 'report.html'}"
-    )
+    outcome = "stopped" if step < args.steps else "finished"
+    print0(f"{outcome} at step {step}, saved. Report: {args.out / 'report.html'}")
 
 
 if __name__ == "__main__":
-    with short_errors(
-        "Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or less --size or --frames"
-    ):
+    with short_errors("Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or smaller clips"):
         main(parse_args())
         dist.destroy_process_group()

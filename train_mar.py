@@ -1,18 +1,21 @@
-"""Train a masked autoregressive video model with a diffusion head (UVA's): from a first frame, predict a clip.
+"""Train a masked autoregressive video model with a diffusion head (UVA's MAR) to continue a first frame.
 
     python train_mar.py --out runs/mar                         the built-in clips, on a CPU
-    python train_mar.py --data my_clips --out runs/mine        your own: a folder or a manifest
+    python train_mar.py --data my_clips --out runs/mine        your own clips: a folder or a manifest
     torchrun --nproc_per_node 8 train_mar.py --preset base --vae kl16.ckpt --data gifs --out runs/base
 
-The same command again resumes the run. Flags without a default here take it from the preset.
+Running the same command again resumes the run. In the source, `compute_loss` is the task and `main` is the
+loop, which docs/training-step.md explains.
 """
 
 import argparse
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +29,10 @@ from data.buckets import single_size_buckets
 from data.cache import Cache, fill_cache
 from data.cli import flags
 from data.cli.log import RunLog, lock_run_dir
-from data.clips import Source
-from data.formats.manifest import Layout
-from data.formats.media import Resize
-from data.formats.probe import Stride
+from data.clips import Layout, Resize, Source, Stride
 from data.loader import (
     Batch,
+    Dataset,
     DataShard,
     clips_for_pca,
     describe_plan,
@@ -41,26 +42,26 @@ from data.loader import (
     to_video,
 )
 from data.scan import scan
-from models.layers import enable_grad_checkpointing
+from models.layers import describe_parameters, enable_grad_checkpointing
 from models.mar import MAR, FramesToVideo, MARConfig, num_masked_tokens, patch_size, patchify, token_indices
-from models.presets import mar as uva
-from models.presets.mar import PRESETS, choose_autoencoder, image_stage
+from models.presets.mar import PRESETS, build_mar, choose_autoencoder, image_stage, read_mar
 from models.runtime.checkpoint import (
     EMA,
+    Checkpoint,
     check_same_model,
     check_task,
     find_resume,
-    load_optimizer,
+    load_training_state,
     read_checkpoint,
     read_state,
-    resume_position,
     save_checkpoint,
 )
-from models.runtime.console import InputError, import_extra, print0, short_errors
+from models.runtime.console import DivergedError, InputError, import_extra, print0, short_errors
 from models.runtime.distributed import (
     DTYPES,
     StopSignal,
     all_gather_dict,
+    all_reduce_mean,
     autocast,
     broadcast_object,
     choose_device,
@@ -74,394 +75,453 @@ from models.runtime.distributed import (
 from models.runtime.pretrained import read_weights
 from models.runtime.rng import BatchRNG, make_generator, seed_dropout
 from models.runtime.weights import fingerprint
-from models.vae.base import check_size, describe_autoencoder
+from models.vae.base import Autoencoder, check_size, describe_autoencoder
 from models.vae.patch import PatchConfig, fit_pca_autoencoder
 
 TASK = "mar"
-ORIGINAL_FLAGS = (
+UVA_FLAGS = (
     "--data-root --vae-ckpt --pretrain-mar --vis-every --num-iter --log_wandb --name --checkpoint-dir "
     "--checkpoint-every --max-samples"
 ).split()
-MAX_SKIPPED = (
-    20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
-)
+MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 to find its scale
+Config = dict[str, Any]
+
+
+def compute_loss(
+    model: nn.Module,
+    batch: Batch,
+    vae: Autoencoder,
+    model_config: MARConfig,
+    patch: int,
+    condition: str,
+    mask_ratio: dict[str, float],
+    noise_draws: int,
+    device: torch.device,
+) -> Tensor:
+    """The diffusion loss of each clip's masked tokens, (B). The caller provides autocast."""
+    # Each sample has a random stream of its own, so its draws do not depend on the number of ranks.
+    spec = batch["order"]
+    rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
+
+    if "video" in batch:
+        video = to_video(batch["video"], device)  # (B, 3, frames, height, width) in [-1, 1]
+        moments = vae.encode(video, rng)  # the mean and log-variance of the latents
+    else:  # --cache has run the VAE already
+        moments = to_device(batch["moments"], device)
+    tokens = patchify(
+        vae.sample(moments, rng), patch
+    )  # (B, T, S, K): K values for each of S tokens a frame
+    if condition == "preceding":  # the clip is twice as long, and its first half conditions its second
+        cond, tokens = tokens.chunk(2, dim=1)
+    else:
+        cond = tokens[:, :1].expand_as(tokens)  # the first frame, repeated
+    B, _, _, K = tokens.shape
+
+    # The step has one mask ratio, and each clip its own random mask. The mask is repeated for every frame
+    # if the frames share it, as in UVA. Otherwise there is one repeat, which spans the whole clip.
+    repeats, num_tokens = model_config.mask_shape
+    quantile = make_generator(spec.seed, "ratio", spec.step).random()
+    num_masked = num_masked_tokens(num_tokens, mask_ratio["low"], mask_ratio["deviation"], quantile)
+    chosen = rng.permutations(num_tokens)[:, :num_masked]
+    masked = to_device(token_indices(chosen, repeats, num_tokens), device)  # (M) indices into B T S tokens
+
+    # The transformer runs once. The small diffusion head then denoises each masked token R times.
+    R = noise_draws
+    t = rng.integers(1000, R, repeats * num_masked).transpose(0, 1).flatten(1)  # (R, M) DDPM timesteps
+    noise = rng.normal(R, repeats * num_masked, K).transpose(0, 1).flatten(1, 2)  # (R, M, K)
+    token_losses = model(tokens, cond, masked, t, noise)  # (M), computed by DiffusionHead in models/mar.py
+    return token_losses.view(B, -1).mean(1)
 
 
 def parse_args() -> argparse.Namespace:
-    parser = flags.Parser(__doc__)
+    parser = flags.Parser(__doc__, tiny_defaults=PRESETS["tiny"]["flags"])
+    # fmt: off
     add = parser.add_argument_group("run").add_argument
-    add("--out", type=Path, default=Path("runs") / TASK, help="the run folder")
-    add(
-        "--preset",
-        choices=PRESETS,
-        help="model size and matching defaults (default: that of --init, or tiny)",
-    )
-    add("--init", "--pretrain-mar", help="starting weights, which bring their preset and autoencoder")
-    add("--seed", type=flags.count, default=0, help="decides every random draw")
-    add(
-        "--dry-run",
-        action="store_true",
-        help="read and check every file, print the plan, and build no model",
-    )
+    add("--out", type=Path, default=Path("runs") / TASK, help="folder for checkpoints, logs and previews")
+    add("--preset", choices=PRESETS,
+        help="model size, with flag defaults that suit it (default: the checkpoint's, else tiny)")
+    add("--init", "--pretrain-mar",
+        help="weights to start a new run from: a file, folder, run or hub name")
+    add("--seed", type=flags.count, default=0, help="seed of every random draw")
+    add("--dry-run", action="store_true", help="check every data file and print the plan, without training")
 
     add = parser.add_argument_group("data").add_argument
-    add("--data", "--data-root", type=Path, help="a folder or a manifest (default: the built-in set)")
-    add("--val-data", type=Path, help="the same for validation (default: a few files held out)")
-    add("--root", type=Path, help="what a manifest's paths are relative to (default: its own folder)")
-    add("--caption-column", help="a table's column of captions, if its name does not tell")
-    add("--frame-folders", action="store_true", help="read each folder of numbered pictures as one clip")
-    add("--size", type=flags.size, help="N or HxW, in pixels")
+    add("--data", "--data-root", type=Path,
+        help="training clips and stills: a folder or a manifest (default: the built-in moving shapes)")
+    add("--val-data", type=Path,
+        help="validation clips: a folder or a manifest (default: a few files held out of --data)")
+    add("--root", type=Path, help="folder that a manifest's paths start from (default: the manifest's)")
+    add("--caption-column", help="manifest column that holds the captions (default: found by its name)")
+    add("--frame-folders", action="store_true", help="read each folder of numbered images as one clip")
+    add("--size", type=flags.size, help="training resolution in pixels, as N or HxW")
     add("--frames", type=flags.length, help="frames to predict")
-    add("--window", choices=("random", "first"), help="which frames of a longer clip")
-    add("--stretch", action=argparse.BooleanOptionalAction, help="stretch to the size, and do not crop")
-    add("--max-files", "--max-samples", type=flags.positive, help="use only the first files")
-    add("--frame-interval", type=flags.length, default=1, help="use every n-th frame")
-    add("--fps", type=flags.rate, help="or pick frames by their times, at this rate")
-    add("--no-antialias", dest="antialias", action="store_false", help="shrink clips as the original does")
-    add("--cache", type=Path, help="a folder in which to encode everything once")
-    add("--cache-windows", type=flags.positive, default=4, help="windows cached for each clip and bucket")
-    add("--workers", type=flags.count, help="loader processes for each rank")
+    add("--frame-interval", type=flags.length, default=1, help="use every n-th frame of a clip")
+    add("--fps", type=flags.rate, help="resample clips to this frame rate, in place of --frame-interval")
+    add("--no-antialias", dest="antialias", action="store_false",
+        help="shrink frames without antialiasing, as Open-Sora does")
+    add("--window", choices=("random", "first"), help="where in a longer clip a sample starts")
+    add("--stretch", action=argparse.BooleanOptionalAction, help="stretch frames to --size, without cropping")
+    add("--max-files", "--max-samples", type=flags.positive,
+        help="use only this many files, from the start of --data (default: all)")
+    add("--cache", type=Path, help="folder in which to store the VAE's latents, so that it runs once")
+    add("--cache-windows", type=flags.positive, default=4,
+        help="windows of frames that --cache stores for each clip and bucket")
+    add("--workers", type=flags.count, help="data loader processes for each rank")
 
     add = parser.add_argument_group("model").add_argument
-    add("--vae", help="a file, folder, run or hub name; patch is fitted to the data, and needs no download")
-    add(
-        "--condition",
-        choices=("first", "preceding"),
-        help="what is given: the first frame, or as many frames before",
-    )
-    add("--noise-draws", type=flags.number(int, 1, 64), help="for each hidden token in each step")
-    add(
-        "--num-heads",
-        type=flags.positive,
-        help="of --init, if it is the original's and not of a released size",
-    )
+    add("--vae",
+        help="autoencoder: a file, folder, run or hub name, or patch, which is fitted to the data by PCA "
+             "(default: the checkpoint's, else the preset's; tiny: patch)")
+    add("--condition", choices=("first", "preceding"),
+        help="condition on the clip's first frame, or on the --frames frames that precede the clip "
+             "(default: the checkpoint's, else first)")
+    add("--noise-draws", type=flags.number(int, 1, 64),
+        help="timesteps and noises that the diffusion head trains on for each masked token")
+    add("--num-heads", type=flags.positive,
+        help="attention heads of an --init from UVA or MAR (default: those of the released size)")
 
     add = parser.add_argument_group("optimisation").add_argument
-    add(
-        "--steps",
-        type=flags.positive,
-        help="optimiser steps in all; a larger number continues a finished run",
-    )
-    add("--batch-size", type=flags.positive, help="samples for each data-parallel rank")
-    add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
-    add("--lr", type=flags.amount, help="AdamW's highest learning rate")
-    add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
-    add(
-        "--decay-steps",
-        type=flags.count,
-        help="and falls over these last ones; --steps makes the default 0",
-    )
-    add("--weight-decay", type=flags.amount, help="AdamW's")
-    add("--grad-clip", type=flags.amount, help="the largest gradient norm; 0 turns clipping off")
-    add("--ema-decay", type=flags.fraction, help="of the averaged weights that model.pt holds")
+    add("--steps", type=flags.positive, help="optimiser steps in all; raise it to continue a finished run")
+    add("--batch-size", type=flags.positive, help="samples in a batch, on each data-parallel rank")
+    add("--grad-accum", type=flags.positive, default=1, help="batches accumulated in each optimiser step")
+    add("--lr", type=flags.amount, help="peak learning rate of AdamW")
+    add("--warmup-steps", type=flags.count, help="first steps over which the learning rate rises linearly")
+    add("--decay-steps", type=flags.count,
+        help="final steps over which the learning rate falls linearly to 0 "
+             "(default: 0 if --steps is given, else the preset's; tiny: a third of the run)")
+    add("--weight-decay", type=flags.amount, help="weight decay of AdamW")
+    add("--grad-clip", type=flags.amount, help="largest gradient norm; 0 turns clipping off")
+    add("--ema-decay", type=flags.fraction, help="decay of the EMA weights in model.pt")
 
     add = parser.add_argument_group("device").add_argument
-    add("--device", choices=("cuda", "npu", "cpu"), help="default: the first of these that is present")
-    add("--precision", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
-    add(
-        "--grad-checkpoint",
-        action=argparse.BooleanOptionalAction,
-        help="recompute activations to save memory",
-    )
-    add("--compile", action="store_true", help="torch.compile each block")
-    add(
-        "--timeout",
-        type=flags.rate,
-        default=10.0,
-        help="minutes that a rank waits for the others within a step",
-    )
+    add("--device", choices=("cuda", "npu", "cpu"),
+        help="device to train on (default: the first of these that is present)")
+    add("--precision", choices=DTYPES,
+        help="autocast dtype; weights stay in float32 (default: bf16 on a GPU that has it, else fp32)")
+    add("--grad-checkpoint", action=argparse.BooleanOptionalAction,
+        help="save memory by recomputing activations in the backward pass")
+    add("--compile", action="store_true", help="torch.compile each block of the network")
+    add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for others in a step")
 
-    add = parser.add_argument_group("output, in steps; 0 turns one off").add_argument
-    add("--log-every", type=flags.count, default=10, help="a line in metrics.jsonl")
-    add("--val-every", type=flags.count, default=500, help="the loss with fixed noise")
-    add("--sample-every", "--vis-every", type=flags.count, help="previews")
-    add(
-        "--save-every",
-        "--checkpoint-every",
-        type=flags.count,
-        help="a checkpoint and model.pt; the last step saves",
-    )
-    add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
-    add("--iterations", "--num-iter", type=flags.positive, help="in which a preview's tokens are revealed")
+    add = parser.add_argument_group("output (an interval of 0 means never)").add_argument
+    add("--log-every", type=flags.count, default=10, help="steps between lines of metrics.jsonl")
+    add("--val-every", type=flags.count, default=500, help="steps between validations")
+    add("--sample-every", "--vis-every", type=flags.count, help="steps between previews")
+    add("--save-every", "--checkpoint-every", type=flags.count,
+        help="steps between checkpoints; the last step is always saved")
+    add("--keep-every", type=flags.count, default=0,
+        help="steps between checkpoints that are kept for good; of the others, the newest three are kept")
     add("--wandb", "--log_wandb", action="store_true", help="also log to Weights & Biases")
-    add(
-        "--profile",
-        action="store_true",
-        help="write trace.json, a trace of three of this launch's first steps",
-    )
+    add("--profile", action="store_true", help="write a profiler trace of three early steps to trace.json")
+    add("--iterations", "--num-iter", type=flags.positive,
+        help="rounds in which a preview's tokens are unmasked (default: the checkpoint's, else 64)")
 
-    add = parser.add_argument_group(
-        "the GIF script's flags, which like its spellings above select base"
-    ).add_argument
-    add("--vae-ckpt", help="--vae, unless --init holds a whole one")
-    add("--checkpoint-dir", type=Path, help="with --name, the run folder DIR/NAME (default: checkpoints)")
-    add("--name", help="likewise (default: simple_uva_rtx_dist)")
+    title = "UVA's GIF script: these flags, like its second spellings above, select --preset base"
+    add = parser.add_argument_group(title).add_argument
+    add("--vae-ckpt", help="autoencoder to use if --init does not include one")
+    add("--checkpoint-dir", type=Path, help="folder that holds the run folder (default: checkpoints)")
+    add("--name", help="name of the run folder in --checkpoint-dir (default: simple_uva_rtx_dist)")
+    # fmt: on
+
     args = parser.parse_args()
-    if parser.typed(*ORIGINAL_FLAGS):
-        args.preset, args.condition = args.preset or "base", args.condition or "first"
     if (args.checkpoint_dir or args.name) and parser.typed("--out"):
         parser.error("give either --out, or --checkpoint-dir and --name")
-    if parser.typed(*ORIGINAL_FLAGS) and not parser.typed("--out"):
-        args.out = (args.checkpoint_dir or Path("checkpoints")) / (args.name or "simple_uva_rtx_dist")
+    if parser.typed(*UVA_FLAGS):
+        args.preset = args.preset or "base"
+        args.condition = args.condition or "first"
+        if not parser.typed("--out"):
+            args.out = (args.checkpoint_dir or Path("checkpoints")) / (args.name or "simple_uva_rtx_dist")
+    if args.wandb:
+        import_extra("wandb", "wandb", "--wandb")
     return args
 
 
-def learning_rate(step: int, args: argparse.Namespace) -> float:
-    """It rises, stays and falls. Steps count from 1."""
-    rise = step / args.warmup_steps if args.warmup_steps else 1
-    fall = (args.steps - step + 1) / args.decay_steps if args.decay_steps else 1
-    return args.lr * min(rise, 1, fall)
+def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpoint | None:
+    """The weights to start from: those of the run being resumed, else those of --init, else None."""
+    if resume_dir:
+        ckpt = read_checkpoint(resume_dir, "weight")
+        check_task(ckpt, TASK, resume_dir)
+        return ckpt
+    return read_mar(read_weights(args.init), args.init, args.num_heads) if args.init else None
 
 
-def main(args: argparse.Namespace) -> None:
-    # Device and process groups. Plain `python` is a world of one, so there is one code path.
-    device = choose_device(args.device)
-    keep_freed_memory()
-    args.device, args.precision = device.type, args.precision or default_precision(device)
-    backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=args.timeout)
-    dist.init_process_group(backend, timeout=timeout, **rendezvous())
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    # Ranks wait here, on the CPU, while one of them scans, samples or saves. A rank that dies is noticed at once.
-    patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    if args.wandb:
-        import_extra("wandb", "wandb", "--wandb")
+def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
+    """Every setting comes from its flag, else from the checkpoint, else from the preset.
 
-    # The run folder, the weights to start from, and the preset.
-    if rank == 0:
-        lock_run_dir(args.out)
-    resume = broadcast_object(find_resume(args.out) if rank == 0 else None, patient)
-    start = read_checkpoint(resume, "weight") if resume else None
-    if args.init and not resume:
-        start = uva.read_mar(read_weights(args.init), args.init, args.num_heads)
-    if start:
-        check_task(start, TASK, resume or args.init)
-    args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
+    Fills in the flags that were left unset. Returns the preset, and the config that the model is based on.
+    """
+    args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
     preset = PRESETS[args.preset]
-    recipe = start["config"] if start else preset
+    base_config = init_ckpt["config"] if init_ckpt else preset
     defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
-    defaults |= {"decay_steps": 0} if args.steps else {}
-    defaults |= {"condition": recipe.get("condition", "first")}
-    inherited = recipe["sampling"].keys() & {"size", "frames", "iterations", "stretch"}
-    defaults |= {flag: recipe["sampling"][flag] for flag in inherited}
-    vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
+    if args.steps:  # a run of a chosen length may be extended later, so its learning rate does not decay
+        defaults["decay_steps"] = 0
+    defaults["condition"] = base_config.get("condition", "first")
+    for name in base_config["sampling"].keys() & {"size", "frames", "iterations", "stretch"}:
+        defaults[name] = base_config["sampling"][name]
+    flags.fill_defaults(args, defaults)
+    return preset, base_config
 
-    # Data. A short clip repeats its last frame.
-    preceding = args.condition == "preceding"
-    buckets = single_size_buckets(args.size, args.frames * (1 + preceding), args.batch_size, pad=True)
-    layout = Layout(args.root, args.frame_folders, args.caption_column)
-    stride, resize = Stride(args.frame_interval, args.fps), Resize(args.antialias, args.stretch)
-    source = Source(args.data, buckets, layout, stride, resize, args.window == "first", args.max_files)
-    found = scan([source], args.val_data, args.out, thorough=args.dry_run)[0] if rank == 0 else None
-    train_set, val_set = broadcast_object(found, patient)
-    reading = DataShard(train_set, val_set, rank, world_size, args.grad_accum)
-    print0(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
-    if args.dry_run:
-        return
 
-    # The frozen autoencoder.
-    loaded = choose_autoencoder(args.vae, start, args.vae_ckpt or preset["vae"])
-    if not loaded:
-        videos = clips_for_pca(reading.train)
-        loaded = broadcast_object(
-            fit_pca_autoencoder(PatchConfig(deviation=0.25), videos) if rank == 0 else None, patient
-        )
-    vae = image_stage(loaded)
+def learning_rate(step: int, args: argparse.Namespace) -> float:
+    """Linear warm-up, then a constant rate, then linear decay. Steps count from 1."""
+    warmup = step / args.warmup_steps if args.warmup_steps else 1
+    decay = (args.steps - step + 1) / args.decay_steps if args.decay_steps else 1
+    return args.lr * min(warmup, 1, decay)
+
+
+def build_data(args: argparse.Namespace, cpu_group: dist.ProcessGroup) -> DataShard:
+    """This rank's shard of the data. A clip that is too short repeats its last frame."""
+    frames = 2 * args.frames if args.condition == "preceding" else args.frames
+    source = Source(
+        path=args.data,
+        buckets=single_size_buckets(args.size, frames, args.batch_size, pad=True),
+        layout=Layout(args.root, args.frame_folders, args.caption_column),
+        stride=Stride(args.frame_interval, args.fps),
+        resize=Resize(args.antialias, args.stretch),
+        first_frames=args.window == "first",
+        max_files=args.max_files,
+    )
+    datasets = None
+    if dist.get_rank() == 0:
+        [datasets] = scan([source], args.val_data, args.out, thorough=args.dry_run)
+    train_set, val_set = broadcast_object(datasets, cpu_group)
+    print0(describe_plan(train_set, val_set, args.seed, dist.get_world_size(), args.grad_accum))
+    return DataShard(train_set, val_set, dist.get_rank(), dist.get_world_size(), args.grad_accum)
+
+
+def build_vae(
+    args: argparse.Namespace,
+    init_ckpt: Checkpoint | None,
+    preset: Config,
+    train_set: Dataset,
+    cpu_group: dist.ProcessGroup,
+) -> Autoencoder:
+    vae = choose_autoencoder(args.vae, init_ckpt, fallback=args.vae_ckpt or preset["vae"])
+    if vae is None:  # the patch autoencoder, which rank 0 fits to the training clips by PCA
+        videos = clips_for_pca(train_set)
+        fitted = fit_pca_autoencoder(PatchConfig(deviation=0.25), videos) if dist.get_rank() == 0 else None
+        vae = broadcast_object(fitted, cpu_group)
     check_size(args.size, vae.stride)
+    return vae
 
-    # The model. Its position tables fix the size and length. The config is all that sample.py needs to build it again.
-    settings = MARConfig(**recipe["model"])
-    if not start or start.get("partial"):
-        channels, frames, rows, columns = vae.latent_shape(args.frames, *args.size)
-        settings = replace(settings, num_frames=frames, positions=rows * columns)
-        settings = settings if start else replace(settings, token_width=channels)
-    if args.frames != settings.num_frames:
-        raise InputError(f"--frames {args.frames}: these weights predict {settings.num_frames} frames")
-    patch = patch_size(settings, vae, args.size, recipe["sampling"].get("size"))
-    sampling = recipe["sampling"] | {"size": args.size, "frames": args.frames, "fps": reading.train.fps}
+
+def build_model_config(
+    args: argparse.Namespace, base_config: Config, init_ckpt: Checkpoint | None, vae: Autoencoder
+) -> MARConfig:
+    """The position embeddings are learned, so a trained video model keeps its resolution and length."""
+    model_config = MARConfig(**base_config["model"])
+    channels, frames, height, width = vae.latent_shape(args.frames, *args.size)
+    if not init_ckpt:
+        model_config = replace(model_config, token_width=channels)
+    if not init_ckpt or init_ckpt.get("partial"):  # partial weights are those of an image MAR
+        model_config = replace(model_config, num_frames=frames, positions=height * width)
+    if args.frames != model_config.num_frames:
+        raise InputError(f"--frames {args.frames}: these weights predict {model_config.num_frames} frames")
+    return model_config
+
+
+def build_metadata(
+    args: argparse.Namespace, base_config: Config, model_config: MARConfig, vae: Autoencoder, fps: float
+) -> Checkpoint:
+    """What model.pt holds besides the weights: all that sample.py needs to build the model and use it."""
+    sampling = base_config["sampling"] | {"size": args.size, "frames": args.frames, "fps": fps}
     sampling |= {"iterations": args.iterations, "stretch": args.stretch}
-    vae_config, small_vae = describe_autoencoder(loaded)
-    config: dict[str, Any] = {
+    vae_config, embedded_vae = describe_autoencoder(vae)  # a small autoencoder's weights are stored too
+    config = {
         "preset": args.preset,
-        "model": asdict(settings),
+        "model": asdict(model_config),
         "condition": args.condition,
         "vae": vae_config,
         "sampling": sampling,
     }
-    about = {"task": TASK, "config": config} | small_vae
-    if start and resume:
-        check_same_model(start["config"], config, args.out)
-        if read_state(resume)["step"] >= args.steps:
-            return print0(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
+    return {"task": TASK, "config": config} | embedded_vae
+
+
+def build_model(
+    args: argparse.Namespace, model_config: MARConfig, init_ckpt: Checkpoint | None, resume_dir: Path | None
+) -> MAR:
     torch.manual_seed(args.seed)
-    model = uva.build_mar(settings, start, resume or args.init) if start else MAR(settings)
-    del start
-    model.to(device)
-    vae.requires_grad_(False).eval().to(device)
+    model = build_mar(model_config, init_ckpt, resume_dir or args.init) if init_ckpt else MAR(model_config)
     for block in model.blocks():
         if args.grad_checkpoint:
             enable_grad_checkpointing(block)
         if args.compile:
-            block.compile()  # in place, so that keys keep their names
-    pipeline = FramesToVideo(model, vae, sampling["respacing"], args.iterations, sampling["temperature"])
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    counts = [sum(parameter.numel() for parameter in group) for group in (model.parameters(), trained)]
-    print0(
-        f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}"
-    )
+            block.compile()  # in place, so that the state dict keeps its keys
+    print0(f"preset {args.preset}: {describe_parameters(model)}, on {args.device} in {args.precision}")
+    return model
 
-    # With a cache, the autoencoder leaves the device once it is full, and comes back only for previews.
+
+def validate(
+    model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
+) -> float:
+    """The mean loss on the validation set. Its random draws are the same at every step and in every run."""
+    local_specs = data.val_specs()[data.rank :: data.ranks]
+    losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
+    return mean_over_ranks(losses, cpu_group)
+
+
+def preview(
+    args: argparse.Namespace, pipeline: FramesToVideo, val_set: Dataset, fps: float, log: RunLog, step: int
+) -> None:
+    """Continue a few validation clips, for the report. With --cache, the VAE visits the device for it."""
+    device = next(pipeline.model.parameters()).device
+    pipeline.vae.to(device)
+    videos = preview_videos(val_set, PRESETS[args.preset]["previews"], device)
+    clips = pipeline.previews(videos, args.seed, preceding=args.condition == "preceding")
     if args.cache:
+        pipeline.vae.cpu()
+    log.previews(step, clips, ["given, predicted, true"] * len(clips), fps)
+
+
+def main(args: argparse.Namespace) -> None:
+    # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
+    device = choose_device(args.device)
+    keep_freed_memory()
+    args.device = device.type
+    args.precision = args.precision or default_precision(device)
+    timeout = timedelta(minutes=args.timeout)
+    dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout, **rendezvous())
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    cpu_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # for long waits on rank 0
+
+    # A run folder that has a checkpoint is resumed.
+    if rank == 0:
+        lock_run_dir(args.out)
+    resume_dir = broadcast_object(find_resume(args.out) if rank == 0 else None, cpu_group)
+    init_ckpt = read_init_ckpt(args, resume_dir)
+    preset, base_config = apply_preset(args, init_ckpt)
+
+    # Data.
+    data = build_data(args, cpu_group)
+    preview_set = data.val  # pixels, whether or not there is a cache
+    if args.dry_run:
+        return
+
+    # The frozen VAE and the model. Frames are encoded one by one, so a video VAE lends only its image stage.
+    full_vae = build_vae(args, init_ckpt, preset, data.train, cpu_group)
+    vae = image_stage(full_vae)
+    model_config = build_model_config(args, base_config, init_ckpt, vae)
+    patch = patch_size(model_config, vae, args.size, base_config["sampling"].get("size"))
+    metadata = build_metadata(args, base_config, model_config, full_vae, data.train.fps)
+    if resume_dir:
+        check_same_model(base_config, metadata["config"], args.out)
+        if read_state(resume_dir)["step"] >= args.steps:
+            return print0(f"{args.out} has finished, at {resume_dir.name}. A larger --steps continues it")
+    model = build_model(args, model_config, init_ckpt, resume_dir).to(device)
+    del init_ckpt
+    vae.requires_grad_(False).eval().to(device)
+    if args.cache:  # encode all the data now, and free the VAE's device memory
         cache = Cache(args.cache, args.cache_windows, fingerprint(vae.state_dict()), None, args.precision)
         with autocast(device, args.precision):
-            reading = fill_cache(reading, cache, vae, None, args.workers, 1, patient)
+            data = fill_cache(data, cache, vae, None, args.workers, sp_size=1, group=cpu_group)
         vae.cpu()
+    sampling = metadata["config"]["sampling"]
+    pipeline = FramesToVideo(model, vae, sampling["respacing"], args.iterations, sampling["temperature"])
+    loss_fn = partial(
+        compute_loss, vae=vae, model_config=model_config, patch=patch, condition=args.condition,
+        mask_ratio=preset["mask_ratio"], noise_draws=args.noise_draws, device=device,
+    )  # fmt: skip
 
-    def loss_of(network: nn.Module, batch: Batch) -> Tensor:
-        """Each sample's loss (B)."""
-        order = batch["order"]
-        draws = BatchRNG(order.seed, "loss", order.step, order.positions, device)
-        with autocast(device, args.precision):
-            if args.cache:
-                moments = to_device(batch["moments"], device)
-            else:
-                moments = vae.encode(to_video(batch["video"], device), draws)
-            tokens = patchify(vae.sample(moments, draws), patch)  # (B, T or 2 T, S, K)
-            cond, tokens = (
-                tokens.chunk(2, dim=1) if preceding else (tokens[:, :1].expand_as(tokens), tokens)
-            )
-            # One ratio for the whole step. Each clip hides its own places, and each hidden token gets R noise draws.
-            (B, _, _, K), R, (rows, places) = tokens.shape, args.noise_draws, settings.mask_shape
-            count = num_masked_tokens(
-                places, **preset["mask_ratio"], u=make_generator(order.seed, "ratio", order.step).random()
-            )
-            hidden = to_device(token_indices(draws.permutations(places)[:, :count], rows, places), device)
-            t = draws.integers(1000, R, rows * count).transpose(0, 1).flatten(1)
-            noise = draws.normal(R, rows * count, K).transpose(0, 1).flatten(1, 2)
-            return network(tokens, cond, hidden, t, noise).view(B, -1).mean(1)
-
-    # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
+    # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
+    params = [param for param in model.parameters() if param.requires_grad]
     optimizer = ZeroRedundancyOptimizer(
-        trained, torch.optim.AdamW, parameters_as_bucket_view=True,
+        params, torch.optim.AdamW, parameters_as_bucket_view=True,
         lr=args.lr, weight_decay=args.weight_decay, fused=device.type != "npu" or None, **preset["adam"],
     )  # fmt: skip
-    dist.barrier(patient)
+    dist.barrier(cpu_group)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    val_orders = reading.val_orders()
-    # DDP regroups its buckets after its first backward, and with them the order of its sums. Spending that one here
-    # makes the first step of a resumed run equal the same step of an uninterrupted one, bit for bit.
-    loss_of(ddp, load_batch(reading.val, val_orders[0])).mean().backward()
+    # DDP sums in another order after its first backward pass. Discarding one keeps a resume bit-exact.
+    with autocast(device, args.precision):
+        warmup_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
+    warmup_loss.backward()
     optimizer.zero_grad()
 
-    # Resume.
+    # `state` becomes a checkpoint's state.json. A resume restores the step and the position in the data.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
-    state["data"] = all_gather_dict(reading.stream, reading.describe(), patient)
-    step, place = 0, (0, 0)
-    if resume:
-        saved = read_state(resume)
-        step, place = saved["step"], resume_position(saved, state, reading.stream)
-        load_optimizer(resume, optimizer.optim, ema)
-        if saved["scaler"]:
-            scaler.load_state_dict(saved["scaler"])
-
-    loader = load_batches(reading.train, reading.orders(args.seed, step, place), args.workers, device)
+    state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)
+    step, position = 0, (0, 0)
+    if resume_dir:
+        step, position = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
+    specs = data.train_specs(args.seed, step, position)
+    loader = load_batches(data.train, specs, args.workers, device)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
-    signal, stop, skipped = StopSignal(), False, 0
-    samples = args.batch_size * args.grad_accum * world_size
+    stop_signal = StopSignal()
+    stop, skipped = False, 0
+    global_batch_size = args.batch_size * args.grad_accum * world_size
 
     def due(every: int) -> bool:
         return every > 0 and (step % every == 0 or step == args.steps)
 
     while step < args.steps and not stop:
         step += 1
-        began = time.perf_counter()
+        step_start = time.perf_counter()
         batches = [next(loader) for _ in range(args.grad_accum)]
-        data_seconds = time.perf_counter() - began
+        data_seconds = time.perf_counter() - step_start
 
+        # Forward and backward. DDP all-reduces the gradients during the last backward pass only.
         seed_dropout(args.seed, step, rank, device)
-        mean_loss = torch.zeros((), device=device)
+        local_loss = torch.zeros((), device=device)
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
-                loss = loss_of(ddp, batch).mean() / args.grad_accum
+                with autocast(device, args.precision):
+                    loss = loss_fn(ddp, batch).mean() / args.grad_accum
                 scaler.scale(loss).backward()
-            mean_loss += loss.detach()
+            local_loss += loss.detach()
         scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(trained, args.grad_clip or math.inf)
+        grad_norm = nn.utils.clip_grad_norm_(params, args.grad_clip or math.inf)
 
-        # The step's one read from the device. All ranks get the same numbers, so they take the same branches.
-        stopping = torch.full_like(norm, signal.received)
-        numbers = torch.stack([mean_loss, norm, stopping])
-        dist.all_reduce(numbers)
-        loss_value, grad_norm, stop = (numbers / world_size).tolist()
+        # All-reduce the loss, gradient norm and stop flag together, so each step has one GPU-to-CPU sync.
+        local = {"loss": local_loss, "grad_norm": grad_norm, "stop": stop_signal.received}
+        metrics = {"step": step, "lr": learning_rate(step, args)} | all_reduce_mean(local, device)
+        stop = metrics.pop("stop") > 0
 
-        lr = learning_rate(step, args)
-        skipped = 0 if math.isfinite(grad_norm) else skipped + 1
+        # All ranks have the same gradient norm, so they take the step or skip it together.
+        skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
         if skipped:
             print0(f"step {step}: the gradient is not finite, so the step is skipped")
+            metrics["skipped"] = True
         else:
             for group in optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = metrics["lr"]
             optimizer.step()
             ema.update(step)
         scaler.update()
         optimizer.zero_grad()
-        seconds = time.perf_counter() - began
-        record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
-        record |= {
-            "step_seconds": seconds,
-            "data_seconds": data_seconds,
-            "samples_per_second": samples / seconds,
-        }
-        log.advance(loss_value)
+        metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
+        log.advance(metrics["loss"])
 
-        if due(args.val_every) or due(args.sample_every):
-            with ema.applied(), torch.no_grad():
-                model.eval()  # the bare model: a forward through DDP would wait for the other ranks
-                if due(args.val_every):
-                    own = val_orders[reading.rank :: reading.ranks]
-                    losses = [loss_of(model, load_batch(reading.val, order)).cpu() for order in own]
-                    record["val_loss"] = mean_over_ranks(losses, patient)
-                if due(args.sample_every) and rank == 0:
-                    with autocast(device, args.precision):
-                        vae.to(device)
-                        shown = preview_videos(val_set, preset["previews"], device)
-                        clips = pipeline.previews(shown, args.seed, preceding)
-                        vae.to("cpu" if args.cache else device)
-                    log.previews(step, clips, ["given, predicted, true"] * len(clips), sampling["fps"])
-                dist.barrier(patient)
-                model.train()
-
+        # Validation and previews use the bare model, because a forward pass through DDP is a collective.
+        if due(args.val_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                metrics["val_loss"] = validate(model, data, loss_fn, cpu_group)
+        if due(args.sample_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                if rank == 0:
+                    preview(args, pipeline, preview_set, data.train.fps, log, step)
+                    log.report()
+                dist.barrier(cpu_group)
         if due(args.log_every) or due(args.val_every) or skipped:
-            log.write(
-                record
-                | {"peak_memory_gb": peak_memory_bytes(device) / 1e9}
-                | ({"skipped": True} if skipped else {})
-            )
+            metrics["samples_per_second"] = global_batch_size / metrics["step_seconds"]
+            log.write(metrics | {"peak_memory_gb": peak_memory_bytes(device) / 1e9})
         if skipped >= MAX_SKIPPED:
-            raise InputError(
-                f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
-                "try a lower --lr or another --precision"
-            )
-        saving = (
-            ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
-        )
-        if saving or due(args.sample_every):
+            raise DivergedError(skipped)
+
+        save_is_due = (due(args.save_every) or due(args.keep_every)) and not skipped
+        if save_is_due or stop or step == args.steps:
+            state |= {"step": step, "scaler": scaler.state_dict()}
+            state["places"] = all_gather_dict(data.stream, batches[-1]["order"].place, cpu_group)
+            save_checkpoint(args.out, state, metadata, optimizer.optim, ema, args.keep_every, cpu_group)
             log.report()
-        if saving:
-            places = all_gather_dict(reading.stream, batches[-1]["order"].place, patient)
-            state |= {"step": step, "places": places, "scaler": scaler.state_dict()}
-            save_checkpoint(args.out, state, about, optimizer.optim, ema, args.keep_every, patient)
 
     log.close()
-    print0(
-        f"{'stopped' if step < args.steps else 'finished'} at step {step}, saved. Report: {args.out / 'report.html'}"
-    )
+    outcome = "stopped" if step < args.steps else "finished"
+    print0(f"{outcome} at step {step}, saved. Report: {args.out / 'report.html'}")
 
 
 if __name__ == "__main__":
-    with short_errors(
-        "Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or less --size or --frames"
-    ):
+    with short_errors("Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or smaller clips"):
         main(parse_args())
         dist.destroy_process_group()

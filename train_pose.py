@@ -1,10 +1,11 @@
-"""Train a pose-guided diffusion model (PIDM's): from a photo and a target pose, draw that person in that pose.
+"""Train a pose-guided diffusion UNet (PIDM): given a photo and a target pose, draw that person in that pose.
 
     python train_pose.py --out runs/pose                       the built-in figures, on a CPU
-    python train_pose.py --data my_people --out runs/mine      your own: a folder of photos for each person
+    python train_pose.py --data my_people --out runs/mine      your own photos: a folder for each person
     torchrun --nproc_per_node 8 train_pose.py --preset base --data deepfashion --out runs/base
 
-The same command again resumes the run. Flags without a default here take it from the preset.
+Running the same command again resumes the run. In the source, `compute_loss` is the task and `main` is the
+loop, which docs/training-step.md explains.
 """
 
 import argparse
@@ -12,8 +13,10 @@ import contextlib
 import itertools
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,28 +29,38 @@ from torch.nn.parallel import DistributedDataParallel
 from data.cli import flags
 from data.cli.log import EpochTimes, RunLog, lock_run_dir
 from data.keypoints import PoseMap
-from data.loader import Batch, DataShard, describe_plan, load_batch, load_batches, single_batches, to_video
+from data.loader import (
+    Batch,
+    Dataset,
+    DataShard,
+    describe_plan,
+    load_batch,
+    load_batches,
+    single_batches,
+    to_video,
+)
 from data.people import scan_people
-from models.layers import compile_for_fixed_sizes, enable_grad_checkpointing
+from models.layers import compile_for_fixed_sizes, describe_parameters, enable_grad_checkpointing
 from models.metrics import SSIM_WINDOW, psnr, ssim, to_unit_range
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.presets.pose import PRESETS, read_pose
 from models.runtime.checkpoint import (
     EMA,
+    Checkpoint,
     check_same_model,
     check_task,
     find_resume,
-    load_optimizer,
+    load_training_state,
     read_checkpoint,
     read_state,
-    resume_position,
     save_checkpoint,
 )
-from models.runtime.console import InputError, import_extra, print0, short_errors
+from models.runtime.console import DivergedError, import_extra, print0, short_errors
 from models.runtime.distributed import (
     DTYPES,
     StopSignal,
     all_gather_dict,
+    all_reduce_mean,
     autocast,
     broadcast_object,
     choose_device,
@@ -64,298 +77,350 @@ from models.runtime.weights import build_with_weights
 from models.vae.base import to_frames
 
 TASK = "pose"
-SOURCE_DROPOUT = 0.1  # the share of samples that learn without a source, which guidance needs
-SCORED_PAIRS, SHOWN_PAIRS = 16, 8
-MAX_SKIPPED = (
-    20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
-)
+SOURCE_DROPOUT = 0.1  # the share of samples that train without a source photo, for classifier-free guidance
+SCORED_PAIRS = 16  # validation pairs that are sampled for PSNR and SSIM
+PREVIEW_PAIRS = 8
+MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 to find its scale
+Config = dict[str, Any]
+
+
+def compute_loss(
+    model: nn.Module, batch: Batch, objective: PoseDiffusion, channels_last: bool, device: torch.device
+) -> Tensor:
+    """The diffusion loss of each pair of photos, (B), in pixel space. The caller provides autocast."""
+    # Each sample has a random stream of its own, so its draws do not depend on the number of ranks.
+    spec = batch["order"]
+    rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
+    source, target, pose = both_directions(batch, device, channels_last)  # 2 B images each
+
+    t = rng.integers(1000, 2).flatten()  # (2 B) DDPM timesteps, from 0 (nearly clean) to 999 (pure noise)
+    noise = rng.normal(2, *target.shape[1:]).flatten(0, 1)
+    # For classifier-free guidance, some sources are replaced with zeros. The pose is always given.
+    keep_source = rng.uniform(2).view(-1, 1, 1, 1) >= (SOURCE_DROPOUT if model.training else 0)
+
+    noisy = objective.process.add_noise(target, noise, t)
+    prediction = model(noisy, pose, t, source * keep_source)  # the noise or v, and a learned variance
+    mse, variational_bound = objective.losses(prediction, target, noisy, noise, t)
+    return (mse + variational_bound).view(-1, 2).mean(1)
+
+
+def both_directions(
+    batch: Batch, device: torch.device, channels_last: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sources, targets and targets' pose maps, (2 B, C, H, W). Each photo of a pair is the source once."""
+    photos = to_video(batch["photos"], device)  # (B, 2, 3, H, W) in [-1, 1]
+    poses = to_device(batch["poses"], device) / 255  # (B, 2, 20, H, W) in [0, 1]
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    pairs = photos, photos.flip(1), poses.flip(1)
+    source, target, pose = (x.flatten(0, 1).contiguous(memory_format=layout) for x in pairs)
+    return source, target, pose
 
 
 def parse_args() -> argparse.Namespace:
-    parser = flags.Parser(__doc__)
+    parser = flags.Parser(__doc__, tiny_defaults=PRESETS["tiny"]["flags"])
+    # fmt: off
     add = parser.add_argument_group("run").add_argument
-    add("--out", type=Path, default=Path("runs") / TASK, help="the run folder")
-    add(
-        "--preset",
-        choices=PRESETS,
-        help="model size and matching defaults (default: that of --init, or tiny)",
-    )
-    add("--init", help="starting weights, which bring their preset")
-    add("--seed", type=flags.count, default=0, help="decides every random draw")
-    add(
-        "--dry-run",
-        action="store_true",
-        help="read and check every file, print the plan, and build no model",
-    )
+    add("--out", type=Path, default=Path("runs") / TASK, help="folder for checkpoints, logs and previews")
+    add("--preset", choices=PRESETS,
+        help="model size, with flag defaults that suit it (default: the checkpoint's, else tiny)")
+    add("--init", help="weights to start a new run from: a file, folder, run or hub name")
+    add("--seed", type=flags.count, default=0, help="seed of every random draw")
+    add("--dry-run", action="store_true", help="check every data file and print the plan, without training")
 
     add = parser.add_argument_group("data").add_argument
-    add(
-        "--data",
-        type=Path,
-        help="DeepFashion's root, or a folder of people's folders (default: the built-in set)",
-    )
-    add(
-        "--val-data",
-        type=Path,
-        help="the same for validation (default: test_pairs.txt, or a few people held out)",
-    )
-    add("--size", type=flags.size, help="N or HxW, in pixels")
-    add("--workers", type=flags.count, help="loader processes for each rank")
+    add("--data", type=Path,
+        help="training photos: DeepFashion's root, or a folder with a subfolder for each person "
+             "(default: the built-in figures)")
+    add("--val-data", type=Path,
+        help="validation photos, laid out like --data (default: test_pairs.txt, or a few people held out)")
+    add("--size", type=flags.size, help="training resolution in pixels, as N or HxW")
+    add("--workers", type=flags.count, help="data loader processes for each rank")
 
     add = parser.add_argument_group("model").add_argument
-    add("--prediction", choices=("noise", "v"), help="what the network predicts")
-    add("--no-attention", action="store_true", help="keep only the middle block's")
+    add("--prediction", choices=("noise", "v"),
+        help="what the UNet predicts (default: the checkpoint's, else the preset's; tiny: v)")
+    add("--no-attention", action="store_true", help="leave out all attention but the middle block's")
 
     add = parser.add_argument_group("optimisation").add_argument
-    add(
-        "--steps",
-        type=flags.positive,
-        help="optimiser steps in all; a larger number continues a finished run",
-    )
-    add("--epochs", type=flags.positive, help="or passes over the pairs")
-    add(
-        "--batch-size",
-        type=flags.positive,
-        help="pairs for each data-parallel rank; each is used both ways",
-    )
-    add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
-    add("--lr", type=flags.amount, help="AdamW's highest learning rate")
-    add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
-    add(
-        "--decay-steps",
-        type=flags.count,
-        help="and falls over these last ones; --steps makes the default 0",
-    )
-    add("--weight-decay", type=flags.amount, default=0.0, help="AdamW's")
-    add(
-        "--grad-clip",
-        type=flags.amount,
-        default=1.0,
-        help="the largest gradient norm; 0 turns clipping off",
-    )
-    add("--ema-decay", type=flags.fraction, help="of the averaged weights that model.pt holds")
+    add("--steps", type=flags.positive, help="optimiser steps in all; raise it to continue a finished run")
+    add("--epochs", type=flags.positive,
+        help="passes over the pairs, in place of --steps (default: 300 for base, 100 for npu, else none)")
+    add("--batch-size", type=flags.positive, help="pairs in a batch on each rank; each is used both ways")
+    add("--grad-accum", type=flags.positive, default=1, help="batches accumulated in each optimiser step")
+    add("--lr", type=flags.amount, help="peak learning rate of AdamW")
+    add("--warmup-steps", type=flags.count, help="first steps over which the learning rate rises linearly")
+    add("--decay-steps", type=flags.count,
+        help="final steps over which the learning rate falls linearly to 0 "
+             "(default: 0 if --steps or --epochs is given, else the preset's; tiny: a third of the run)")
+    add("--weight-decay", type=flags.amount, default=0.0, help="weight decay of AdamW")
+    add("--grad-clip", type=flags.amount, default=1.0, help="largest gradient norm; 0 turns clipping off")
+    add("--ema-decay", type=flags.fraction, help="decay of the EMA weights in model.pt")
 
     add = parser.add_argument_group("device").add_argument
-    add("--device", choices=("cuda", "npu", "cpu"), help="default: the first of these that is present")
-    add("--precision", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
-    add(
-        "--grad-checkpoint",
-        action=argparse.BooleanOptionalAction,
-        help="recompute activations to save memory",
-    )
-    add("--compile", "--compiled", action="store_true", help="torch.compile each block")
-    add(
-        "--channels-last", action=argparse.BooleanOptionalAction, help="keep pictures in that memory layout"
-    )
-    add(
-        "--timeout",
-        type=flags.rate,
-        default=10.0,
-        help="minutes that a rank waits for the others within a step",
-    )
+    add("--device", choices=("cuda", "npu", "cpu"),
+        help="device to train on (default: the first of these that is present)")
+    add("--precision", choices=DTYPES,
+        help="autocast dtype; weights stay in float32 (default: bf16 on a GPU that has it, else fp32)")
+    add("--grad-checkpoint", action=argparse.BooleanOptionalAction,
+        help="save memory by recomputing activations in the backward pass")
+    add("--compile", "--compiled", action="store_true", help="torch.compile each block of the network")
+    add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for others in a step")
+    add("--channels-last", action=argparse.BooleanOptionalAction,
+        help="give the UNet its images in the channels-last memory format")
 
-    add = parser.add_argument_group("output, in steps; 0 turns one off").add_argument
-    add("--log-every", type=flags.count, default=10, help="a line in metrics.jsonl")
-    add("--val-every", type=flags.count, default=1000, help="the loss with fixed noise, PSNR and SSIM")
-    add("--sample-every", type=flags.count, default=1000, help="previews")
-    add(
-        "--save-every",
-        type=flags.count,
-        default=500,
-        help="a checkpoint and model.pt; the last step always saves",
-    )
-    add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
+    add = parser.add_argument_group("output (an interval of 0 means never)").add_argument
+    add("--log-every", type=flags.count, default=10, help="steps between lines of metrics.jsonl")
+    add("--val-every", type=flags.count, default=1000, help="steps between validations")
+    add("--sample-every", type=flags.count, default=1000, help="steps between previews")
+    add("--save-every", type=flags.count, default=500,
+        help="steps between checkpoints; the last step is always saved")
+    add("--keep-every", type=flags.count, default=0,
+        help="steps between checkpoints that are kept for good; of the others, the newest three are kept")
     add("--wandb", action="store_true", help="also log to Weights & Biases")
-    add(
-        "--profile",
-        action="store_true",
-        help="write trace.json, a trace of three of this launch's first steps",
-    )
+    add("--profile", action="store_true", help="write a profiler trace of three early steps to trace.json")
 
-    add = parser.add_argument_group(
-        "the NPU script's flags, which like --compiled select --preset npu"
-    ).add_argument
-    add("--data_path", type=Path, help="--data")
-    add("--bs", type=flags.positive, help="images for each rank, two for each pair")
-    add("--height", type=int, choices=(64, 256, 512, 1024), help="the width is 3/4 of it")
+    title = "PIDM's NPU script: these flags, like --compiled, select --preset npu"
+    add = parser.add_argument_group(title).add_argument
+    add("--data_path", type=Path, help="that script's name for --data")
+    add("--bs", type=flags.positive, help="images in a batch on each rank, which is twice --batch-size")
+    add("--height", type=int, choices=(64, 256, 512, 1024), help="image height; the width is 3/4 of it")
+    # fmt: on
+
     args = parser.parse_args()
-    if (args.bs or 0) % 2:
+    if args.bs and args.bs % 2:
         parser.error(f"--bs {args.bs} counts images, two for each pair, so it must be even")
-    alternatives = {
-        "--data": "--data_path",
-        "--batch-size": "--bs",
-        "--size": "--height",
-        "--steps": "--epochs",
-    }
-    for ours, theirs in alternatives.items():
-        if parser.typed(ours) and parser.typed(theirs):
-            parser.error(f"give either {ours} or {theirs}")
-    if parser.typed("--data_path", "--bs", "--height", "--compiled"):
-        args.preset, args.data = args.preset or "npu", args.data or args.data_path
+    alternatives = {"--data": "--data_path", "--batch-size": "--bs", "--size": "--height"}
+    for flag, alternative in (alternatives | {"--steps": "--epochs"}).items():
+        if parser.typed(flag) and parser.typed(alternative):
+            parser.error(f"give either {flag} or {alternative}")
+    if parser.typed(*alternatives.values(), "--compiled"):
+        args.preset = args.preset or "npu"
+        args.data = args.data or args.data_path
         args.batch_size = args.bs // 2 if args.bs else args.batch_size
         args.size = (args.height, args.height * 3 // 4) if args.height else args.size
+    if args.wandb:
+        import_extra("wandb", "wandb", "--wandb")
     return args
 
 
-def learning_rate(step: int, args: argparse.Namespace) -> float:
-    """It rises, stays and falls. Steps count from 1."""
-    rise = 0.04 + 0.96 * (step - 1) / args.warmup_steps if args.warmup_steps else 1  # from 4 %, as in PIDM
-    fall = (args.steps - step + 1) / args.decay_steps if args.decay_steps else 1
-    return args.lr * min(rise, 1, fall)
+def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpoint | None:
+    """The weights to start from: those of the run being resumed, else those of --init, else None."""
+    if resume_dir:
+        ckpt = read_checkpoint(resume_dir, "weight")
+        check_task(ckpt, TASK, resume_dir)
+        return ckpt
+    return read_pose(read_weights(args.init), args.init) if args.init else None
 
 
-def main(args: argparse.Namespace) -> None:
-    # Device and process groups. Plain `python` is a world of one, so there is one code path.
-    device = choose_device(args.device)
-    keep_freed_memory()
-    args.device, args.precision = device.type, args.precision or default_precision(device)
-    backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=args.timeout)
-    dist.init_process_group(backend, timeout=timeout, **rendezvous())
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    # Ranks wait here, on the CPU, while one of them scans, samples or saves. A rank that dies is noticed at once.
-    patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    if args.wandb:
-        import_extra("wandb", "wandb", "--wandb")
+def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
+    """Every setting comes from its flag, else from the checkpoint, else from the preset.
 
-    # The run folder, the weights to start from, and the preset.
-    if rank == 0:
-        lock_run_dir(args.out)
-    resume = broadcast_object(find_resume(args.out) if rank == 0 else None, patient)
-    start = read_checkpoint(resume, "weight") if resume else None
-    if args.init and not resume:
-        start = read_pose(read_weights(args.init), args.init)
-    if start:
-        check_task(start, TASK, resume or args.init)
-    args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
+    Fills in the flags that were left unset. Returns the preset, and the config that the model is based on.
+    """
+    args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
     preset = PRESETS[args.preset]
-    recipe = start["config"] if start else preset
+    base_config = init_ckpt["config"] if init_ckpt else preset
     defaults = {"decay_steps": preset["flags"].get("steps", 0) // 3} | preset["flags"]
-    defaults |= {"decay_steps": 0, "steps": None, "epochs": None} if args.steps or args.epochs else {}
-    defaults |= {
-        "prediction": recipe["prediction"],
-        "size": recipe["sampling"].get("size", defaults["size"]),
-    }
-    vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
+    # A run of a chosen length may be extended later, so its learning rate does not decay.
+    if args.steps or args.epochs:
+        defaults |= {"decay_steps": 0, "steps": None, "epochs": None}
+    defaults["prediction"] = base_config["prediction"]
+    defaults["size"] = base_config["sampling"].get("size", defaults["size"])
+    flags.fill_defaults(args, defaults)
+    return preset, base_config
 
-    # Data.
-    pose_map = PoseMap(**recipe["pose_map"])
-    wanted = (args.data, args.val_data, args.size, args.batch_size, pose_map)
-    found = scan_people(*wanted, args.out, thorough=args.dry_run) if rank == 0 else None
-    train_set, val_set = broadcast_object(found, patient)
-    reading = DataShard(train_set, val_set, rank, world_size, args.grad_accum)
-    print0(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
-    per_step, per_epoch = (
-        world_size * args.grad_accum,
-        len(train_set.sizes) // args.batch_size,
-    )  # in batches
-    args.steps = args.steps or args.epochs * max(1, per_epoch // per_step)
-    if args.dry_run:
-        return
 
-    # The model. The config is all that sample.py needs to build it again.
-    settings = PoseConfig(**recipe["model"])
-    if not start and args.preset == "npu" and args.height == 64:
-        settings = replace(
-            settings, attention_levels=(1, 2, 3)
-        )  # where that script's resolutions 32, 16 and 8 lie
+def learning_rate(step: int, args: argparse.Namespace) -> float:
+    """Linear warm-up from 4 %, as in PIDM, a constant rate and linear decay. Steps count from 1."""
+    warmup = 0.04 + 0.96 * (step - 1) / args.warmup_steps if args.warmup_steps else 1
+    decay = (args.steps - step + 1) / args.decay_steps if args.decay_steps else 1
+    return args.lr * min(warmup, 1, decay)
+
+
+def build_data(args: argparse.Namespace, pose_map: PoseMap, cpu_group: dist.ProcessGroup) -> DataShard:
+    """This rank's shard of the data. A sample is a pair of photos of one person, with their pose maps."""
+    datasets = None
+    if dist.get_rank() == 0:
+        datasets = scan_people(
+            args.data, args.val_data, args.size, args.batch_size, pose_map, args.out, thorough=args.dry_run
+        )
+    train_set, val_set = broadcast_object(datasets, cpu_group)
+    print0(describe_plan(train_set, val_set, args.seed, dist.get_world_size(), args.grad_accum))
+    return DataShard(train_set, val_set, dist.get_rank(), dist.get_world_size(), args.grad_accum)
+
+
+def build_model_config(
+    args: argparse.Namespace, base_config: Config, init_ckpt: Checkpoint | None
+) -> PoseConfig:
+    model_config = PoseConfig(**base_config["model"])
     if args.no_attention:
-        settings = replace(settings, attention_levels=())
-    objective = PoseDiffusion(args.prediction)
-    sampling = PoseSampling(**{key: value for key, value in recipe["sampling"].items() if key != "size"})
-    config: dict[str, Any] = {
+        return replace(model_config, attention_levels=())
+    if not init_ckpt and args.preset == "npu" and args.height == 64:
+        # The NPU script attends at the resolutions 32, 16 and 8, which at this height are these levels.
+        return replace(model_config, attention_levels=(1, 2, 3))
+    return model_config
+
+
+def build_metadata(
+    args: argparse.Namespace, model_config: PoseConfig, pose_map: PoseMap, sampling: PoseSampling
+) -> Checkpoint:
+    """What model.pt holds besides the weights: all that sample.py needs to build the model and use it."""
+    config = {
         "preset": args.preset,
-        "model": asdict(settings),
+        "model": asdict(model_config),
         "prediction": args.prediction,
         "pose_map": asdict(pose_map),
         "sampling": asdict(sampling) | {"size": args.size},
     }
-    about = {"task": TASK, "config": config}
-    if start and resume:
-        check_same_model(start["config"], config, args.out)
-        if read_state(resume)["step"] >= args.steps:
-            return print0(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
+    return {"task": TASK, "config": config}
+
+
+def build_model(
+    args: argparse.Namespace,
+    model_config: PoseConfig,
+    init_ckpt: Checkpoint | None,
+    resume_dir: Path | None,
+) -> PoseUNet:
     torch.manual_seed(args.seed)
-    model = (
-        build_with_weights(lambda: PoseUNet(settings), start["model"], resume or args.init)
-        if start
-        else PoseUNet(settings)
-    )
-    del start
-    model.to(device)
+    if init_ckpt:
+        weights = init_ckpt["model"]
+        model = build_with_weights(lambda: PoseUNet(model_config), weights, resume_dir or args.init)
+    else:
+        model = PoseUNet(model_config)
     for block in model.blocks():
         if args.grad_checkpoint:
             enable_grad_checkpointing(block)
         if args.compile:
-            compile_for_fixed_sizes(block)  # in place, so that keys keep their names
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    counts = [sum(parameter.numel() for parameter in group) for group in (model.parameters(), trained)]
-    print0(
-        f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}"
+            compile_for_fixed_sizes(block)  # in place, so that the state dict keeps its keys
+    print0(f"preset {args.preset}: {describe_parameters(model)}, on {args.device} in {args.precision}")
+    return model
+
+
+def validate(
+    model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
+) -> float:
+    """The mean loss on the validation set. Its random draws are the same at every step and in every run."""
+    local_specs = data.val_specs()[data.rank :: data.ranks]
+    losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
+    return mean_over_ranks(losses, cpu_group)
+
+
+def sample_pair(
+    args: argparse.Namespace, model: PoseUNet, sampling: PoseSampling, batch: Batch
+) -> list[Tensor]:
+    """One pair's source, target pose, generated image and true target, each as a clip (1, 3, 1, H, W)."""
+    device = next(model.parameters()).device
+    source, target, pose = (x[:1] for x in both_directions(batch, device, args.channels_last))
+    rng = BatchRNG(args.seed, "sample", 0, batch["order"].positions, device)
+    generated = PoseDiffusion(args.prediction).sample(model, source, pose, sampling, rng)
+    skeleton = pose[:, :3] * 2 - 1
+    return [image[:, :, None] for image in (source, skeleton, generated, target)]
+
+
+def score_samples(
+    args: argparse.Namespace,
+    model: PoseUNet,
+    sampling: PoseSampling,
+    val_set: Dataset,
+    cpu_group: dist.ProcessGroup,
+) -> dict[str, float]:
+    """PSNR and SSIM of generated images against the true targets. The ranks divide the pairs among them."""
+    metrics = {"val_psnr": psnr, "val_ssim": ssim} if min(args.size) >= SSIM_WINDOW else {"val_psnr": psnr}
+    scores: dict[str, list[Tensor]] = {name: [] for name in metrics}
+    batches = single_batches(val_set, SCORED_PAIRS)
+    for batch in itertools.islice(batches, dist.get_rank(), None, dist.get_world_size()):
+        _, _, generated, target = sample_pair(args, model, sampling, batch)
+        for name, metric in metrics.items():
+            scores[name].append(metric(to_unit_range(generated), to_unit_range(target))[0])
+    return {name: mean_over_ranks(values, cpu_group) for name, values in scores.items()}
+
+
+def preview(
+    args: argparse.Namespace,
+    model: PoseUNet,
+    sampling: PoseSampling,
+    val_set: Dataset,
+    log: RunLog,
+    step: int,
+) -> None:
+    """Generate the targets of a few validation pairs, for the report."""
+    rows = []
+    for batch in single_batches(val_set, PREVIEW_PAIRS):
+        side_by_side = torch.cat(sample_pair(args, model, sampling, batch), dim=4)
+        rows.append(to_frames(side_by_side)[0])
+    log.previews(step, rows, ["source, pose, result, truth"] * len(rows), fps=1)
+
+
+def main(args: argparse.Namespace) -> None:
+    # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
+    device = choose_device(args.device)
+    keep_freed_memory()
+    args.device = device.type
+    args.precision = args.precision or default_precision(device)
+    timeout = timedelta(minutes=args.timeout)
+    dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout, **rendezvous())
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    cpu_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # for long waits on rank 0
+
+    # A run folder that has a checkpoint is resumed.
+    if rank == 0:
+        lock_run_dir(args.out)
+    resume_dir = broadcast_object(find_resume(args.out) if rank == 0 else None, cpu_group)
+    init_ckpt = read_init_ckpt(args, resume_dir)
+    preset, base_config = apply_preset(args, init_ckpt)
+
+    # Data.
+    pose_map = PoseMap(**base_config["pose_map"])
+    data = build_data(args, pose_map, cpu_group)
+    batches_per_step = world_size * args.grad_accum
+    batches_per_epoch = len(data.train.sizes) // args.batch_size
+    args.steps = args.steps or args.epochs * max(1, batches_per_epoch // batches_per_step)
+    if args.dry_run:
+        return
+
+    # The model and the objective.
+    model_config = build_model_config(args, base_config, init_ckpt)
+    sampling = PoseSampling(
+        **{key: value for key, value in base_config["sampling"].items() if key != "size"}
     )
+    metadata = build_metadata(args, model_config, pose_map, sampling)
+    if resume_dir:
+        check_same_model(base_config, metadata["config"], args.out)
+        if read_state(resume_dir)["step"] >= args.steps:
+            return print0(f"{args.out} has finished, at {resume_dir.name}. A larger --steps continues it")
+    model = build_model(args, model_config, init_ckpt, resume_dir).to(device)
+    del init_ckpt
+    objective = PoseDiffusion(args.prediction)
+    loss_fn = partial(compute_loss, objective=objective, channels_last=args.channels_last, device=device)
 
-    def tensors_of(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Sources, targets and the targets' poses, (2 B, ...): each pair one way and then the other."""
-        layout = torch.channels_last if args.channels_last else torch.contiguous_format
-        photos, poses = (
-            to_video(batch["photos"], device),
-            to_device(batch["poses"], device) / 255,
-        )  # (B, 2, C, H, W)
-        both_ways = (photos, photos.flip(1), poses.flip(1))
-        source, target, pose = (x.flatten(0, 1).contiguous(memory_format=layout) for x in both_ways)
-        return source, target, pose
-
-    def loss_of(network: nn.Module, batch: Batch) -> Tensor:
-        """Each pair's loss (B)."""
-        order = batch["order"]
-        draws = BatchRNG(order.seed, "loss", order.step, order.positions, device)
-        source, x, pose = tensors_of(batch)
-        t = draws.integers(1000, 2).flatten()
-        noise = draws.normal(2, *x.shape[1:]).flatten(0, 1)
-        keep = draws.uniform(2).view(-1, 1, 1, 1) >= (SOURCE_DROPOUT if network.training else 0)
-        x_t = objective.process.add_noise(x, noise, t)
-        with autocast(device, args.precision):
-            output = network(x_t, pose, t, source * keep)
-        mse, vb = objective.losses(output, x, x_t, noise, t)
-        return (mse + vb).view(-1, 2).mean(1)
-
-    def draw_pair(batch: Batch) -> list[Tensor]:
-        """A validation pair's source, pose, result and truth, each as a clip of one frame (1, 3, 1, H, W)."""
-        source, truth, pose = (x[:1] for x in tensors_of(batch))
-        draws = BatchRNG(args.seed, "sample", 0, batch["order"].positions, device)
-        with autocast(device, args.precision):
-            result = objective.sample(model, source, pose, sampling, draws)
-        return [x[:, :, None] for x in (source, pose[:, :3] * 2 - 1, result, truth)]
-
-    # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
+    # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
+    params = [param for param in model.parameters() if param.requires_grad]
     optimizer = ZeroRedundancyOptimizer(
-        trained, torch.optim.AdamW, parameters_as_bucket_view=True,
+        params, torch.optim.AdamW, parameters_as_bucket_view=True,
         lr=args.lr, weight_decay=args.weight_decay, fused=device.type != "npu" or None, **preset["adam"],
     )  # fmt: skip
-    dist.barrier(patient)
+    dist.barrier(cpu_group)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    val_orders = reading.val_orders()
-    # DDP regroups its buckets after its first backward, and with them the order of its sums. Spending that one here
-    # makes the first step of a resumed run equal the same step of an uninterrupted one, bit for bit.
-    loss_of(ddp, load_batch(reading.val, val_orders[0])).mean().backward()
+    # DDP sums in another order after its first backward pass. Discarding one keeps a resume bit-exact.
+    with autocast(device, args.precision):
+        warmup_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
+    warmup_loss.backward()
     optimizer.zero_grad()
 
-    # Resume.
+    # `state` becomes a checkpoint's state.json. A resume restores the step and the position in the data.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
-    state["data"] = all_gather_dict(reading.stream, reading.describe(), patient)
-    step, place = 0, (0, 0)
-    if resume:
-        saved = read_state(resume)
-        step, place = saved["step"], resume_position(saved, state, reading.stream)
-        load_optimizer(resume, optimizer.optim, ema)
-        if saved["scaler"]:
-            scaler.load_state_dict(saved["scaler"])
-
-    loader = load_batches(reading.train, reading.orders(args.seed, step, place), args.workers, device)
+    state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)
+    step, position = 0, (0, 0)
+    if resume_dir:
+        step, position = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
+    specs = data.train_specs(args.seed, step, position)
+    loader = load_batches(data.train, specs, args.workers, device)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
-    signal, stop, skipped = StopSignal(), False, 0
-    samples = args.batch_size * args.grad_accum * world_size
+    stop_signal = StopSignal()
+    stop, skipped = False, 0
+    global_batch_size = args.batch_size * args.grad_accum * world_size
     epoch_times = EpochTimes()
 
     def due(every: int) -> bool:
@@ -363,99 +428,76 @@ def main(args: argparse.Namespace) -> None:
 
     while step < args.steps and not stop:
         step += 1
-        began = time.perf_counter()
+        step_start = time.perf_counter()
         batches = [next(loader) for _ in range(args.grad_accum)]
-        data_seconds = time.perf_counter() - began
+        data_seconds = time.perf_counter() - step_start
 
+        # Forward and backward. DDP all-reduces the gradients during the last backward pass only.
         seed_dropout(args.seed, step, rank, device)
-        mean_loss = torch.zeros((), device=device)
+        local_loss = torch.zeros((), device=device)
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
-                loss = loss_of(ddp, batch).mean() / args.grad_accum
+                with autocast(device, args.precision):
+                    loss = loss_fn(ddp, batch).mean() / args.grad_accum
                 scaler.scale(loss).backward()
-            mean_loss += loss.detach()
+            local_loss += loss.detach()
         scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(trained, args.grad_clip or math.inf)
+        grad_norm = nn.utils.clip_grad_norm_(params, args.grad_clip or math.inf)
 
-        # The step's one read from the device. All ranks get the same numbers, so they take the same branches.
-        stopping = torch.full_like(norm, signal.received)
-        numbers = torch.stack([mean_loss, norm, stopping])
-        dist.all_reduce(numbers)
-        loss_value, grad_norm, stop = (numbers / world_size).tolist()
+        # All-reduce the loss, gradient norm and stop flag together, so each step has one GPU-to-CPU sync.
+        local = {"loss": local_loss, "grad_norm": grad_norm, "stop": stop_signal.received}
+        metrics = {"step": step, "lr": learning_rate(step, args)} | all_reduce_mean(local, device)
+        stop = metrics.pop("stop") > 0
 
-        lr = learning_rate(step, args)
-        skipped = 0 if math.isfinite(grad_norm) else skipped + 1
+        # All ranks have the same gradient norm, so they take the step or skip it together.
+        skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
         if skipped:
             print0(f"step {step}: the gradient is not finite, so the step is skipped")
+            metrics["skipped"] = True
         else:
             for group in optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = metrics["lr"]
             optimizer.step()
             ema.update(step)
         scaler.update()
         optimizer.zero_grad()
-        seconds = time.perf_counter() - began
-        record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
-        record |= {
-            "step_seconds": seconds,
-            "data_seconds": data_seconds,
-            "samples_per_second": samples / seconds,
-        }
-        log.advance(loss_value)
-        epoch_times.add(record)
-        epoch, consumed = batches[-1]["order"].place
-        if consumed + per_step > per_epoch or step == args.steps:
+        metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
+        log.advance(metrics["loss"])
+        epoch_times.add(metrics)
+        epoch, batches_done = batches[-1]["order"].place
+        if batches_done + batches_per_step > batches_per_epoch or step == args.steps:
             print0(epoch_times.end(epoch))
 
-        if due(args.val_every) or due(args.sample_every):
-            with ema.applied(), torch.no_grad():
-                model.eval()  # the bare model: a forward through DDP would wait for the other ranks
-                if due(args.val_every):
-                    own = val_orders[reading.rank :: reading.ranks]
-                    losses = [loss_of(model, load_batch(reading.val, order)).cpu() for order in own]
-                    record["val_loss"] = mean_over_ranks(losses, patient)
-                    pairs = itertools.islice(single_batches(val_set, SCORED_PAIRS), rank, None, world_size)
-                    drawn = [[to_unit_range(x) for x in draw_pair(batch)[2:]] for batch in pairs]
-                    for metric in [psnr, ssim] if min(args.size) >= SSIM_WINDOW else [psnr]:
-                        scores = [metric(result, truth)[0] for result, truth in drawn]
-                        record[f"val_{metric.__name__}"] = mean_over_ranks(scores, patient)
-                if due(args.sample_every) and rank == 0:
-                    shown = map(draw_pair, single_batches(val_set, SHOWN_PAIRS))
-                    rows = [to_frames(torch.cat(pictures, dim=4))[0] for pictures in shown]
-                    log.previews(step, rows, ["source, pose, result, truth"] * len(rows), fps=1)
-                dist.barrier(patient)
-                model.train()
-
+        # Validation and previews use the bare model, because a forward pass through DDP is a collective.
+        if due(args.val_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                metrics["val_loss"] = validate(model, data, loss_fn, cpu_group)
+                metrics |= score_samples(args, model, sampling, data.val, cpu_group)
+        if due(args.sample_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                if rank == 0:
+                    preview(args, model, sampling, data.val, log, step)
+                    log.report()
+                dist.barrier(cpu_group)
         if due(args.log_every) or due(args.val_every) or skipped:
-            log.write(
-                record
-                | {"peak_memory_gb": peak_memory_bytes(device) / 1e9}
-                | ({"skipped": True} if skipped else {})
-            )
+            metrics["samples_per_second"] = global_batch_size / metrics["step_seconds"]
+            log.write(metrics | {"peak_memory_gb": peak_memory_bytes(device) / 1e9})
         if skipped >= MAX_SKIPPED:
-            raise InputError(
-                f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
-                "try a lower --lr or another --precision"
-            )
-        saving = (
-            ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
-        )
-        if saving or due(args.sample_every):
+            raise DivergedError(skipped)
+
+        save_is_due = (due(args.save_every) or due(args.keep_every)) and not skipped
+        if save_is_due or stop or step == args.steps:
+            state |= {"step": step, "scaler": scaler.state_dict()}
+            state["places"] = all_gather_dict(data.stream, batches[-1]["order"].place, cpu_group)
+            save_checkpoint(args.out, state, metadata, optimizer.optim, ema, args.keep_every, cpu_group)
             log.report()
-        if saving:
-            places = all_gather_dict(reading.stream, batches[-1]["order"].place, patient)
-            state |= {"step": step, "places": places, "scaler": scaler.state_dict()}
-            save_checkpoint(args.out, state, about, optimizer.optim, ema, args.keep_every, patient)
 
     log.close()
-    print0(
-        f"{'stopped' if step < args.steps else 'finished'} at step {step}, saved. Report: {args.out / 'report.html'}"
-    )
+    outcome = "stopped" if step < args.steps else "finished"
+    print0(f"{outcome} at step {step}, saved. Report: {args.out / 'report.html'}")
 
 
 if __name__ == "__main__":
-    with short_errors(
-        "Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or a smaller --size"
-    ):
+    with short_errors("Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or smaller images"):
         main(parse_args())
         dist.destroy_process_group()

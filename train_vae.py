@@ -1,19 +1,21 @@
-"""Train a small autoencoder, or fine-tune any other.
+"""Train a small autoencoder, or fine-tune a released image or video VAE.
 
-    python train_vae.py --out runs/vae                         the built-in clips, in three minutes on a CPU
-    python train_vae.py --data my_clips --out runs/mine        your own: a folder or a manifest
+    python train_vae.py --out runs/vae                         the built-in clips, in minutes on a CPU
+    python train_vae.py --data my_clips --out runs/mine        your own clips: a folder or a manifest
     torchrun --nproc_per_node 8 train_vae.py --init stabilityai/sd-vae-ft-ema --lpips lpips/ --data clips.csv
 
-The same command again resumes the run, and its folder is a --vae for the other scripts.
-Flags without a default here take it from the preset.
+Running the same command again resumes the run, and the run's folder is a --vae for the other scripts.
+In the source, `compute_loss` is the task and `main` is the loop, which docs/training-step.md explains.
 """
 
 import argparse
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +28,10 @@ from torch.nn.parallel import DistributedDataParallel
 from data.buckets import single_size_buckets
 from data.cli import flags
 from data.cli.log import RunLog, lock_run_dir
-from data.clips import AugmentedDataset, Source
-from data.formats.manifest import Layout
-from data.formats.media import Resize
-from data.formats.probe import Stride
+from data.clips import AugmentedDataset, Layout, Resize, Source, Stride
 from data.loader import (
     Batch,
+    Dataset,
     DataShard,
     clips_for_pca,
     describe_plan,
@@ -41,25 +41,26 @@ from data.loader import (
     to_video,
 )
 from data.scan import scan
-from models.layers import compile_for_fixed_sizes, enable_grad_checkpointing
-from models.metrics import VAELoss, load_lpips, reconstruction_previews
+from models.layers import compile_for_fixed_sizes, describe_parameters, enable_grad_checkpointing
+from models.metrics import LPIPS, VAELoss, load_lpips, reconstruction_previews
 from models.presets.vae import PRESETS, build_autoencoder, original_keys, read_autoencoder
 from models.runtime.checkpoint import (
     EMA,
+    Checkpoint,
     check_same_model,
     check_task,
     find_resume,
-    load_optimizer,
+    load_training_state,
     read_checkpoint,
     read_state,
-    resume_position,
     save_checkpoint,
 )
-from models.runtime.console import InputError, import_extra, print0, short_errors
+from models.runtime.console import DivergedError, InputError, import_extra, print0, short_errors
 from models.runtime.distributed import (
     DTYPES,
     StopSignal,
     all_gather_dict,
+    all_reduce_mean,
     autocast,
     broadcast_object,
     choose_device,
@@ -70,368 +71,384 @@ from models.runtime.distributed import (
     rendezvous,
 )
 from models.runtime.rng import BatchRNG
-from models.vae.base import check_size
+from models.vae.base import Autoencoder, check_size
 from models.vae.patch import PatchAutoencoder, PatchConfig, fit_pca_autoencoder
 from models.vae.tile import TileAutoencoder, TileConfig
 
 TASK = "vae"
-MAX_SKIPPED = (
-    20  # steps in a row with a gradient that is not finite; fp16 may skip 16 while it finds its scale
-)
+MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 to find its scale
+Config = dict[str, Any]
+
+
+def compute_loss(
+    model: nn.Module,
+    batch: Batch,
+    objective: VAELoss,
+    lpips: LPIPS | None,
+    latent_noise: float,
+    straighten: bool,
+    device: torch.device,
+) -> Tensor:
+    """Each clip's loss, (B): the pixel error, plus LPIPS and KL if used. The caller provides autocast."""
+    # Each sample has a random stream of its own, so its draws do not depend on the number of ranks.
+    spec = batch["order"]
+    rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
+
+    video = to_video(batch["video"], device)  # (B, 3, T, H, W) in [-1, 1]
+    # Encode, sample the posterior and decode. `moments` is its mean and log-variance, or None without one.
+    reconstruction, moments = model(video, rng, latent_noise, straighten)
+    terms = objective(video, reconstruction, moments, lpips)
+    return terms["loss"] / objective.elements(video)  # per pixel value, so that it is near 1 at any size
 
 
 def parse_args() -> argparse.Namespace:
-    parser = flags.Parser(__doc__)
+    parser = flags.Parser(__doc__, tiny_defaults=PRESETS["tiny"]["flags"])
+    # fmt: off
     add = parser.add_argument_group("run").add_argument
-    add("--out", type=Path, default=Path("runs") / TASK, help="the run folder")
-    add(
-        "--preset",
-        choices=PRESETS,
-        help="model size and matching defaults (default: that of --init, or tiny)",
-    )
-    add("--init", help="starting weights, which bring their preset: a file, folder, run or hub name")
-    add("--seed", type=flags.count, default=0, help="decides every random draw")
-    add(
-        "--dry-run",
-        action="store_true",
-        help="read and check every file, print the plan, and build no model",
-    )
+    add("--out", type=Path, default=Path("runs") / TASK, help="folder for checkpoints, logs and previews")
+    add("--preset", choices=PRESETS,
+        help="model size, with flag defaults that suit it (default: the checkpoint's, else tiny)")
+    add("--init", help="weights to start a new run from: a file, folder, run or hub name")
+    add("--seed", type=flags.count, default=0, help="seed of every random draw")
+    add("--dry-run", action="store_true", help="check every data file and print the plan, without training")
 
     add = parser.add_argument_group("data").add_argument
-    add("--data", type=Path, help="a folder or a manifest (default: the built-in set)")
-    add("--val-data", type=Path, help="the same for validation (default: a few files held out)")
-    add("--root", type=Path, help="what a manifest's paths are relative to (default: its own folder)")
-    add("--caption-column", help="a table's column of captions, if its name does not tell")
-    add("--frame-folders", action="store_true", help="read each folder of numbered pictures as one clip")
-    add("--size", type=flags.size, help="N or HxW, in pixels")
-    add("--frames", type=flags.length, help="frames in a sample")
-    add("--frame-interval", type=flags.length, default=1, help="use every n-th frame")
-    add("--fps", type=flags.rate, help="or pick frames by their times, at this rate")
-    add("--no-antialias", dest="antialias", action="store_false", help="shrink clips as the original does")
-    add(
-        "--augment",
-        action=argparse.BooleanOptionalAction,
-        help="crops, flips and colour shuffles (default: on files)",
-    )
-    add("--workers", type=flags.count, help="loader processes for each rank")
+    add("--data", type=Path,
+        help="training clips and stills: a folder or a manifest (default: the built-in moving shapes)")
+    add("--val-data", type=Path,
+        help="validation clips: a folder or a manifest (default: a few files held out of --data)")
+    add("--root", type=Path, help="folder that a manifest's paths start from (default: the manifest's)")
+    add("--caption-column", help="manifest column that holds the captions (default: found by its name)")
+    add("--frame-folders", action="store_true", help="read each folder of numbered images as one clip")
+    add("--size", type=flags.size, help="training resolution in pixels, as N or HxW")
+    add("--frames", type=flags.length, help="frames in each training sample")
+    add("--frame-interval", type=flags.length, default=1, help="use every n-th frame of a clip")
+    add("--fps", type=flags.rate, help="resample clips to this frame rate, in place of --frame-interval")
+    add("--no-antialias", dest="antialias", action="store_false",
+        help="shrink frames without antialiasing, as Open-Sora does")
+    add("--augment", action=argparse.BooleanOptionalAction,
+        help="train on random crops, flips and colour shuffles (default: on if --data is given)")
+    add("--workers", type=flags.count, help="data loader processes for each rank")
 
     add = parser.add_argument_group("loss").add_argument
-    add(
-        "--pixel-loss",
-        choices=("l1", "l2"),
-        help="the absolute error, as in the original, or the squared one",
-    )
-    add("--kl-weight", type=flags.amount, default=1e-6, help="of the posterior's KL, if there is one")
-    add(
-        "--latent-noise",
-        type=flags.fraction,
-        help="noise on the latents, as a share of their size, such as 0.1",
-    )
-    add(
-        "--straighten",
-        action=argparse.BooleanOptionalAction,
-        help="make steady motion linear in the latents",
-    )
-    add(
-        "--lpips",
-        type=Path,
-        nargs="+",
-        help="VGG16's weights and the LPIPS heads: two files, or their folder",
-    )
-    add("--perceptual-weight", type=flags.amount, default=0.1, help="of LPIPS, if --lpips is given")
+    add("--pixel-loss", choices=("l1", "l2"), help="absolute error, as in Open-Sora, or squared error")
+    add("--kl-weight", type=flags.amount, default=1e-6, help="weight of the KL term, if the model has one")
+    add("--lpips", type=Path, nargs="+",
+        help="weights for the perceptual loss: the files of VGG16 and of the LPIPS heads, or their folder")
+    add("--perceptual-weight", type=flags.amount, default=0.1, help="weight of the --lpips term")
+    add("--latent-noise", type=flags.fraction,
+        help="noise added to the latents before decoding, as a fraction of their RMS")
+    add("--straighten", action=argparse.BooleanOptionalAction,
+        help="decode each frame from the mean of its neighbours' latents, which makes steady motion linear")
 
     add = parser.add_argument_group("optimisation").add_argument
-    add(
-        "--steps",
-        type=flags.positive,
-        help="optimiser steps in all; a larger number continues a finished run",
-    )
-    add("--batch-size", type=flags.positive, help="samples for each data-parallel rank")
-    add("--grad-accum", type=flags.positive, default=1, help="batches for each step")
-    add("--lr", type=flags.amount, help="AdamW's highest learning rate")
-    add("--warmup-steps", type=flags.count, help="the rate rises over these first steps")
-    add(
-        "--decay-steps",
-        type=flags.count,
-        help="and falls over these last ones; --steps makes the default 0",
-    )
-    add("--weight-decay", type=flags.amount, default=0.0, help="AdamW's")
-    add(
-        "--grad-clip",
-        type=flags.amount,
-        default=1.0,
-        help="the largest gradient norm; 0 turns clipping off",
-    )
-    add(
-        "--ema-decay", type=flags.fraction, default=0.99, help="of the averaged weights that model.pt holds"
-    )
+    add("--steps", type=flags.positive, help="optimiser steps in all; raise it to continue a finished run")
+    add("--batch-size", type=flags.positive, help="samples in a batch, on each data-parallel rank")
+    add("--grad-accum", type=flags.positive, default=1, help="batches accumulated in each optimiser step")
+    add("--lr", type=flags.amount, help="peak learning rate of AdamW")
+    add("--warmup-steps", type=flags.count, help="first steps over which the learning rate rises linearly")
+    add("--decay-steps", type=flags.count,
+        help="final steps over which the learning rate falls linearly to 0 "
+             "(default: 0 if --steps is given, else the preset's; tiny: a third of the run)")
+    add("--weight-decay", type=flags.amount, default=0.0, help="weight decay of AdamW")
+    add("--grad-clip", type=flags.amount, default=1.0, help="largest gradient norm; 0 turns clipping off")
+    add("--ema-decay", type=flags.fraction, default=0.99, help="decay of the EMA weights in model.pt")
 
     add = parser.add_argument_group("device").add_argument
-    add("--device", choices=("cuda", "npu", "cpu"), help="default: the first of these that is present")
-    add("--precision", choices=DTYPES, help="default: bf16 where it is fast, else fp32")
-    add(
-        "--grad-checkpoint",
-        action=argparse.BooleanOptionalAction,
-        help="recompute activations to save memory",
-    )
-    add("--compile", action="store_true", help="torch.compile each block")
-    add(
-        "--timeout",
-        type=flags.rate,
-        default=10.0,
-        help="minutes that a rank waits for the others within a step",
-    )
+    add("--device", choices=("cuda", "npu", "cpu"),
+        help="device to train on (default: the first of these that is present)")
+    add("--precision", choices=DTYPES,
+        help="autocast dtype; weights stay in float32 (default: bf16 on a GPU that has it, else fp32)")
+    add("--grad-checkpoint", action=argparse.BooleanOptionalAction,
+        help="save memory by recomputing activations in the backward pass")
+    add("--compile", action="store_true", help="torch.compile each block of the network")
+    add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for others in a step")
 
-    add = parser.add_argument_group("output, in steps; 0 turns one off").add_argument
-    add("--log-every", type=flags.count, default=10, help="a line in metrics.jsonl")
-    add("--val-every", type=flags.count, default=500, help="the loss with fixed noise")
-    add("--sample-every", type=flags.count, default=1500, help="previews")
-    add(
-        "--save-every",
-        type=flags.count,
-        default=500,
-        help="a checkpoint and model.pt; the last step always saves",
-    )
-    add("--keep-every", type=flags.count, default=0, help="checkpoints that stay, besides the newest three")
+    add = parser.add_argument_group("output (an interval of 0 means never)").add_argument
+    add("--log-every", type=flags.count, default=10, help="steps between lines of metrics.jsonl")
+    add("--val-every", type=flags.count, default=500, help="steps between validations")
+    add("--sample-every", type=flags.count, default=1500, help="steps between previews")
+    add("--save-every", type=flags.count, default=500,
+        help="steps between checkpoints; the last step is always saved")
+    add("--keep-every", type=flags.count, default=0,
+        help="steps between checkpoints that are kept for good; of the others, the newest three are kept")
     add("--wandb", action="store_true", help="also log to Weights & Biases")
-    add(
-        "--profile",
-        action="store_true",
-        help="write trace.json, a trace of three of this launch's first steps",
-    )
-    return parser.parse_args()
+    add("--profile", action="store_true", help="write a profiler trace of three early steps to trace.json")
+    # fmt: on
+
+    args = parser.parse_args()
+    if args.wandb:
+        import_extra("wandb", "wandb", "--wandb")
+    return args
+
+
+def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpoint | None:
+    """The weights to start from: those of the run being resumed, else those of --init, else None."""
+    if resume_dir:
+        ckpt = read_checkpoint(resume_dir, "weight")
+        check_task(ckpt, TASK, resume_dir)
+        return ckpt
+    return read_autoencoder(args.init) if args.init else None
+
+
+def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
+    """Every setting comes from its flag, else from the checkpoint, else from the preset.
+
+    Fills in the flags that were left unset. Returns the preset, and the config that the model is based on.
+    """
+    args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
+    preset = PRESETS[args.preset]
+    base_config = init_ckpt["config"] if init_ckpt else preset
+    defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
+    if args.steps:  # a run of a chosen length may be extended later, so its learning rate does not decay
+        defaults["decay_steps"] = 0
+    flags.fill_defaults(args, defaults)
+    return preset, base_config
 
 
 def learning_rate(step: int, args: argparse.Namespace) -> float:
-    """It rises, stays and falls. Steps count from 1."""
-    rise = step / args.warmup_steps if args.warmup_steps else 1
-    fall = (args.steps - step + 1) / args.decay_steps if args.decay_steps else 1
-    return args.lr * min(rise, 1, fall)
+    """Linear warm-up, then a constant rate, then linear decay. Steps count from 1."""
+    warmup = step / args.warmup_steps if args.warmup_steps else 1
+    decay = (args.steps - step + 1) / args.decay_steps if args.decay_steps else 1
+    return args.lr * min(warmup, 1, decay)
 
 
-def main(args: argparse.Namespace) -> None:
-    # Device and process groups. Plain `python` is a world of one, so there is one code path.
-    device = choose_device(args.device)
-    keep_freed_memory()
-    args.device, args.precision = device.type, args.precision or default_precision(device)
-    backend, timeout = dist.get_default_backend_for_device(device), timedelta(minutes=args.timeout)
-    dist.init_process_group(backend, timeout=timeout, **rendezvous())
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    # Ranks wait here, on the CPU, while one of them scans, samples or saves. A rank that dies is noticed at once.
-    patient = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    if args.wandb:
-        import_extra("wandb", "wandb", "--wandb")
-
-    # The run folder, the weights to start from, and the preset.
-    if rank == 0:
-        lock_run_dir(args.out)
-    resume = broadcast_object(find_resume(args.out) if rank == 0 else None, patient)
-    start = read_checkpoint(resume, "weight") if resume else None
-    if args.init and not resume:
-        start = read_autoencoder(args.init)
-    if start:
-        check_task(start, TASK, resume or args.init)
-    args.preset = args.preset or (start["config"]["preset"] if start else "tiny")
-    preset = PRESETS[args.preset]
-    defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
-    defaults |= {"decay_steps": 0} if args.steps else {}
-    vars(args).update({flag: value for flag, value in defaults.items() if getattr(args, flag) is None})
-
-    # Data.
-    buckets = single_size_buckets(args.size, args.frames, args.batch_size)
-    layout = Layout(args.root, args.frame_folders, args.caption_column)
+def build_data(args: argparse.Namespace, cpu_group: dist.ProcessGroup) -> DataShard:
+    """This rank's shard of the data."""
     source = Source(
-        args.data, buckets, layout, Stride(args.frame_interval, args.fps), Resize(args.antialias)
+        path=args.data,
+        buckets=single_size_buckets(args.size, args.frames, args.batch_size),
+        layout=Layout(args.root, args.frame_folders, args.caption_column),
+        stride=Stride(args.frame_interval, args.fps),
+        resize=Resize(args.antialias),
     )
-    found = scan([source], args.val_data, args.out, thorough=args.dry_run)[0] if rank == 0 else None
-    train_set, val_set = broadcast_object(found, patient)
-    reading = DataShard(train_set, val_set, rank, world_size, args.grad_accum)
-    print0(describe_plan(train_set, val_set, args.seed, world_size, args.grad_accum))
+    datasets = None
+    if dist.get_rank() == 0:
+        [datasets] = scan([source], args.val_data, args.out, thorough=args.dry_run)
+    train_set, val_set = broadcast_object(datasets, cpu_group)
+    print0(describe_plan(train_set, val_set, args.seed, dist.get_world_size(), args.grad_accum))
+    data = DataShard(train_set, val_set, dist.get_rank(), dist.get_world_size(), args.grad_accum)
     if args.augment or (args.augment is None and args.data):
-        reading.train = AugmentedDataset(reading.train)
-    if args.dry_run:
-        return
+        data.train = AugmentedDataset(data.train)
+    return data
 
-    # The model and its loss.
+
+def build_model(
+    args: argparse.Namespace,
+    preset: Config,
+    init_ckpt: Checkpoint | None,
+    resume_dir: Path | None,
+    train_set: Dataset,
+    cpu_group: dist.ProcessGroup,
+) -> Autoencoder:
     torch.manual_seed(args.seed)
-    if start:
-        model = build_autoencoder(start["config"]["vae"], start["model"], resume or args.init)
+    if init_ckpt:
+        model = build_autoencoder(init_ckpt["config"]["vae"], init_ckpt["model"], resume_dir or args.init)
     elif preset["kind"] == "tile":
         model = TileAutoencoder(TileConfig(**preset["model"]))
-    elif preset["kind"] == "patch":
-        settings = PatchConfig(**preset["model"])
-        model = broadcast_object(
-            fit_pca_autoencoder(settings, clips_for_pca(reading.train)) if rank == 0 else None, patient
+    elif preset["kind"] == "patch":  # it starts from a PCA of the training clips, which rank 0 computes
+        videos = clips_for_pca(train_set)
+        fitted = (
+            fit_pca_autoencoder(PatchConfig(**preset["model"]), videos) if dist.get_rank() == 0 else None
         )
+        model = broadcast_object(fitted, cpu_group)
     else:
         raise InputError(f"--preset {args.preset} needs --init, the autoencoder to start from")
     check_size(args.size, model.stride)
-    lpips = load_lpips(args.lpips).to(device) if args.lpips else None
-    if not lpips:
-        print0("without --lpips, the loss leaves the perceptual term out")
-    objective = VAELoss(args.kl_weight, args.perceptual_weight, "frame", squared=args.pixel_loss == "l2")
-    config: dict[str, Any] = {
-        "preset": args.preset,
-        "vae": {"kind": model.kind, "settings": asdict(model.config)},
-        "sampling": {"size": args.size, "frames": args.frames},
-    }
-    about = {"task": TASK, "config": config, "original_keys": start and original_keys(start)}
-    if start and resume:
-        check_same_model(start["config"], config, args.out)
-        if read_state(resume)["step"] >= args.steps:
-            return print0(f"{args.out} has finished, at {resume.name}. A larger --steps continues it")
-    del start
-    model.to(device)
     for block in model.blocks():
         if args.grad_checkpoint:
             enable_grad_checkpointing(block)
         if args.compile:
-            compile_for_fixed_sizes(block)  # in place, so that keys keep their names
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    counts = [sum(parameter.numel() for parameter in group) for group in (model.parameters(), trained)]
-    print0(
-        f"preset {args.preset}: {counts[0]:,} parameters, {counts[1]:,} trained, on {device.type} in {args.precision}"
-    )
+            compile_for_fixed_sizes(block)  # in place, so that the state dict keeps its keys
+    print0(f"preset {args.preset}: {describe_parameters(model)}, on {args.device} in {args.precision}")
+    return model
 
-    def loss_of(network: nn.Module, batch: Batch) -> Tensor:
-        """Each sample's loss (B), for one value of a frame, so that it is near one."""
-        order = batch["order"]
-        draws = BatchRNG(order.seed, "loss", order.step, order.positions, device)
-        with autocast(device, args.precision):
-            video = to_video(batch["video"], device)  # (B, 3, T, H, W)
-            reconstruction, moments = network(video, draws, args.latent_noise, args.straighten)
-            return objective(video, reconstruction, moments, lpips)["loss"] / objective.elements(video)
 
-    # DDP averages gradients over all ranks. ZeRO leaves each parameter's update, moments and EMA to one of them.
+def build_metadata(
+    args: argparse.Namespace, model: Autoencoder, init_ckpt: Checkpoint | None
+) -> Checkpoint:
+    """What model.pt holds besides the weights. A fine-tuned VAE is saved under its original's keys."""
+    config = {
+        "preset": args.preset,
+        "vae": {"kind": model.kind, "settings": asdict(model.config)},
+        "sampling": {"size": args.size, "frames": args.frames},
+    }
+    return {
+        "task": TASK,
+        "config": config,
+        "original_keys": original_keys(init_ckpt) if init_ckpt else None,
+    }
+
+
+def validate(
+    model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
+) -> float:
+    """The mean loss on the validation set. Its random draws are the same at every step and in every run."""
+    local_specs = data.val_specs()[data.rank :: data.ranks]
+    losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
+    return mean_over_ranks(losses, cpu_group)
+
+
+def preview(model: Autoencoder, data: DataShard, log: RunLog, step: int) -> None:
+    """Reconstruct a few validation clips, for the report."""
+    videos = preview_videos(data.val, 8, next(model.parameters()).device)
+    clips, captions = reconstruction_previews(model, videos)
+    log.previews(step, clips, captions, data.train.fps, note="each clip beside its reconstruction")
+
+
+def update_latent_scale(model: Autoencoder, ema: EMA, data: DataShard, device: torch.device) -> Any:
+    """The factor that normalises the latents for a diffusion model, as one number or one for each channel.
+
+    The patch autoencoder's latents drift as it trains, so it is measured again. A released VAE keeps its
+    own factor, on which released diffusion models rely.
+    """
+    if isinstance(model, PatchAutoencoder):
+        with ema.applied():
+            model.rescale(
+                to_video(load_batch(data.val, spec)["video"], device) for spec in data.val_specs()
+            )
+    return torch.as_tensor(model.scale).squeeze().tolist()
+
+
+def main(args: argparse.Namespace) -> None:
+    # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
+    device = choose_device(args.device)
+    keep_freed_memory()
+    args.device = device.type
+    args.precision = args.precision or default_precision(device)
+    timeout = timedelta(minutes=args.timeout)
+    dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout, **rendezvous())
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    cpu_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # for long waits on rank 0
+
+    # A run folder that has a checkpoint is resumed.
+    if rank == 0:
+        lock_run_dir(args.out)
+    resume_dir = broadcast_object(find_resume(args.out) if rank == 0 else None, cpu_group)
+    init_ckpt = read_init_ckpt(args, resume_dir)
+    preset, base_config = apply_preset(args, init_ckpt)
+
+    # Data.
+    data = build_data(args, cpu_group)
+    if args.dry_run:
+        return
+
+    # The model and the objective.
+    model = build_model(args, preset, init_ckpt, resume_dir, data.train, cpu_group).to(device)
+    metadata = build_metadata(args, model, init_ckpt)
+    del init_ckpt
+    if resume_dir:
+        check_same_model(base_config, metadata["config"], args.out)
+        if read_state(resume_dir)["step"] >= args.steps:
+            return print0(f"{args.out} has finished, at {resume_dir.name}. A larger --steps continues it")
+    lpips = load_lpips(args.lpips).to(device) if args.lpips else None
+    if not lpips:
+        print0("without --lpips, the loss leaves the perceptual term out")
+    objective = VAELoss(args.kl_weight, args.perceptual_weight, "frame", squared=args.pixel_loss == "l2")
+    loss_fn = partial(
+        compute_loss, objective=objective, lpips=lpips,
+        latent_noise=args.latent_noise, straighten=args.straighten, device=device,
+    )  # fmt: skip
+
+    # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
+    params = [param for param in model.parameters() if param.requires_grad]
     optimizer = ZeroRedundancyOptimizer(
-        trained, torch.optim.AdamW, parameters_as_bucket_view=True,
+        params, torch.optim.AdamW, parameters_as_bucket_view=True,
         lr=args.lr, weight_decay=args.weight_decay, fused=device.type != "npu" or None, **preset["adam"],
     )  # fmt: skip
-    dist.barrier(patient)
+    dist.barrier(cpu_group)
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    val_orders = reading.val_orders()
-    # DDP regroups its buckets after its first backward, and with them the order of its sums. Spending that one here
-    # makes the first step of a resumed run equal the same step of an uninterrupted one, bit for bit.
-    loss_of(ddp, load_batch(reading.val, val_orders[0])).mean().backward()
+    # DDP sums in another order after its first backward pass. Discarding one keeps a resume bit-exact.
+    with autocast(device, args.precision):
+        warmup_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
+    warmup_loss.backward()
     optimizer.zero_grad()
 
-    # Resume.
+    # `state` becomes a checkpoint's state.json. A resume restores the step and the position in the data.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
-    state["data"] = all_gather_dict(reading.stream, reading.describe(), patient)
-    step, place = 0, (0, 0)
-    if resume:
-        saved = read_state(resume)
-        step, place = saved["step"], resume_position(saved, state, reading.stream)
-        load_optimizer(resume, optimizer.optim, ema)
-        if saved["scaler"]:
-            scaler.load_state_dict(saved["scaler"])
-
-    loader = load_batches(reading.train, reading.orders(args.seed, step, place), args.workers, device)
+    state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)
+    step, position = 0, (0, 0)
+    if resume_dir:
+        step, position = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
+    specs = data.train_specs(args.seed, step, position)
+    loader = load_batches(data.train, specs, args.workers, device)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
-    signal, stop, skipped = StopSignal(), False, 0
-    samples = args.batch_size * args.grad_accum * world_size
+    stop_signal = StopSignal()
+    stop, skipped = False, 0
+    global_batch_size = args.batch_size * args.grad_accum * world_size
 
     def due(every: int) -> bool:
         return every > 0 and (step % every == 0 or step == args.steps)
 
     while step < args.steps and not stop:
         step += 1
-        began = time.perf_counter()
+        step_start = time.perf_counter()
         batches = [next(loader) for _ in range(args.grad_accum)]
-        data_seconds = time.perf_counter() - began
+        data_seconds = time.perf_counter() - step_start
 
-        mean_loss = torch.zeros((), device=device)
+        # Forward and backward. DDP all-reduces the gradients during the last backward pass only.
+        local_loss = torch.zeros((), device=device)
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
-                loss = loss_of(ddp, batch).mean() / args.grad_accum
+                with autocast(device, args.precision):
+                    loss = loss_fn(ddp, batch).mean() / args.grad_accum
                 scaler.scale(loss).backward()
-            mean_loss += loss.detach()
+            local_loss += loss.detach()
         scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(trained, args.grad_clip or math.inf)
+        grad_norm = nn.utils.clip_grad_norm_(params, args.grad_clip or math.inf)
 
-        # The step's one read from the device. All ranks get the same numbers, so they take the same branches.
-        stopping = torch.full_like(norm, signal.received)
-        numbers = torch.stack([mean_loss, norm, stopping])
-        dist.all_reduce(numbers)
-        loss_value, grad_norm, stop = (numbers / world_size).tolist()
+        # All-reduce the loss, gradient norm and stop flag together, so each step has one GPU-to-CPU sync.
+        local = {"loss": local_loss, "grad_norm": grad_norm, "stop": stop_signal.received}
+        metrics = {"step": step, "lr": learning_rate(step, args)} | all_reduce_mean(local, device)
+        stop = metrics.pop("stop") > 0
 
-        lr = learning_rate(step, args)
-        skipped = 0 if math.isfinite(grad_norm) else skipped + 1
+        # All ranks have the same gradient norm, so they take the step or skip it together.
+        skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
         if skipped:
             print0(f"step {step}: the gradient is not finite, so the step is skipped")
+            metrics["skipped"] = True
         else:
             for group in optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = metrics["lr"]
             optimizer.step()
             ema.update(step)
         scaler.update()
         optimizer.zero_grad()
-        seconds = time.perf_counter() - began
-        record = {"step": step, "loss": loss_value, "grad_norm": grad_norm, "lr": lr}
-        record |= {
-            "step_seconds": seconds,
-            "data_seconds": data_seconds,
-            "samples_per_second": samples / seconds,
-        }
-        log.advance(loss_value)
+        metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
+        log.advance(metrics["loss"])
 
-        if due(args.val_every) or due(args.sample_every):
-            with ema.applied(), torch.no_grad():
-                model.eval()  # the bare model: a forward through DDP would wait for the other ranks
-                if due(args.val_every):
-                    own = val_orders[reading.rank :: reading.ranks]
-                    losses = [loss_of(model, load_batch(reading.val, order)).cpu() for order in own]
-                    record["val_loss"] = mean_over_ranks(losses, patient)
-                if due(args.sample_every) and rank == 0:
-                    with autocast(device, args.precision):
-                        clips, captions = reconstruction_previews(
-                            model, preview_videos(reading.val, 8, device)
-                        )
-                    log.previews(
-                        step, clips, captions, reading.train.fps, "each clip beside its reconstruction"
-                    )
-                dist.barrier(patient)
-                model.train()
-
+        # Validation and previews use the bare model, because a forward pass through DDP is a collective.
+        if due(args.val_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                metrics["val_loss"] = validate(model, data, loss_fn, cpu_group)
+        if due(args.sample_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                if rank == 0:
+                    preview(model, data, log, step)
+                    log.report()
+                dist.barrier(cpu_group)
         if due(args.log_every) or due(args.val_every) or skipped:
-            log.write(
-                record
-                | {"peak_memory_gb": peak_memory_bytes(device) / 1e9}
-                | ({"skipped": True} if skipped else {})
-            )
+            metrics["samples_per_second"] = global_batch_size / metrics["step_seconds"]
+            log.write(metrics | {"peak_memory_gb": peak_memory_bytes(device) / 1e9})
         if skipped >= MAX_SKIPPED:
-            raise InputError(
-                f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
-                "try a lower --lr or another --precision"
-            )
-        saving = (
-            ((due(args.save_every) or due(args.keep_every)) and not skipped) or step == args.steps or stop
-        )
-        if saving or due(args.sample_every):
+            raise DivergedError(skipped)
+
+        save_is_due = (due(args.save_every) or due(args.keep_every)) and not skipped
+        if save_is_due or stop or step == args.steps:
+            metadata["config"]["latent_scale"] = update_latent_scale(model, ema, data, device)
+            state |= {"step": step, "scaler": scaler.state_dict()}
+            state["places"] = all_gather_dict(data.stream, batches[-1]["order"].place, cpu_group)
+            save_checkpoint(args.out, state, metadata, optimizer.optim, ema, args.keep_every, cpu_group)
             log.report()
-        if saving:
-            # The patch autoencoder's latents drift as it trains. Others keep the scale that released models rely on.
-            if isinstance(model, PatchAutoencoder):
-                with ema.applied():
-                    model.rescale(
-                        to_video(load_batch(reading.val, order)["video"], device) for order in val_orders
-                    )
-            config["latent_scale"] = torch.as_tensor(model.scale).squeeze().tolist()
-            places = all_gather_dict(reading.stream, batches[-1]["order"].place, patient)
-            state |= {"step": step, "places": places, "scaler": scaler.state_dict()}
-            save_checkpoint(args.out, state, about, optimizer.optim, ema, args.keep_every, patient)
 
     log.close()
-    print0(
-        f"{'stopped' if step < args.steps else 'finished'} at step {step}, saved. Report: {args.out / 'report.html'}"
-    )
+    outcome = "stopped" if step < args.steps else "finished"
+    print0(f"{outcome} at step {step}, saved. Report: {args.out / 'report.html'}")
 
 
 if __name__ == "__main__":
-    with short_errors(
-        "Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or less --size or --frames"
-    ):
+    with short_errors("Try a smaller --batch-size with --grad-accum, --grad-checkpoint, or smaller clips"):
         main(parse_args())
         dist.destroy_process_group()

@@ -1,7 +1,7 @@
 """Release 0.1's import paths, names and keywords, so that a copy of one of its scripts still runs.
 
-Nothing else in nanoreel uses them, and a reader can skip this file. To update an old script, look its imports up in
-the three tables.
+Nothing else in nanoreel uses them, and a reader can skip this file. To update an old script, look its
+imports up in the three tables.
 """
 
 import functools
@@ -372,9 +372,7 @@ RENAMED_ARGUMENTS: dict[str, str] = {
     "models.runtime.weights.build_with_weights": "make=constructor",
 }  # fmt: skip
 
-PACKAGE = __name__.removesuffix(
-    "models.compat"
-)  # "nanoreel." when imported from the installed package, else ""
+PACKAGE = __name__.removesuffix("models.compat")  # "nanoreel." in the installed package, else empty
 
 
 def parse_pairs(text: str) -> dict[str, str]:

@@ -83,4 +83,10 @@ def compile_for_fixed_sizes(block: nn.Module) -> None:
     block.compile(dynamic=False)
 
 
+def describe_parameters(model: nn.Module) -> str:
+    total = sum(param.numel() for param in model.parameters())
+    trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
+    return f"{total:,} parameters, {trained:,} trained"
+
+
 keep_old_names(__name__)  # release 0.1's names still import from here

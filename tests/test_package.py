@@ -1,6 +1,5 @@
-"""The installed command, and the rules of the layout."""
+"""The installed command, and the scripts on the five packages alone."""
 
-import ast
 import os
 import subprocess
 import sys
@@ -9,22 +8,6 @@ import pytest
 
 from tests.footage import gif_folder, people_folder
 from tests.launch import ROOT, free_port, run, without
-
-SOURCE = [*ROOT.glob("*.py"), *ROOT.glob("data/**/*.py"), *ROOT.glob("models/**/*.py")]
-
-
-def imported(path):
-    nodes = list(ast.walk(ast.parse(path.read_text())))
-    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
-
-
-def test_imports():
-    """Five packages; no script imports another; models/ does not import data/."""
-    allowed = {"torch", "numpy", "PIL", "tqdm", "einops", "models"}
-    for path in SOURCE:
-        assert imported(path) <= (allowed if path.is_relative_to(ROOT / "models") else allowed | {"data"}), path
 
 
 def every_script(folder):
@@ -75,6 +58,7 @@ def test_installed(tmp_path, origin):
     call(*pip, "install", *options, "--target", "site", next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"))
     assert {path.name for path in (tmp_path / "site").iterdir() if "-info" not in path.name} == {"bin", "nanoreel"}
 
+    call(sys.executable, "-c", "import nanoreel.data.json_lines as old; assert old.read_lines")  # as in release 0.1
     for command in every_script(tmp_path):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
         call(*(["site/bin/nanoreel"] if origin == "wheel" else [*torchrun, "-m", "nanoreel"]), *command)

@@ -6,6 +6,7 @@ The release itself comes from git history, so that both sides of each comparison
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -192,3 +193,29 @@ def test_every_flag_keeps_its_spellings_and_default(release, script, tmp_path):
     new = json.loads(run(script, before=dump))
     for flag, (*meaning, choices) in old.items():
         assert new[flag][:3] == meaning and set(choices) <= set(new[flag][3]), flag
+
+
+OLD_PROGRAM = """
+import multiprocessing, pickle, torch
+from unittest import mock
+from data.sampler import *
+from data.sampler import Order
+from models.vae_files import build_autoencoder
+import data.loader, models.draws, models.runtime.rng
+
+assert Order is data.loader.Order is data.loader.BatchSpec and orders
+with mock.patch("models.draws.generator", lambda *key: key):  # the patch reaches the code that uses the name
+    assert models.draws.Draws(1, "loss", 2, [3], torch.device("cpu")).generators == [(1, "loss", 2, 3)]
+assert models.draws.generator is models.runtime.rng.make_generator and models.draws.generator(0, "a").random()
+assert pickle.loads(b"cdata.sampler\\nOrder\\n.") is Order
+assert pickle.loads(pickle.dumps(build_autoencoder)) is build_autoencoder
+
+from models.mar import hidden_count
+assert hidden_count(places=10, low=0.7, deviation=0.25, u=0.0) in (7, 8)
+with multiprocessing.get_context("spawn").Pool(1) as pool:
+    assert pool.apply(hidden_count, (10, 0.7, 0.25, 0.999)) == 10
+"""
+
+
+def test_old_paths_serve_patches_pickles_keywords_and_spawned_workers():
+    subprocess.run([sys.executable, "-c", OLD_PROGRAM], cwd=ROOT, check=True)

@@ -150,7 +150,7 @@ def read_settings(path: Path, names: tuple[str, ...]) -> Any:
     try:
         return parse_settings(text, names)
     except (ValueError, TypeError, RecursionError, MemoryError) as error:  # deep nesting gives the last two
-        raise InputError(f"{path}: {error or 'nested too deeply'}") from None
+        raise InputError(f"{path}: {str(error) or 'nested too deeply'}") from None
 
 
 # Tables. Whatever the format, each row is read as a dict.

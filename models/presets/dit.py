@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from models.diffusion import Objective, RectifiedFlow, make_objective
+from models.lora import base_weights
 from models.presets.vae import autoencoder_from_checkpoint, load_autoencoder
 from models.runtime.checkpoint import Checkpoint, check_task
 from models.runtime.console import InputError, print0
@@ -20,8 +21,8 @@ from models.runtime.pretrained import (
     infer_mlp_ratio,
     layer_indices,
 )
-from models.runtime.weights import StateDict
-from models.stdit import STDiTConfig
+from models.runtime.weights import StateDict, build_with_weights
+from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import T5Encoder, TextEncoder, WordEncoder
 from models.vae.base import Autoencoder
 
@@ -222,3 +223,8 @@ def read_dit(loaded: Checkpoint | ExternalCheckpoint, name: str) -> Checkpoint:
         "sampling": OPEN_SORA_SAMPLING | {"masks": True, "built_in": False},
     }
     return {"task": "dit", "config": config, "model": weights}
+
+
+def build_dit(model_config: STDiTConfig, ckpt: Checkpoint, name: object) -> STDiT3:
+    """The network with a checkpoint's weights, less any LoRA adapters. Errors call the checkpoint `name`."""
+    return build_with_weights(lambda: STDiT3(model_config), base_weights(ckpt["model"]), name)

@@ -329,6 +329,23 @@ def load_optimizer(checkpoint: Path, optimizer: torch.optim.Optimizer, ema: EMA)
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
 
+def load_training_state(
+    checkpoint: Path,
+    new_state: dict[str, Any],
+    stream: int,
+    optimizer: torch.optim.Optimizer,
+    ema: EMA,
+    scaler: torch.amp.GradScaler,
+) -> tuple[int, tuple[int, int]]:
+    """Restore all but the model's weights. Returns the step, and this rank's position in its data."""
+    state = read_state(checkpoint)
+    position = resume_position(state, new_state, stream)
+    load_optimizer(checkpoint, optimizer, ema)
+    if state["scaler"]:
+        scaler.load_state_dict(state["scaler"])
+    return state["step"], position
+
+
 def config_differences(old: Any, new: Any, name: str = "") -> list[str]:
     """A line for each value that differs between two nested configs, under the keys that both have."""
     if not (isinstance(old, dict) and isinstance(new, dict)):

@@ -22,6 +22,14 @@ class MissingExtraError(InputError):
     """An optional package is not installed. Unlike a damaged file, this is never a reason to skip data."""
 
 
+class DivergedError(InputError):
+    def __init__(self, skipped: int) -> None:
+        super().__init__(
+            f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
+            "try a lower --lr or another --precision"
+        )
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a file name or caption cannot control the terminal."""
     return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -129,7 +129,7 @@ def all_gather_dict(key: object, value: T, group: dist.ProcessGroup | None = Non
     return dict(pairs)
 
 
-def all_reduce_mean(values: Mapping[str, Tensor | float], device: torch.device) -> dict[str, float]:
+def all_reduce_mean(values: Mapping[str, Any], device: torch.device) -> dict[str, float]:
     """Average named scalars over all ranks, with one all-reduce and one GPU-to-CPU sync for all of them."""
     scalars = [
         value.float() if isinstance(value, Tensor) else torch.full((), float(value), device=device)

@@ -181,7 +181,7 @@ def mar_of(case, path=None):
     with tempfile.TemporaryDirectory() as folder:
         if not path:
             torch.save({"step": 1, "model": case.weights()}, path := Path(folder, "latest.pt"))
-        saved = read_mar(read_weights(str(path)), str(path), heads=1)
+        saved = read_mar(read_weights(str(path)), str(path), num_heads=1)
     heads = {key: case.config[key] for key in ("encoder_num_heads", "decoder_num_heads")}
     return build_with_weights(
         lambda: MAR(replace(MARConfig(**saved["config"]["model"]), **heads)), saved["model"], path

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from data.formats.media import read_frames
-from models import mar as diffusion_head
 from models.mar import MAR, MARConfig, num_masked_tokens
 from models.presets.mar import PRESETS, VIDEO_ONLY_KEYS
 from models.runtime.checkpoint import read_model
@@ -45,7 +44,7 @@ def test_the_base_preset_is_the_released_size():
 
 
 def test_sampling_in_bounded_batches_changes_nothing(monkeypatch):
-    monkeypatch.setattr(diffusion_head, "MODULATION_VALUES", 10_000)
+    monkeypatch.setattr("models.mar.MAX_MODULATION_NUMEL", 10_000)
     case = Case(CASES / "mar_sample-tiny.npz")
     case.check(mar_sample(case))
 
