@@ -103,13 +103,13 @@ def compute_loss(
     device: torch.device,
 ) -> Tensor:
     """The diffusion loss of each sample in the batch, (B). The caller provides autocast."""
-    # Each sample has a random stream of its own, so its draws do not depend on the number of ranks.
-    spec = batch["order"]
+    # Draws are keyed by the seed, the step and each sample's index in the global batch, and not by the rank.
+    spec = batch["order"]  # the BatchSpec: which samples these are, and their (frames, height, width)
     rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
 
     if "video" in batch:
         video = to_video(batch["video"], device)  # (B, 3, frames, height, width) in [-1, 1]
-        moments = encode_video(vae, video, rng, sp_group)  # the mean and log-variance of the latents
+        moments = encode_video(vae, video, rng, sp_group)  # the latents, or their mean and log-variance
         text_features = encode_text(text_encoder, batch["text"], device, sp_group)
     else:  # --cache has run both encoders already
         moments = to_device(batch["moments"], device)
@@ -118,15 +118,17 @@ def compute_loss(
     text, text_mask = (to_device(x, device) for x in pad_features(text_features))  # (B, L, D), (B, L)
     fps = to_device(batch["fps"].float(), device)  # (B)
 
+    # `objective` is RectifiedFlow or IDDPM, from models/diffusion.py.
     t = objective.draw_times(rng, spec.shape)  # (B) timesteps, from 0 (clean) to 1000 (pure noise)
     noise = rng.normal(*latents.shape[1:])
-    # For classifier-free guidance, the model replaces the dropped captions with its null caption.
+    # For classifier-free guidance, the model replaces 10 % of the captions with its null caption.
     drop_caption = rng.uniform() < (caption_dropout if model.training else 0)  # (B)
     # With --masks, some frames stay clean as conditioning. x_mask is true on the frames to generate.
     x_mask = sample_frame_masks(mask_ratios, latents.shape[2], rng)  # (B, T) or None
 
     noisy = objective.add_noise(latents, noise, t, x_mask)
-    prediction = model(noisy, t, text, text_mask, fps, spec.shape[1:], x_mask, drop_caption, sp_group)
+    _, height, width = spec.shape  # in pixels
+    prediction = model(noisy, t, text, text_mask, fps, (height, width), x_mask, drop_caption, sp_group)
     return objective.loss(prediction, latents, noise, t, x_mask)  # rectified flow: MSE to latents - noise
 
 
@@ -167,10 +169,10 @@ def parse_args() -> argparse.Namespace:
         help="time steps without the encoders, as with a cache; nothing is written (default: off)")
     add("--vae",
         help="autoencoder: a file, folder, run or hub name, or patch "
-             "(default: the checkpoint's, else the preset's; tiny: patch)")
+             "(default: the checkpoint's, else patch, but a trained VAE for demo and xl)")
     add("--text-encoder",
         help="text encoder: a T5's hub name or folder, or words "
-             "(default: the checkpoint's, else the preset's; tiny: words)")
+             "(default: the checkpoint's, else words, but T5-XXL for xl)")
     add("--objective", choices=("rflow", "iddpm"),
         help="rectified flow, or DDPM with a learned variance (default: the checkpoint's, else rflow)")
     add("--masks",
@@ -224,7 +226,7 @@ def build_model(
     model = build_dit(model_config, init_ckpt, args.init) if init_ckpt else STDiT3(model_config)
     if args.lora_rank:
         add_lora(model, model.blocks(), args.lora_rank, {})
-    for name in frozen_modules:
+    for name in frozen_modules:  # the preset's: tiny freezes the fps embedder, and xl the caption embedder
         model.get_submodule(name).requires_grad_(False)
     for block in model.blocks():
         if args.grad_checkpoint:
@@ -301,7 +303,7 @@ def print_results(results: list[tuple[Entry, int | None, dict[int, Trial]]], out
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
     device = choose_device(args.device)
-    keep_freed_memory()
+    keep_freed_memory()  # tunes malloc, for speed on a CPU
     args.device = device.type
     args.precision = args.precision or default_precision(device)
     timeout = timedelta(minutes=args.timeout)
@@ -345,10 +347,12 @@ def main(args: argparse.Namespace) -> None:
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
     params = [param for param in model.parameters() if param.requires_grad]
     optimizer = ZeroRedundancyOptimizer(
-        params, torch.optim.AdamW, parameters_as_bucket_view=True,
-        lr=0.0, fused=device.type != "npu" or None, **preset["adam"],
+        params, torch.optim.AdamW, lr=0.0, **preset["adam"],
+        parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
-    dist.barrier(cpu_group)
+    dist.barrier(
+        cpu_group
+    )  # ranks finish loading at different times, and DDP's set-up has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, 0.99)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")

@@ -92,7 +92,7 @@ def parse_args() -> argparse.Namespace:
     add("--data-path", type=Path,
         help="like --data, but with the defaults of Open-Sora's script: 16 frames of 256x256, every third")
     add("--root", type=Path, help="folder that a manifest's paths start from (default: the manifest's)")
-    add("--caption-column", help="manifest column that holds the captions (default: found by its name)")
+    add("--caption-column", help="manifest column of captions, which go unused (default: found by its name)")
     add("--frame-folders", action="store_true", help="read each folder of numbered images as one clip")
     add("--size", type=flags.size,
         help="resolution in pixels, as N or HxW (default: the VAE's training size; 256 if released; else 32)")

@@ -2,7 +2,7 @@
 
     python train_dit.py --out runs/shapes                      the built-in clips, in minutes on a CPU
     python train_dit.py --data my_clips --out runs/mine        your own clips: a folder or a manifest
-    torchrun --nproc_per_node 8 train_dit.py --preset base --data clips.csv --out runs/base
+    torchrun --nproc_per_node 8 train_dit.py --preset xl --data clips.csv --out runs/xl
 
 Running the same command again resumes the run. In the source, `compute_loss` is the task and `main` is the
 loop; docs/training-step.md follows one step through both.
@@ -113,13 +113,13 @@ def compute_loss(
     device: torch.device,
 ) -> Tensor:
     """The diffusion loss of each sample in the batch, (B). The caller provides autocast."""
-    # Each sample has a random stream of its own, so its draws do not depend on the number of ranks.
-    spec = batch["order"]
+    # Draws are keyed by the seed, the step and each sample's index in the global batch, and not by the rank.
+    spec = batch["order"]  # the BatchSpec: which samples these are, and their (frames, height, width)
     rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
 
     if "video" in batch:
         video = to_video(batch["video"], device)  # (B, 3, frames, height, width) in [-1, 1]
-        moments = encode_video(vae, video, rng, sp_group)  # the mean and log-variance of the latents
+        moments = encode_video(vae, video, rng, sp_group)  # the latents, or their mean and log-variance
         text_features = encode_text(text_encoder, batch["text"], device, sp_group)
     else:  # --cache has run both encoders already
         moments = to_device(batch["moments"], device)
@@ -128,15 +128,17 @@ def compute_loss(
     text, text_mask = (to_device(x, device) for x in pad_features(text_features))  # (B, L, D), (B, L)
     fps = to_device(batch["fps"].float(), device)  # (B)
 
+    # `objective` is RectifiedFlow or IDDPM, from models/diffusion.py.
     t = objective.draw_times(rng, spec.shape)  # (B) timesteps, from 0 (clean) to 1000 (pure noise)
     noise = rng.normal(*latents.shape[1:])
-    # For classifier-free guidance, the model replaces the dropped captions with its null caption.
+    # For classifier-free guidance, the model replaces 10 % of the captions with its null caption.
     drop_caption = rng.uniform() < (caption_dropout if model.training else 0)  # (B)
     # With --masks, some frames stay clean as conditioning. x_mask is true on the frames to generate.
     x_mask = sample_frame_masks(mask_ratios, latents.shape[2], rng)  # (B, T) or None
 
     noisy = objective.add_noise(latents, noise, t, x_mask)
-    prediction = model(noisy, t, text, text_mask, fps, spec.shape[1:], x_mask, drop_caption, sp_group)
+    _, height, width = spec.shape  # in pixels
+    prediction = model(noisy, t, text, text_mask, fps, (height, width), x_mask, drop_caption, sp_group)
     return objective.loss(prediction, latents, noise, t, x_mask)  # rectified flow: MSE to latents - noise
 
 
@@ -180,10 +182,10 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("model").add_argument
     add("--vae",
         help="autoencoder: a file, folder, run or hub name, or patch, which is fitted to the data by PCA "
-             "(default: the checkpoint's, else the preset's; tiny: patch)")
+             "(default: the checkpoint's, else patch, but a trained VAE for demo and xl)")
     add("--text-encoder",
         help="text encoder: a T5's hub name or folder, or words, which needs no download "
-             "(default: the checkpoint's, else the preset's; tiny: words)")
+             "(default: the checkpoint's, else words, but T5-XXL for xl)")
     add("--objective", choices=("rflow", "iddpm"),
         help="rectified flow, or DDPM with a learned variance (default: the checkpoint's, else rflow)")
     add("--masks",
@@ -193,7 +195,8 @@ def parse_args() -> argparse.Namespace:
         help="freeze the weights of --init and train LoRA adapters of this rank; 0 trains all weights")
 
     add = parser.add_argument_group("optimisation").add_argument
-    add("--steps", type=flags.positive, help="optimiser steps in all; raise it to continue a finished run")
+    add("--steps", type=flags.positive,
+        help="optimiser steps in all; a larger number continues a finished run, at the full --lr")
     add("--batch-size", type=flags.positive, help="samples in a batch, on each data-parallel rank")
     add("--grad-accum", type=flags.positive, default=1, help="batches accumulated in each optimiser step")
     add("--lr", type=flags.amount, help="peak learning rate of AdamW")
@@ -203,7 +206,8 @@ def parse_args() -> argparse.Namespace:
              "(default: 0 if --steps is given, else the preset's; tiny: a third of the run)")
     add("--weight-decay", type=flags.amount, default=0.0, help="weight decay of AdamW")
     add("--grad-clip", type=flags.amount, default=1.0, help="largest gradient norm; 0 turns clipping off")
-    add("--ema-decay", type=flags.fraction, default=0.99, help="decay of the EMA weights in model.pt")
+    add("--ema-decay", type=flags.fraction, default=0.99,
+        help="decay of the EMA weights in model.pt; early steps use step / (step + 9) if that is lower")
 
     add = parser.add_argument_group("device").add_argument
     add("--device", choices=("cuda", "npu", "cpu"),
@@ -264,9 +268,10 @@ def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpo
 
 
 def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
-    """Every setting comes from its flag, else from the checkpoint, else from the preset.
+    """Fill in the flags that were left unset. Returns the preset, and the config to base the model on.
 
-    Fills in the flags that were left unset. Returns the preset, and the config that the model is based on.
+    What describes the model comes from a flag, else from the checkpoint, else from the preset. Training
+    settings, such as --lr, come from a flag, else from the preset. The presets are in models/presets/.
     """
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
     preset = PRESETS[args.preset]
@@ -275,6 +280,7 @@ def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tupl
     if args.steps:  # a run of a chosen length may be extended later, so its learning rate does not decay
         defaults["decay_steps"] = 0
     flags.fill_defaults(args, defaults)
+    parse_mask_ratios(args.masks or "")  # refuses a mistake before the data is scanned
     if args.lora_rank and not init_ckpt:
         raise InputError("--lora-rank needs --init, the model to adapt")
     return preset, base_config
@@ -334,6 +340,7 @@ def build_vae(
         videos = (video for dataset in train_sets for video in clips_for_pca(dataset))
         fitted = fit_pca_autoencoder(PatchConfig(), videos) if dist.get_rank() == 0 else None
         vae = broadcast_object(fitted, cpu_group)
+    # --size must be a multiple of the VAE's stride. The sizes of --buckets need only be as large as it.
     for bucket in data.train.buckets:
         narrowest = min((size for _, size in bucket.sizes), key=min)
         check_size(narrowest, vae.stride, exact=not bucket.min_area)
@@ -352,10 +359,11 @@ def build_metadata(
     """What model.pt holds besides the weights: all that sample.py needs to build the model and use it."""
     frames, height, width = preview_shape(train_set)
     sampling = base_config["sampling"] | {"size": (height, width), "frames": frames, "fps": train_set.fps}
-    sampling["built_in"] = isinstance(train_set, shapes.ShapesDataset)
+    sampling["built_in"] = isinstance(train_set, shapes.ShapesDataset)  # sample.py can score such clips
+    # Whether this model, or the one it started from, has learned to follow conditioning frames.
     sampling["masks"] = bool(parse_mask_ratios(args.masks or "") or sampling.get("masks"))
     if objective.kind == "iddpm":
-        sampling["steps"] = 100
+        sampling["steps"] = 100  # DDPM needs more sampling steps than the presets give rectified flow
     vae_config, embedded_vae = describe_autoencoder(vae)  # a small autoencoder's weights are stored too
     config = {
         "preset": args.preset,
@@ -383,7 +391,7 @@ def build_model(
             add_lora(model, model.blocks(), args.lora_rank, init_ckpt["model"])
     else:
         model = STDiT3(model_config)
-    for name in frozen_modules:
+    for name in frozen_modules:  # the preset's: tiny freezes the fps embedder, and xl the caption embedder
         model.get_submodule(name).requires_grad_(False)
     for block in model.blocks():
         if args.grad_checkpoint:
@@ -413,7 +421,7 @@ def cache_encodings(
 def validate(
     model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
 ) -> float:
-    """The mean loss on the validation set. Its random draws are the same at every step and in every run."""
+    """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time."""
     local_specs = data.val_specs()[data.rank :: data.ranks]
     losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
     return mean_over_ranks(losses, cpu_group)
@@ -422,7 +430,8 @@ def validate(
 def preview_prompts(args: argparse.Namespace, train_set: Dataset) -> list[str]:
     if args.prompts:
         return read_prompts(args.prompts)
-    return preview_captions(train_set, 32 if isinstance(train_set, shapes.ShapesDataset) else 8)
+    is_scored = isinstance(train_set, shapes.ShapesDataset)  # a score needs more samples than a glance
+    return preview_captions(train_set, 32 if is_scored else 8)
 
 
 def preview(
@@ -465,7 +474,7 @@ def throughput(
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
     device = choose_device(args.device)
-    keep_freed_memory()
+    keep_freed_memory()  # tunes malloc, for speed on a CPU
     args.device = device.type
     args.precision = args.precision or default_precision(device)
     timeout = timedelta(minutes=args.timeout)
@@ -484,7 +493,6 @@ def main(args: argparse.Namespace) -> None:
     preset, base_config = apply_preset(args, init_ckpt)
 
     # Data.
-    mask_ratios = parse_mask_ratios(args.masks or "")
     text_encoder = choose_text_encoder(base_config, args.text_encoder)  # its weights are loaded below
     data, train_sets = build_data(args, text_encoder, cpu_group)
     prompts = preview_prompts(args, data.train)
@@ -508,37 +516,39 @@ def main(args: argparse.Namespace) -> None:
     if args.cache:
         data = cache_encodings(args, data, pipeline, metadata["config"]["vae"]["fingerprint"], cpu_group)
     loss_fn = partial(
-        compute_loss, vae=vae, text_encoder=text_encoder, objective=objective, mask_ratios=mask_ratios,
-        caption_dropout=model_config.class_dropout_prob, sp_group=sp_group, device=device,
+        compute_loss, vae=vae, text_encoder=text_encoder, objective=objective, sp_group=sp_group, device=device,
+        caption_dropout=model_config.class_dropout_prob, mask_ratios=parse_mask_ratios(args.masks or ""),
     )  # fmt: skip
 
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
     params = [param for param in model.parameters() if param.requires_grad]
     optimizer = ZeroRedundancyOptimizer(
-        params, torch.optim.AdamW, parameters_as_bucket_view=True,
-        lr=args.lr, weight_decay=args.weight_decay, fused=device.type != "npu" or None, **preset["adam"],
+        params, torch.optim.AdamW, lr=args.lr, weight_decay=args.weight_decay, **preset["adam"],
+        parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
-    dist.barrier(cpu_group)
+    dist.barrier(
+        cpu_group
+    )  # ranks finish loading at different times, and DDP's set-up has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    # DDP sums in another order after its first backward pass. Discarding one keeps a resume bit-exact.
+    # DDP reorders its sums after the first backward pass. A throwaway pass keeps a resume bit-exact.
     with autocast(device, args.precision):
-        warmup_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
-    warmup_loss.backward()
+        throwaway_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
+    throwaway_loss.backward()
     optimizer.zero_grad()
 
-    # `state` becomes a checkpoint's state.json. A resume restores the step and the position in the data.
+    # `state` becomes a checkpoint's state.json. A resume restores the optimiser, the EMA and the step.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
     state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)
-    step, position = 0, (0, 0)
+    step, cursor = 0, (0, 0)  # the cursor is the epoch, and the batches consumed of it
     if resume_dir:
-        step, position = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
-    specs = data.train_specs(args.seed, step, position)
+        step, cursor = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
+    specs = data.train_specs(args.seed, step, cursor)
     loader = load_batches(data.train, specs, args.workers, device, **data.loader_options)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     stop_signal = StopSignal()
-    stop, skipped = False, 0
+    stop, skipped = False, 0  # `skipped` counts the latest steps in a row that were skipped
 
     def due(every: int) -> bool:
         return every > 0 and (step % every == 0 or step == args.steps)
@@ -566,11 +576,11 @@ def main(args: argparse.Namespace) -> None:
             "grad_norm": grad_norm,
             "stop": stop_signal.received,
         }
-        local |= {name: local_loss * factor for name, factor in data.dataset_loss_factors.items()}
+        local |= {name: local_loss * x for name, x in data.dataset_loss_factors.items()}  # only with --mix
         metrics = {"step": step, "lr": learning_rate(step, args)} | all_reduce_mean(local, device)
         stop = metrics.pop("stop") > 0
 
-        # All ranks have the same gradient norm, so they take the step or skip it together.
+        # In place of scaler.step: at any precision, all ranks skip a step whose gradient is not finite.
         skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
         if skipped:
             print0(f"step {step}: the gradient is not finite, so the step is skipped")
@@ -585,7 +595,7 @@ def main(args: argparse.Namespace) -> None:
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
         log.advance(metrics["loss"])
 
-        # Validation and previews use the bare model, because a forward pass through DDP is a collective.
+        # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
         if due(args.val_every):
             with ema.eval_mode(), autocast(device, args.precision):
                 metrics["val_loss"] = validate(model, data, loss_fn, cpu_group)

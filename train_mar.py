@@ -99,13 +99,13 @@ def compute_loss(
     device: torch.device,
 ) -> Tensor:
     """The diffusion loss of each clip's masked tokens, (B). The caller provides autocast."""
-    # Each sample has a random stream of its own, so its draws do not depend on the number of ranks.
-    spec = batch["order"]
+    # Draws are keyed by the seed, the step and each sample's index in the global batch, and not by the rank.
+    spec = batch["order"]  # the BatchSpec: which samples these are, and their (frames, height, width)
     rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
 
     if "video" in batch:
         video = to_video(batch["video"], device)  # (B, 3, frames, height, width) in [-1, 1]
-        moments = vae.encode(video, rng)  # the mean and log-variance of the latents
+        moments = vae.encode(video, rng)  # the latents, or their mean and log-variance
     else:  # --cache has run the VAE already
         moments = to_device(batch["moments"], device)
     tokens = patchify(
@@ -114,11 +114,12 @@ def compute_loss(
     if condition == "preceding":  # the clip is twice as long, and its first half conditions its second
         cond, tokens = tokens.chunk(2, dim=1)
     else:
-        cond = tokens[:, :1].expand_as(tokens)  # the first frame, repeated
+        cond = tokens[:, :1].expand_as(tokens)  # the first frame, which is also one of the targets
     B, _, _, K = tokens.shape
 
-    # The step has one mask ratio, and each clip its own random mask. The mask is repeated for every frame
-    # if the frames share it, as in UVA. Otherwise there is one repeat, which spans the whole clip.
+    # The step has one mask ratio, drawn from a normal around 1 that is truncated to [low, 1]. Each clip has
+    # its own random mask over `num_tokens` tokens: one frame's, repeated for every frame as in UVA, or else
+    # the whole clip's, with one repeat.
     repeats, num_tokens = model_config.mask_shape
     quantile = make_generator(spec.seed, "ratio", spec.step).random()
     num_masked = num_masked_tokens(num_tokens, mask_ratio["low"], mask_ratio["deviation"], quantile)
@@ -129,7 +130,9 @@ def compute_loss(
     R = noise_draws
     t = rng.integers(1000, R, repeats * num_masked).transpose(0, 1).flatten(1)  # (R, M) DDPM timesteps
     noise = rng.normal(R, repeats * num_masked, K).transpose(0, 1).flatten(1, 2)  # (R, M, K)
-    token_losses = model(tokens, cond, masked, t, noise)  # (M), computed by DiffusionHead in models/mar.py
+    # DiffusionHead in models/mar.py adds the noise, and returns its MSE plus the variational bound.
+    # `cond` is never dropped, so this model has no classifier-free guidance.
+    token_losses = model(tokens, cond, masked, t, noise)  # (M)
     return token_losses.view(B, -1).mean(1)
 
 
@@ -151,10 +154,10 @@ def parse_args() -> argparse.Namespace:
     add("--val-data", type=Path,
         help="validation clips: a folder or a manifest (default: a few files held out of --data)")
     add("--root", type=Path, help="folder that a manifest's paths start from (default: the manifest's)")
-    add("--caption-column", help="manifest column that holds the captions (default: found by its name)")
+    add("--caption-column", help="manifest column of captions, which go unused (default: found by its name)")
     add("--frame-folders", action="store_true", help="read each folder of numbered images as one clip")
     add("--size", type=flags.size, help="training resolution in pixels, as N or HxW")
-    add("--frames", type=flags.length, help="frames to predict")
+    add("--frames", type=flags.length, help="frames to generate; --condition first gives the first of them")
     add("--frame-interval", type=flags.length, default=1, help="use every n-th frame of a clip")
     add("--fps", type=flags.rate, help="resample clips to this frame rate, in place of --frame-interval")
     add("--no-antialias", dest="antialias", action="store_false",
@@ -165,7 +168,7 @@ def parse_args() -> argparse.Namespace:
         help="use only this many files, from the start of --data (default: all)")
     add("--cache", type=Path, help="folder in which to store the VAE's latents, so that it runs once")
     add("--cache-windows", type=flags.positive, default=4,
-        help="windows of frames that --cache stores for each clip and bucket")
+        help="windows of frames that --cache stores for each clip")
     add("--workers", type=flags.count, help="data loader processes for each rank")
 
     add = parser.add_argument_group("model").add_argument
@@ -181,7 +184,8 @@ def parse_args() -> argparse.Namespace:
         help="attention heads of an --init from UVA or MAR (default: those of the released size)")
 
     add = parser.add_argument_group("optimisation").add_argument
-    add("--steps", type=flags.positive, help="optimiser steps in all; raise it to continue a finished run")
+    add("--steps", type=flags.positive,
+        help="optimiser steps in all; a larger number continues a finished run, at the full --lr")
     add("--batch-size", type=flags.positive, help="samples in a batch, on each data-parallel rank")
     add("--grad-accum", type=flags.positive, default=1, help="batches accumulated in each optimiser step")
     add("--lr", type=flags.amount, help="peak learning rate of AdamW")
@@ -191,7 +195,8 @@ def parse_args() -> argparse.Namespace:
              "(default: 0 if --steps is given, else the preset's; tiny: a third of the run)")
     add("--weight-decay", type=flags.amount, help="weight decay of AdamW")
     add("--grad-clip", type=flags.amount, help="largest gradient norm; 0 turns clipping off")
-    add("--ema-decay", type=flags.fraction, help="decay of the EMA weights in model.pt")
+    add("--ema-decay", type=flags.fraction,
+        help="decay of the EMA weights in model.pt; early steps use step / (step + 9) if that is lower")
 
     add = parser.add_argument_group("device").add_argument
     add("--device", choices=("cuda", "npu", "cpu"),
@@ -216,8 +221,11 @@ def parse_args() -> argparse.Namespace:
     add("--iterations", "--num-iter", type=flags.positive,
         help="rounds in which a preview's tokens are unmasked (default: the checkpoint's, else 64)")
 
-    title = "UVA's GIF script: these flags, like its second spellings above, select --preset base"
-    add = parser.add_argument_group(title).add_argument
+    add = parser.add_argument_group(
+        "UVA's GIF script",
+        "These flags, and the second spellings above, also bring that script's defaults:\n"
+        "--preset base, --condition first, and the run folder checkpoints/simple_uva_rtx_dist.",
+    ).add_argument
     add("--vae-ckpt", help="autoencoder to use if --init does not include one")
     add("--checkpoint-dir", type=Path, help="folder that holds the run folder (default: checkpoints)")
     add("--name", help="name of the run folder in --checkpoint-dir (default: simple_uva_rtx_dist)")
@@ -246,9 +254,10 @@ def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpo
 
 
 def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
-    """Every setting comes from its flag, else from the checkpoint, else from the preset.
+    """Fill in the flags that were left unset. Returns the preset, and the config to base the model on.
 
-    Fills in the flags that were left unset. Returns the preset, and the config that the model is based on.
+    What describes the model comes from a flag, else from the checkpoint, else from the preset. Training
+    settings, such as --lr, come from a flag, else from the preset. The presets are in models/presets/.
     """
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
     preset = PRESETS[args.preset]
@@ -299,8 +308,9 @@ def build_vae(
 ) -> Autoencoder:
     vae = choose_autoencoder(args.vae, init_ckpt, fallback=args.vae_ckpt or preset["vae"])
     if vae is None:  # the patch autoencoder, which rank 0 fits to the training clips by PCA
+        patch_config = PatchConfig(deviation=0.25)  # the standard deviation that the latents are scaled to
         videos = clips_for_pca(train_set)
-        fitted = fit_pca_autoencoder(PatchConfig(deviation=0.25), videos) if dist.get_rank() == 0 else None
+        fitted = fit_pca_autoencoder(patch_config, videos) if dist.get_rank() == 0 else None
         vae = broadcast_object(fitted, cpu_group)
     check_size(args.size, vae.stride)
     return vae
@@ -355,7 +365,7 @@ def build_model(
 def validate(
     model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
 ) -> float:
-    """The mean loss on the validation set. Its random draws are the same at every step and in every run."""
+    """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time."""
     local_specs = data.val_specs()[data.rank :: data.ranks]
     losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
     return mean_over_ranks(losses, cpu_group)
@@ -364,7 +374,7 @@ def validate(
 def preview(
     args: argparse.Namespace, pipeline: FramesToVideo, val_set: Dataset, fps: float, log: RunLog, step: int
 ) -> None:
-    """Continue a few validation clips, for the report. With --cache, the VAE visits the device for it."""
+    """Continue a few validation clips, for the report. With --cache, the VAE moves to the device and back."""
     device = next(pipeline.model.parameters()).device
     pipeline.vae.to(device)
     videos = preview_videos(val_set, PRESETS[args.preset]["previews"], device)
@@ -377,7 +387,7 @@ def preview(
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
     device = choose_device(args.device)
-    keep_freed_memory()
+    keep_freed_memory()  # tunes malloc, for speed on a CPU
     args.device = device.type
     args.precision = args.precision or default_precision(device)
     timeout = timedelta(minutes=args.timeout)
@@ -398,7 +408,7 @@ def main(args: argparse.Namespace) -> None:
     if args.dry_run:
         return
 
-    # The frozen VAE and the model. Frames are encoded one by one, so a video VAE lends only its image stage.
+    # The frozen VAE and the model. Of a video VAE, only the per-frame encoder and decoder are used.
     full_vae = build_vae(args, init_ckpt, preset, data.train, cpu_group)
     vae = image_stage(full_vae)
     model_config = build_model_config(args, base_config, init_ckpt, vae)
@@ -426,30 +436,32 @@ def main(args: argparse.Namespace) -> None:
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
     params = [param for param in model.parameters() if param.requires_grad]
     optimizer = ZeroRedundancyOptimizer(
-        params, torch.optim.AdamW, parameters_as_bucket_view=True,
-        lr=args.lr, weight_decay=args.weight_decay, fused=device.type != "npu" or None, **preset["adam"],
+        params, torch.optim.AdamW, lr=args.lr, weight_decay=args.weight_decay, **preset["adam"],
+        parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
-    dist.barrier(cpu_group)
+    dist.barrier(
+        cpu_group
+    )  # ranks finish loading at different times, and DDP's set-up has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    # DDP sums in another order after its first backward pass. Discarding one keeps a resume bit-exact.
+    # DDP reorders its sums after the first backward pass. A throwaway pass keeps a resume bit-exact.
     with autocast(device, args.precision):
-        warmup_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
-    warmup_loss.backward()
+        throwaway_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
+    throwaway_loss.backward()
     optimizer.zero_grad()
 
-    # `state` becomes a checkpoint's state.json. A resume restores the step and the position in the data.
+    # `state` becomes a checkpoint's state.json. A resume restores the optimiser, the EMA and the step.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
     state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)
-    step, position = 0, (0, 0)
+    step, cursor = 0, (0, 0)  # the cursor is the epoch, and the batches consumed of it
     if resume_dir:
-        step, position = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
-    specs = data.train_specs(args.seed, step, position)
+        step, cursor = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
+    specs = data.train_specs(args.seed, step, cursor)
     loader = load_batches(data.train, specs, args.workers, device)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     stop_signal = StopSignal()
-    stop, skipped = False, 0
+    stop, skipped = False, 0  # `skipped` counts the latest steps in a row that were skipped
     global_batch_size = args.batch_size * args.grad_accum * world_size
 
     def due(every: int) -> bool:
@@ -462,7 +474,7 @@ def main(args: argparse.Namespace) -> None:
         data_seconds = time.perf_counter() - step_start
 
         # Forward and backward. DDP all-reduces the gradients during the last backward pass only.
-        seed_dropout(args.seed, step, rank, device)
+        seed_dropout(args.seed, step, rank, device)  # the network's dropout does depend on the rank
         local_loss = torch.zeros((), device=device)
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
@@ -478,7 +490,7 @@ def main(args: argparse.Namespace) -> None:
         metrics = {"step": step, "lr": learning_rate(step, args)} | all_reduce_mean(local, device)
         stop = metrics.pop("stop") > 0
 
-        # All ranks have the same gradient norm, so they take the step or skip it together.
+        # In place of scaler.step: at any precision, all ranks skip a step whose gradient is not finite.
         skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
         if skipped:
             print0(f"step {step}: the gradient is not finite, so the step is skipped")
@@ -493,7 +505,7 @@ def main(args: argparse.Namespace) -> None:
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
         log.advance(metrics["loss"])
 
-        # Validation and previews use the bare model, because a forward pass through DDP is a collective.
+        # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
         if due(args.val_every):
             with ema.eval_mode(), autocast(device, args.precision):
                 metrics["val_loss"] = validate(model, data, loss_fn, cpu_group)

@@ -88,8 +88,8 @@ def compute_loss(
     model: nn.Module, batch: Batch, objective: PoseDiffusion, channels_last: bool, device: torch.device
 ) -> Tensor:
     """The diffusion loss of each pair of photos, (B), in pixel space. The caller provides autocast."""
-    # Each sample has a random stream of its own, so its draws do not depend on the number of ranks.
-    spec = batch["order"]
+    # Draws are keyed by the seed, the step and each sample's index in the global batch, and not by the rank.
+    spec = batch["order"]  # the BatchSpec: which samples these are, and their (frames, height, width)
     rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
     source, target, pose = both_directions(batch, device, channels_last)  # 2 B images each
 
@@ -142,7 +142,8 @@ def parse_args() -> argparse.Namespace:
     add("--no-attention", action="store_true", help="leave out all attention but the middle block's")
 
     add = parser.add_argument_group("optimisation").add_argument
-    add("--steps", type=flags.positive, help="optimiser steps in all; raise it to continue a finished run")
+    add("--steps", type=flags.positive,
+        help="optimiser steps in all; a larger number continues a finished run, at the full --lr")
     add("--epochs", type=flags.positive,
         help="passes over the pairs, in place of --steps (default: 300 for base, 100 for npu, else none)")
     add("--batch-size", type=flags.positive, help="pairs in a batch on each rank; each is used both ways")
@@ -154,7 +155,8 @@ def parse_args() -> argparse.Namespace:
              "(default: 0 if --steps or --epochs is given, else the preset's; tiny: a third of the run)")
     add("--weight-decay", type=flags.amount, default=0.0, help="weight decay of AdamW")
     add("--grad-clip", type=flags.amount, default=1.0, help="largest gradient norm; 0 turns clipping off")
-    add("--ema-decay", type=flags.fraction, help="decay of the EMA weights in model.pt")
+    add("--ema-decay", type=flags.fraction,
+        help="decay of the EMA weights in model.pt; early steps use step / (step + 9) if that is lower")
 
     add = parser.add_argument_group("device").add_argument
     add("--device", choices=("cuda", "npu", "cpu"),
@@ -163,7 +165,8 @@ def parse_args() -> argparse.Namespace:
         help="autocast dtype; weights stay in float32 (default: bf16 on a GPU that has it, else fp32)")
     add("--grad-checkpoint", action=argparse.BooleanOptionalAction,
         help="save memory by recomputing activations in the backward pass")
-    add("--compile", "--compiled", action="store_true", help="torch.compile each block of the network")
+    add("--compile", "--compiled", action="store_true",
+        help="torch.compile each block of the network; --compiled also selects --preset npu")
     add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for others in a step")
     add("--channels-last", action=argparse.BooleanOptionalAction,
         help="give the UNet its images in the channels-last memory format")
@@ -183,7 +186,8 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group(title).add_argument
     add("--data_path", type=Path, help="that script's name for --data")
     add("--bs", type=flags.positive, help="images in a batch on each rank, which is twice --batch-size")
-    add("--height", type=int, choices=(64, 256, 512, 1024), help="image height; the width is 3/4 of it")
+    add("--height", type=int, choices=(64, 256, 512, 1024),
+        help="image height, with a width of 3/4 of it; 64 also moves attention to levels 1 to 3")
     # fmt: on
 
     args = parser.parse_args()
@@ -213,9 +217,10 @@ def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpo
 
 
 def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
-    """Every setting comes from its flag, else from the checkpoint, else from the preset.
+    """Fill in the flags that were left unset. Returns the preset, and the config to base the model on.
 
-    Fills in the flags that were left unset. Returns the preset, and the config that the model is based on.
+    What describes the model comes from a flag, else from the checkpoint, else from the preset. Training
+    settings, such as --lr, come from a flag, else from the preset. The presets are in models/presets/.
     """
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
     preset = PRESETS[args.preset]
@@ -299,7 +304,7 @@ def build_model(
 def validate(
     model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
 ) -> float:
-    """The mean loss on the validation set. Its random draws are the same at every step and in every run."""
+    """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time."""
     local_specs = data.val_specs()[data.rank :: data.ranks]
     losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
     return mean_over_ranks(losses, cpu_group)
@@ -313,7 +318,7 @@ def sample_pair(
     source, target, pose = (x[:1] for x in both_directions(batch, device, args.channels_last))
     rng = BatchRNG(args.seed, "sample", 0, batch["order"].positions, device)
     generated = PoseDiffusion(args.prediction).sample(model, source, pose, sampling, rng)
-    skeleton = pose[:, :3] * 2 - 1
+    skeleton = pose[:, :3] * 2 - 1  # the first 3 of a pose map's 20 channels are an RGB drawing
     return [image[:, :, None] for image in (source, skeleton, generated, target)]
 
 
@@ -354,7 +359,7 @@ def preview(
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
     device = choose_device(args.device)
-    keep_freed_memory()
+    keep_freed_memory()  # tunes malloc, for speed on a CPU
     args.device = device.type
     args.precision = args.precision or default_precision(device)
     timeout = timedelta(minutes=args.timeout)
@@ -396,31 +401,33 @@ def main(args: argparse.Namespace) -> None:
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
     params = [param for param in model.parameters() if param.requires_grad]
     optimizer = ZeroRedundancyOptimizer(
-        params, torch.optim.AdamW, parameters_as_bucket_view=True,
-        lr=args.lr, weight_decay=args.weight_decay, fused=device.type != "npu" or None, **preset["adam"],
+        params, torch.optim.AdamW, lr=args.lr, weight_decay=args.weight_decay, **preset["adam"],
+        parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
-    dist.barrier(cpu_group)
+    dist.barrier(
+        cpu_group
+    )  # ranks finish loading at different times, and DDP's set-up has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    # DDP sums in another order after its first backward pass. Discarding one keeps a resume bit-exact.
+    # DDP reorders its sums after the first backward pass. A throwaway pass keeps a resume bit-exact.
     with autocast(device, args.precision):
-        warmup_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
-    warmup_loss.backward()
+        throwaway_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
+    throwaway_loss.backward()
     optimizer.zero_grad()
 
-    # `state` becomes a checkpoint's state.json. A resume restores the step and the position in the data.
+    # `state` becomes a checkpoint's state.json. A resume restores the optimiser, the EMA and the step.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
     state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)
-    step, position = 0, (0, 0)
+    step, cursor = 0, (0, 0)  # the cursor is the epoch, and the batches consumed of it
     if resume_dir:
-        step, position = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
-    specs = data.train_specs(args.seed, step, position)
+        step, cursor = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
+    specs = data.train_specs(args.seed, step, cursor)
     loader = load_batches(data.train, specs, args.workers, device)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     stop_signal = StopSignal()
-    stop, skipped = False, 0
-    global_batch_size = args.batch_size * args.grad_accum * world_size
+    stop, skipped = False, 0  # `skipped` counts the latest steps in a row that were skipped
+    global_batch_size = args.batch_size * args.grad_accum * world_size  # in pairs
     epoch_times = EpochTimes()
 
     def due(every: int) -> bool:
@@ -433,7 +440,7 @@ def main(args: argparse.Namespace) -> None:
         data_seconds = time.perf_counter() - step_start
 
         # Forward and backward. DDP all-reduces the gradients during the last backward pass only.
-        seed_dropout(args.seed, step, rank, device)
+        seed_dropout(args.seed, step, rank, device)  # the network's dropout does depend on the rank
         local_loss = torch.zeros((), device=device)
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
@@ -449,7 +456,7 @@ def main(args: argparse.Namespace) -> None:
         metrics = {"step": step, "lr": learning_rate(step, args)} | all_reduce_mean(local, device)
         stop = metrics.pop("stop") > 0
 
-        # All ranks have the same gradient norm, so they take the step or skip it together.
+        # In place of scaler.step: at any precision, all ranks skip a step whose gradient is not finite.
         skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
         if skipped:
             print0(f"step {step}: the gradient is not finite, so the step is skipped")
@@ -468,7 +475,7 @@ def main(args: argparse.Namespace) -> None:
         if batches_done + batches_per_step > batches_per_epoch or step == args.steps:
             print0(epoch_times.end(epoch))
 
-        # Validation and previews use the bare model, because a forward pass through DDP is a collective.
+        # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
         if due(args.val_every):
             with ema.eval_mode(), autocast(device, args.precision):
                 metrics["val_loss"] = validate(model, data, loss_fn, cpu_group)

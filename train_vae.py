@@ -90,15 +90,16 @@ def compute_loss(
     device: torch.device,
 ) -> Tensor:
     """Each clip's loss, (B): the pixel error, plus LPIPS and KL if used. The caller provides autocast."""
-    # Each sample has a random stream of its own, so its draws do not depend on the number of ranks.
-    spec = batch["order"]
+    # Draws are keyed by the seed, the step and each sample's index in the global batch, and not by the rank.
+    spec = batch["order"]  # the BatchSpec: which samples these are, and their (frames, height, width)
     rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
 
     video = to_video(batch["video"], device)  # (B, 3, T, H, W) in [-1, 1]
     # Encode, sample the posterior and decode. `moments` is its mean and log-variance, or None without one.
     reconstruction, moments = model(video, rng, latent_noise, straighten)
     terms = objective(video, reconstruction, moments, lpips)
-    return terms["loss"] / objective.elements(video)  # per pixel value, so that it is near 1 at any size
+    # The mean pixel error + perceptual_weight * LPIPS + kl_weight * the clip's KL / (3 H W).
+    return terms["loss"] / objective.elements(video)
 
 
 def parse_args() -> argparse.Namespace:
@@ -118,7 +119,7 @@ def parse_args() -> argparse.Namespace:
     add("--val-data", type=Path,
         help="validation clips: a folder or a manifest (default: a few files held out of --data)")
     add("--root", type=Path, help="folder that a manifest's paths start from (default: the manifest's)")
-    add("--caption-column", help="manifest column that holds the captions (default: found by its name)")
+    add("--caption-column", help="manifest column of captions, which go unused (default: found by its name)")
     add("--frame-folders", action="store_true", help="read each folder of numbered images as one clip")
     add("--size", type=flags.size, help="training resolution in pixels, as N or HxW")
     add("--frames", type=flags.length, help="frames in each training sample")
@@ -139,10 +140,11 @@ def parse_args() -> argparse.Namespace:
     add("--latent-noise", type=flags.fraction,
         help="noise added to the latents before decoding, as a fraction of their RMS")
     add("--straighten", action=argparse.BooleanOptionalAction,
-        help="decode each frame from the mean of its neighbours' latents, which makes steady motion linear")
+        help="replace each inner latent frame with its neighbours' mean, to make steady motion linear")
 
     add = parser.add_argument_group("optimisation").add_argument
-    add("--steps", type=flags.positive, help="optimiser steps in all; raise it to continue a finished run")
+    add("--steps", type=flags.positive,
+        help="optimiser steps in all; a larger number continues a finished run, at the full --lr")
     add("--batch-size", type=flags.positive, help="samples in a batch, on each data-parallel rank")
     add("--grad-accum", type=flags.positive, default=1, help="batches accumulated in each optimiser step")
     add("--lr", type=flags.amount, help="peak learning rate of AdamW")
@@ -152,7 +154,8 @@ def parse_args() -> argparse.Namespace:
              "(default: 0 if --steps is given, else the preset's; tiny: a third of the run)")
     add("--weight-decay", type=flags.amount, default=0.0, help="weight decay of AdamW")
     add("--grad-clip", type=flags.amount, default=1.0, help="largest gradient norm; 0 turns clipping off")
-    add("--ema-decay", type=flags.fraction, default=0.99, help="decay of the EMA weights in model.pt")
+    add("--ema-decay", type=flags.fraction, default=0.99,
+        help="decay of the EMA weights in model.pt; early steps use step / (step + 9) if that is lower")
 
     add = parser.add_argument_group("device").add_argument
     add("--device", choices=("cuda", "npu", "cpu"),
@@ -192,9 +195,10 @@ def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpo
 
 
 def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
-    """Every setting comes from its flag, else from the checkpoint, else from the preset.
+    """Fill in the flags that were left unset. Returns the preset, and the config to base the model on.
 
-    Fills in the flags that were left unset. Returns the preset, and the config that the model is based on.
+    What describes the model comes from a flag, else from the checkpoint, else from the preset. Training
+    settings, such as --lr, come from a flag, else from the preset. The presets are in models/presets/.
     """
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
     preset = PRESETS[args.preset]
@@ -283,7 +287,7 @@ def build_metadata(
 def validate(
     model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
 ) -> float:
-    """The mean loss on the validation set. Its random draws are the same at every step and in every run."""
+    """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time."""
     local_specs = data.val_specs()[data.rank :: data.ranks]
     losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
     return mean_over_ranks(losses, cpu_group)
@@ -299,8 +303,9 @@ def preview(model: Autoencoder, data: DataShard, log: RunLog, step: int) -> None
 def update_latent_scale(model: Autoencoder, ema: EMA, data: DataShard, device: torch.device) -> Any:
     """The factor that normalises the latents for a diffusion model, as one number or one for each channel.
 
-    The patch autoencoder's latents drift as it trains, so it is measured again. A released VAE keeps its
-    own factor, on which released diffusion models rely.
+    The patch autoencoder's latents drift as it trains, so its factor is measured again and set in place,
+    with the EMA weights on the validation clips. A released VAE keeps its own factor, on which released
+    diffusion models rely. All ranks must call this.
     """
     if isinstance(model, PatchAutoencoder):
         with ema.applied():
@@ -313,7 +318,7 @@ def update_latent_scale(model: Autoencoder, ema: EMA, data: DataShard, device: t
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
     device = choose_device(args.device)
-    keep_freed_memory()
+    keep_freed_memory()  # tunes malloc, for speed on a CPU
     args.device = device.type
     args.precision = args.precision or default_precision(device)
     timeout = timedelta(minutes=args.timeout)
@@ -344,7 +349,8 @@ def main(args: argparse.Namespace) -> None:
     lpips = load_lpips(args.lpips).to(device) if args.lpips else None
     if not lpips:
         print0("without --lpips, the loss leaves the perceptual term out")
-    objective = VAELoss(args.kl_weight, args.perceptual_weight, "frame", squared=args.pixel_loss == "l2")
+    squared = args.pixel_loss == "l2"
+    objective = VAELoss(args.kl_weight, args.perceptual_weight, reduction="frame", squared=squared)
     loss_fn = partial(
         compute_loss, objective=objective, lpips=lpips,
         latent_noise=args.latent_noise, straighten=args.straighten, device=device,
@@ -353,30 +359,32 @@ def main(args: argparse.Namespace) -> None:
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
     params = [param for param in model.parameters() if param.requires_grad]
     optimizer = ZeroRedundancyOptimizer(
-        params, torch.optim.AdamW, parameters_as_bucket_view=True,
-        lr=args.lr, weight_decay=args.weight_decay, fused=device.type != "npu" or None, **preset["adam"],
+        params, torch.optim.AdamW, lr=args.lr, weight_decay=args.weight_decay, **preset["adam"],
+        parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
-    dist.barrier(cpu_group)
+    dist.barrier(
+        cpu_group
+    )  # ranks finish loading at different times, and DDP's set-up has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
-    # DDP sums in another order after its first backward pass. Discarding one keeps a resume bit-exact.
+    # DDP reorders its sums after the first backward pass. A throwaway pass keeps a resume bit-exact.
     with autocast(device, args.precision):
-        warmup_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
-    warmup_loss.backward()
+        throwaway_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
+    throwaway_loss.backward()
     optimizer.zero_grad()
 
-    # `state` becomes a checkpoint's state.json. A resume restores the step and the position in the data.
+    # `state` becomes a checkpoint's state.json. A resume restores the optimiser, the EMA and the step.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
     state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)
-    step, position = 0, (0, 0)
+    step, cursor = 0, (0, 0)  # the cursor is the epoch, and the batches consumed of it
     if resume_dir:
-        step, position = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
-    specs = data.train_specs(args.seed, step, position)
+        step, cursor = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
+    specs = data.train_specs(args.seed, step, cursor)
     loader = load_batches(data.train, specs, args.workers, device)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     stop_signal = StopSignal()
-    stop, skipped = False, 0
+    stop, skipped = False, 0  # `skipped` counts the latest steps in a row that were skipped
     global_batch_size = args.batch_size * args.grad_accum * world_size
 
     def due(every: int) -> bool:
@@ -404,7 +412,7 @@ def main(args: argparse.Namespace) -> None:
         metrics = {"step": step, "lr": learning_rate(step, args)} | all_reduce_mean(local, device)
         stop = metrics.pop("stop") > 0
 
-        # All ranks have the same gradient norm, so they take the step or skip it together.
+        # In place of scaler.step: at any precision, all ranks skip a step whose gradient is not finite.
         skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
         if skipped:
             print0(f"step {step}: the gradient is not finite, so the step is skipped")
@@ -419,7 +427,7 @@ def main(args: argparse.Namespace) -> None:
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
         log.advance(metrics["loss"])
 
-        # Validation and previews use the bare model, because a forward pass through DDP is a collective.
+        # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
         if due(args.val_every):
             with ema.eval_mode(), autocast(device, args.precision):
                 metrics["val_loss"] = validate(model, data, loss_fn, cpu_group)
