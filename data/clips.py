@@ -102,12 +102,13 @@ class ClipDataset:
     memory: int  # bytes left for `kept`; 0 unless the dataset is small
     # Whole clips, decoded at training size, by (row, H, W).
     kept: dict[tuple[int, int, int], np.ndarray] = field(default_factory=dict)
+    records_name: str = "data.jsonl"  # the scan's file in `out`
 
     def __post_init__(self) -> None:
         self.buckets = self.source.buckets
 
     def record(self, row: int) -> dict[str, Any]:
-        with (self.out / "data.jsonl").open("rb") as file:
+        with (self.out / self.records_name).open("rb") as file:
             file.seek(self.offsets[row])
             return json.loads(file.readline())
 

@@ -11,7 +11,6 @@ import io
 import json
 import os
 import re
-import shutil
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -26,10 +25,11 @@ from data.buckets import Bucket, Shape, Size, single_size_buckets
 from data.clips import report_problem
 from data.figures import FiguresDataset
 from data.formats.images import STILL_SUFFIXES, open_picture, to_display_rgb
-from data.formats.manifest import Row, find_path
+from data.formats.manifest import Row, find_path, walk_folders
 from data.formats.media import as_unreadable
 from data.formats.parsers import csv_reader, iter_lines
 from data.formats.probe import UnreadableError
+from data.formats.records import records_file
 from data.keypoints import SUFFIXES, PoseMap, read_keypoints
 from data.scan import HOLD_OUT_FROM, ScanSummary, manifest_record
 from models.compat import keep_old_names
@@ -37,7 +37,6 @@ from models.runtime.console import InputError, import_extra, print0, progress_ba
 
 _MAX_ZOOM = 1.05
 _EXIF_ORIENTATION = 0x0112  # its values above 4 swap width and height
-_MAX_FOLDER_DEPTH = 20  # anything deeper is taken for a loop of symbolic links
 
 # Each entry holds the names of target photos, and of the photos that may be their source.
 Pairs = list[tuple[list[str], list[str]]]
@@ -150,14 +149,10 @@ def listed_pairs(path: Path) -> Pairs:
 
 
 def folder_pairs(root: Path) -> Pairs:
-    """Pair each photo with the others in its folder. Hidden files and a run's subfolders are skipped."""
+    """Pair each photo with the others in its folder."""
     pairs = []
-    for parent, subfolders, files in os.walk(root, followlinks=True):
-        folder = Path(parent).relative_to(root)
-        if len(folder.parts) > _MAX_FOLDER_DEPTH or "run.lock" in files:
-            subfolders.clear()
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        paths = [folder / name for name in sorted(files) if not name.startswith(".")]
+    for folder, files in walk_folders(root, errors=[]):
+        paths = [folder.relative_to(root) / name for name in files]
         names = [path.as_posix() for path in paths if path.suffix.lower() in STILL_SUFFIXES]
         pairs.append((names, names))
     return pairs
@@ -293,7 +288,7 @@ def scan_people(
 
     Validation uses `val_root`, else test_pairs.txt, else a few held-out people, else the training pairs.
     """
-    shutil.rmtree(out / "problems", ignore_errors=True)
+    records_path = records_file(out, dry_run=thorough)
     blank = PeopleDataset(
         photos=[],
         rows=[],
@@ -330,10 +325,10 @@ def scan_people(
             split = "valid" if index in val_indices else "train"
             lines.append(json.dumps(record | {"split": split}) + "\n")
         print0(str(summary))
-    (out / "data.jsonl").write_text("".join(lines))
+    records_path.write_text("".join(lines))
     for summary in summaries:
         if not summary.used:
-            raise InputError(summary.nothing_left(out))
+            raise InputError(summary.nothing_left(out, records_path.name))
     return train, val
 
 

@@ -9,7 +9,6 @@ import itertools
 import json
 import os
 import re
-import shutil
 import struct
 from collections import Counter
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from data.formats.manifest import Row, find_path, read_manifest
 from data.formats.media import probe
 from data.formats.parsers import MAX_CAPTION, read_jsonl
 from data.formats.probe import DEFAULT_FPS, MAX_PIXELS, UnreadableError
+from data.formats.records import records_file
 from data.shapes import ShapesDataset
 from models.compat import keep_old_names
 from models.runtime.console import InputError, pluralize, print0, progress_bar
@@ -77,7 +77,7 @@ class ScanSummary:
                 lines.append(f"  {count:,} in all {kind}")
         return "\n".join(lines)
 
-    def nothing_left(self, out: Path) -> str:
+    def nothing_left(self, out: Path, records_name: str = "data.jsonl") -> str:
         """The error message for a source that has no usable file."""
         if not self.skipped:
             examples = ".mp4, .gif, .png or .jpg"
@@ -85,7 +85,8 @@ class ScanSummary:
         reason = self.example[self.kinds.most_common(1)[0][0]]
         if reason == "no such file":
             reason += "; paths are relative to the manifest, or to --root"
-        return f"nothing in {self.path} can be used. Mostly: {reason}. {out / 'data.jsonl'} has each file"
+        details = "--dry-run lists" if records_name.startswith(".") else f"{out / records_name} has"
+        return f"nothing in {self.path} can be used. Mostly: {reason}. {details} each file"
 
 
 def manifest_record(row: Row) -> Record:
@@ -270,7 +271,7 @@ def scan(
     if not thorough:
         earlier = {record["path"]: record for record in read_jsonl(out / "data.jsonl", b'"probe": {')}
     gc.freeze()  # otherwise a long manifest makes the collector walk all of torch's objects again and again
-    shutil.rmtree(out / "problems", ignore_errors=True)
+    records = records_file(out, dry_run=thorough)
     splits: list[tuple[ClipDataset | ShapesDataset, ClipDataset | ShapesDataset]] = []
     summaries = []
     with (out / "data.partial").open("w+b") as file:
@@ -280,6 +281,7 @@ def scan(
                 splits.append((train_shapes, ShapesDataset("val", 64, source.buckets)))
                 continue
             clips, hashes, summary = scan_source(source, out, file, earlier, thorough)
+            clips.records_name = records.name
             summaries.append(summary)
             if hold_out and not val_path:
                 splits.append(split_train_val(clips, hashes, file))
@@ -288,13 +290,14 @@ def scan(
         if val_path and sources:
             val_source = replace(sources[0], path=val_path, max_files=None)
             val, _, summary = scan_source(val_source, out, file, earlier, thorough)
+            val.records_name = records.name
             summaries.append(summary)
             mark_as_validation(val.offsets, file)
             splits = [(train, val) for train, _ in splits]
-    (out / "data.partial").replace(out / "data.jsonl")
+    (out / "data.partial").replace(records)
     for summary in summaries:
         if not summary.used:
-            raise InputError(summary.nothing_left(out))
+            raise InputError(summary.nothing_left(out, records.name))
     return splits
 
 

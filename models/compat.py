@@ -148,6 +148,7 @@ MOVED_NAMES = {
         "one_size=single_size_buckets Figures=FiguresDataset locate=find_path blaming=as_unreadable "
         "People=PeopleDataset database=open_lmdb Tally=ScanSummary plain_record=manifest_record "
         "lines_of=iter_lines split=csv_reader progress=progress_bar say=print0 look=probe_photo "
+        "shutil=shutil. "
         "held_out=held_out_photos"
     ),
     "data.pictures": (
@@ -177,7 +178,7 @@ MOVED_NAMES = {
     "data.scan": (
         "NEVER=MIN_PROBABILITY chances=bucket_probabilities Clips=ClipDataset mismatch=describe_mismatch "
         "probe_of=probe_from_record stamp=file_stamp read_lines=read_jsonl locate=find_path "
-        "Tally=ScanSummary Shapes=ShapesDataset progress=progress_bar say=print0 "
+        "Tally=ScanSummary Shapes=ShapesDataset progress=progress_bar say=print0 shutil=shutil. "
         "plain_record=manifest_record trust=fill_from_manifest look=fill_from_file records=scan_records "
         "list_source=scan_source split=split_train_val"
     ),

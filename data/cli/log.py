@@ -17,6 +17,7 @@ from torch import profiler
 
 from data.cli.report import write_report
 from data.formats.parsers import read_jsonl
+from data.formats.records import adopt_records
 from data.formats.writer import clip_name, clip_path, write_clip
 from models.runtime.checkpoint import list_checkpoints
 from models.runtime.console import InputError, import_extra, list_some, pluralize, print0, progress_bar
@@ -96,6 +97,7 @@ class RunLog:
         self.wandb: Any = None
         self.trace = start_trace(out / "trace.json", steps - step) if profile and self.active else None
         if self.active:
+            adopt_records(out)
             _discard_logs_after(out, step)
             if wandb:
                 self.wandb = _start_wandb(out, settings)

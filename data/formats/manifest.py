@@ -222,22 +222,29 @@ def _loose_file_rows(folder: Path, top: Path, media: list[str], names: dict[str,
         yield with_sidecar(path, top, sidecar, caption=captions.get(fold_case(str(path)), ""))
 
 
-def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
-    """Walk a folder tree in sorted order. A folder's manifest also governs all folders below it."""
+def walk_folders(top: Path, errors: list[OSError]) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder under `top` once, with its files' names, in sorted order. Unreadable ones go to `errors`.
+
+    Hidden files and folders are left out, and so are run folders, whose previews are not training data.
+    """
     visited: set[str] = set()
-    listed: dict[Path, set[str]] = {}  # for each folder with a manifest, the case-folded paths in it
-    possible_frame_folders = []
-    walk_errors: list[OSError] = []
-    for dirpath, subfolders, files in os.walk(top, onerror=walk_errors.append, followlinks=True):
-        folder = Path(dirpath)
+    for dirpath, subfolders, files in os.walk(top, onerror=errors.append, followlinks=True):
         real_path = os.path.realpath(dirpath)
-        is_run_dir = folder != top and "run.lock" in files  # a run's previews are not training data
+        is_run_dir = Path(dirpath) != top and "run.lock" in files
         if real_path in visited or is_run_dir:  # symbolic links may form a loop
             subfolders.clear()
             continue
         visited.add(real_path)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith(_HIDDEN_FOLDERS))
-        files = sorted(name for name in files if name[0] != ".")
+        yield Path(dirpath), sorted(name for name in files if name[0] != ".")
+
+
+def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
+    """Walk a folder tree in sorted order. A folder's manifest also governs all folders below it."""
+    listed: dict[Path, set[str]] = {}  # for each folder with a manifest, the case-folded paths in it
+    possible_frame_folders = []
+    walk_errors: list[OSError] = []
+    for folder, files in walk_folders(top, walk_errors):
         names = {fold_case(name): name for name in files}
 
         manifest_dir = next((parent for parent in folder.parents if parent in listed), None)
@@ -251,7 +258,7 @@ def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
         if manifest_dir:
             for name in media:
                 # A manifest may list the file itself, or its folder as a clip of frames.
-                if listed[manifest_dir].isdisjoint((fold_case(str(folder / name)), fold_case(dirpath))):
+                if listed[manifest_dir].isdisjoint((fold_case(str(folder / name)), fold_case(str(folder)))):
                     row = with_sidecar(folder / name, top, sidecar=None)
                     yield row._replace(problem="the folder's manifest does not list it")
             continue

@@ -7,11 +7,13 @@ import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 
 import torch
 from tqdm import tqdm
+
+at_exit = ExitStack()  # unwound when `short_errors` ends, before any error is printed
 
 
 class InputError(ValueError):
@@ -86,7 +88,8 @@ def short_errors(out_of_memory_advice: str) -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        yield
+        with at_exit:
+            yield
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
