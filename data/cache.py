@@ -9,7 +9,6 @@ import hashlib
 import itertools
 import os
 import uuid
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,7 +30,7 @@ from models.compat import keep_old_names
 from models.runtime.checkpoint import FORMAT
 from models.runtime.console import InputError, print0, progress_bar
 from models.runtime.rng import BatchRNG
-from models.runtime.weights import compact_cpu_copy
+from models.runtime.weights import compact_cpu_copy, is_intact
 from models.vae.base import Autoencoder
 
 Window = tuple[int, Shape, float]  # a row, a shape, and a start in [0, 1)
@@ -113,7 +112,7 @@ class CachedDataset:
     def fill(
         self, vae: Autoencoder, text_encoder: nn.Module | None, workers: int, rank: int, ranks: int
     ) -> int:
-        """Compute this rank's shard of the missing entries at world size `ranks`, and return their number.
+        """Compute this rank's shard, of `ranks`, of the missing or damaged entries. Return their number.
 
         Entries are encoded one at a time, so that none depends on what else was missing.
         """
@@ -121,14 +120,13 @@ class CachedDataset:
         windows = []
         texts = {}
         for window in itertools.islice(self.all_windows(), rank, None, ranks):
-            if not zipfile.is_zipfile(self.latent_path(*window)):  # torch.save writes a zip file
+            if not is_intact(self.latent_path(*window)):
                 windows.append(window)
             if text_encoder:
                 with contextlib.suppress(UnreadableError):
                     text = self.dataset.text(*window)
-                    path = self.text_path(text)
-                    if not zipfile.is_zipfile(path):
-                        texts[path] = text
+                    texts[self.text_path(text)] = text
+        texts = {path: text for path, text in texts.items() if not is_intact(path)}
         num_workers = workers if windows else 0
         loader = DataLoader(self, sampler=windows, batch_size=None, num_workers=num_workers)  # type: ignore
         written = 0
@@ -161,13 +159,12 @@ def write_entry(path: Path, entry: dict[str, Any]) -> None:
 
 
 def read_entry(path: Path) -> dict[str, Any]:
-    try:
-        entry = torch.load(path, weights_only=True)
-        return {key: value for key, value in entry.items() if key != "format"}
-    except Exception:  # a damaged pickle can raise anything
-        path.unlink(missing_ok=True)
-        message = f"--cache: {path} is missing or damaged. The same command again makes it anew"
-        raise InputError(message) from None
+    if is_intact(path):
+        with contextlib.suppress(Exception):  # a pickle that is no entry can raise anything
+            entry = torch.load(path, weights_only=True)
+            return {key: value for key, value in entry.items() if key != "format"}
+    path.unlink(missing_ok=True)
+    raise InputError(f"--cache: {path} is missing or damaged. The same command again makes it anew")
 
 
 def fill_cache(

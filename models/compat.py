@@ -104,7 +104,7 @@ MOVED_NAMES = {
     "data.cache": (
         "reachable=reachable_shapes Clips=ClipDataset Reading=DataShard Shapes=ShapesDataset Draws=BatchRNG "
         "progress=progress_bar say=print0 own_storage=compact_cpu_copy Cached=CachedDataset "
-        "through_cache=fill_cache"
+        "through_cache=fill_cache zipfile=zipfile."
     ),
     "data.clips": (
         "locate=find_path stamp=file_stamp probe_of=probe_from_record mismatch=describe_mismatch "

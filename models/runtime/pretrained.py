@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from models.runtime.checkpoint import Checkpoint, check_format, read_model
+from models.runtime.checkpoint import Checkpoint, check_format, find_corrupt_file, read_model
 from models.runtime.console import InputError, import_extra, list_some
-from models.runtime.weights import StateDict, read_file
+from models.runtime.weights import StateDict, is_intact, read_file
 
 # File names, in order of preference. Each file may also be split into shards, which an .index.json lists.
 SAFE_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
@@ -113,10 +113,27 @@ def extract_state_dict(content: Any) -> StateDict:
     return {str(key).removeprefix("module."): x for key, x in content.items() if isinstance(x, Tensor)}
 
 
+def check_intact(model_file: Path) -> None:
+    """Only nanoreel's own files are checked, because other programs may save without checksums."""
+    if not is_intact(model_file):
+        raise InputError(
+            f"{model_file} is damaged. Relaunching the run that wrote it rebuilds its model.pt from a checkpoint"
+        )
+
+
 def read_weights(name: str) -> Checkpoint | ExternalCheckpoint:
     """Read a file, folder or hub name. Only what nanoreel wrote comes back as a Checkpoint."""
     path = find_or_download(name)
-    if (path / "model.pt").exists() or (path / "state.json").exists():
+    if path.name == "model.pt" and path.with_name("run.lock").exists():
+        path = path.parent
+    if (path / "state.json").exists():
+        if corrupt := find_corrupt_file(path):
+            raise InputError(
+                f"{path / corrupt} is missing or damaged: give another checkpoint, or the run folder"
+            )
+        return read_model(path)
+    if (path / "model.pt").exists():
+        check_intact(path / "model.pt")
         return read_model(path)
     if path.is_dir():
         file = weights_file(path) or next(path.glob("ema.pt"), None)
@@ -128,6 +145,7 @@ def read_weights(name: str) -> Checkpoint | ExternalCheckpoint:
     content = read_sharded(path) if path.name.endswith(".index.json") else read_file(path)
     if isinstance(content, dict) and {"format", "task"} <= content.keys():
         check_format(content, path)
+        check_intact(path)
         return content
     state_dict = extract_state_dict(content)
     if not state_dict:

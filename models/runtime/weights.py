@@ -3,6 +3,7 @@
 import hashlib
 import os
 import threading
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -48,6 +49,15 @@ def write_file(path: Path, content: object) -> None:
         path.unlink(missing_ok=True)
         reason = getattr(error.__context__, "strerror", None) or getattr(error, "strerror", error)
         raise InputError(f"cannot write {path}: {reason}. What was saved earlier is untouched") from None
+
+
+def is_intact(path: Path) -> bool:
+    """Whether a file of torch.save's exists and passes its zip checksums, which torch.load does not check."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # A damaged zip header can raise anything.
+        return False
 
 
 class PickleStub:

@@ -1,0 +1,55 @@
+"""Finding and reading weights: damaged files, paths and hub names, and other programs' pickles."""
+
+import shutil
+
+import pytest
+import torch
+
+from data.cache import read_entry, write_entry
+from models.runtime.console import InputError
+from models.runtime.pretrained import read_weights
+from models.runtime.weights import is_intact
+from tests.footage import gif_folder
+from tests.launch import logged, run
+
+
+def zero_some(path, tensor):
+    """Zero the first bytes of this tensor in the file."""
+    content, values = path.read_bytes(), tensor.numpy().tobytes()
+    assert any(values[:16]) and values in content
+    path.write_bytes(content.replace(values, bytes(16) + values[16:], 1))
+
+
+def test_a_damaged_model_is_refused(trained, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "run")
+    weight = read_weights(str(out))["model"]["final_layer.linear.weight"].clone()
+    assert is_intact(out / "model.pt") and not is_intact(out / "absent.pt")
+    zero_some(out / "model.pt", weight)
+    for path in (out, out / "model.pt", shutil.copy(out / "model.pt", tmp_path / "shared.pt")):
+        with pytest.raises(InputError, match=r"\.pt is damaged. Relaunching"):
+            read_weights(str(path))
+    (out / "model.pt").write_bytes(b"PK cut short")
+    with pytest.raises(InputError, match="model.pt is damaged. Relaunching"):
+        read_weights(str(out / "model.pt"))
+    zero_some(out / "checkpoints/step-12/shard-0.pt", weight)
+    with pytest.raises(InputError, match="shard-0.pt is missing or damaged"):
+        read_weights(str(out / "checkpoints/step-12"))
+
+
+def test_damaged_cache_entries_are_made_again(tmp_path):
+    flags = ["train_dit.py", "--data", gif_folder(tmp_path / "data", clips=2, frames=2), "--cache", tmp_path / "cache"]
+    flags += ["--size", 16, "--frames", 2, "--batch-size", 2, "--steps", 2, "--log-every", 1, "--sample-every", 0]
+    run(*flags, "--out", tmp_path / "first")
+    for kind, key in (("latents", "moments"), ("text", "features")):
+        path = next(tmp_path.glob(f"cache/{kind}/*/*.pt"))
+        zero_some(path, read_entry(path)[key])
+    assert " 2 entries added" in run(*flags, "--out", tmp_path / "second")
+    assert logged(tmp_path / "first") == logged(tmp_path / "second")
+
+
+def test_an_entry_damaged_during_training_is_not_used(tmp_path):
+    moments = torch.rand(64)
+    write_entry(tmp_path / "entry.pt", {"moments": moments})
+    zero_some(tmp_path / "entry.pt", moments)
+    with pytest.raises(InputError, match="damaged"):
+        read_entry(tmp_path / "entry.pt")
