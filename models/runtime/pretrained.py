@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,12 @@ PICKLED_NAMES = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
 SUBFOLDERS = (".", "model", "vae")
 # The keys under which other training programs nest the state dict in a checkpoint, EMA weights first.
 STATE_DICT_KEYS = ("state_dicts", "ema_model", "model_ema", "ema", "state_dict", "model")
+_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+# These are never taken for an owner on the hub, where a stranger could publish under such a name.
+_FOLDER_NAMES = (
+    "runs", "run", "checkpoints", "ckpts", "experiments", "logs", "models", "out", "output", "outputs",
+    "pretrained_models", "results", "weights",
+)  # fmt: skip
 _MAX_JSON_BYTES = 16 << 20
 # A part of a state-dict key that only this task's model has.
 _TASK_MARKERS = {"x_embedder.": "dit", "z_proj.": "mar", "middle_block.": "pose", "quant_conv.": "vae"}
@@ -36,11 +43,14 @@ class ExternalCheckpoint(NamedTuple):
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether `name` has the Hugging Face form owner/model, and cannot be meant as a path."""
-    path = Path(name)
-    if path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors"):
+    """Whether `name` has the Hugging Face form owner/model, and is not a path, not even a mistyped one."""
+    if not re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", name):  # The hub allows 96 characters.
         return False
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not path.parent.exists()
+    path = Path(name)
+    if os.path.lexists(path) or path.suffix in _FILE_SUFFIXES or path.parent.name in _FOLDER_NAMES:
+        return False
+    is_beside_a_run = any(path.parent.glob("*/run.lock"))
+    return not is_beside_a_run
 
 
 def absolute_name(name: str) -> str:
@@ -54,8 +64,19 @@ def download(name: str, patterns: list[str]) -> Path:
     try:
         return Path(hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # The hub client passes on the exceptions of its HTTP library.
-        message = f"{name} is no file or folder, and the hub does not give it ({type(error).__name__})"
+        message = f"{name}: no such folder or file, and the hub does not give it ({type(error).__name__})"
         raise InputError(message) from None
+
+
+def check_exists(name: str) -> None:
+    """Refuse a mistyped path or hub name, without downloading any weights."""
+    path = Path(name)
+    if is_hub_name(name):
+        download(name, ["config.json"])  # Unlike a query, this also works offline, from the hub's cache.
+    elif not path.exists():
+        kind = "file" if path.suffix in _FILE_SUFFIXES else "folder"
+        where = "" if path.is_absolute() else f" in {Path.cwd()}"
+        raise InputError(f"{name}: no such {kind}{where}")
 
 
 def weights_file(folder: Path) -> Path | None:
@@ -70,6 +91,7 @@ def weights_file(folder: Path) -> Path | None:
 def find_or_download(name: str) -> Path:
     """The local path of `name`. Pickled files are downloaded only if the hub has no safetensors."""
     if not is_hub_name(name):
+        check_exists(name)
         return Path(name)
     for files in (SAFE_NAMES, PICKLED_NAMES):
         shards = [file.replace(".", "-0*.") for file in files]

@@ -1,13 +1,14 @@
 """Finding and reading weights: damaged files, paths and hub names, and other programs' pickles."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 from data.cache import read_entry, write_entry
 from models.runtime.console import InputError
-from models.runtime.pretrained import read_weights
+from models.runtime.pretrained import absolute_name, check_exists, read_weights
 from models.runtime.weights import is_intact
 from tests.footage import gif_folder
 from tests.launch import logged, run
@@ -53,3 +54,50 @@ def test_an_entry_damaged_during_training_is_not_used(tmp_path):
     zero_some(tmp_path / "entry.pt", moments)
     with pytest.raises(InputError, match="damaged"):
         read_entry(tmp_path / "entry.pt")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A mock hub that has one model, and an empty working directory. Returns the requests made."""
+    requests = []
+    torch.save({"weight": torch.ones(2)}, tmp_path / "pytorch_model.bin")
+
+    def snapshot_download(name, allow_patterns):
+        requests.append((name, allow_patterns))
+        if name != "google/flan-t5-small":
+            raise LookupError(name)
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    return requests
+
+
+@pytest.mark.parametrize("function", [read_weights, check_exists])
+def test_a_mistyped_path_does_not_ask_the_hub(hub, function):
+    Path("mine/first").mkdir(parents=True)
+    Path("mine/first/run.lock").touch()
+    for name in ("runs/x", "outputs/x", "mine/frist", "./a/b", "a/b/c", "x"):
+        with pytest.raises(InputError, match=f"{name}: no such folder in .*here"):
+            function(name)
+    with pytest.raises(InputError, match="no such file"):
+        function("a/model.pt")
+    assert hub == []
+
+
+def test_only_the_whole_path_hides_a_hub_name(hub):
+    name = "google/flan-t5-small"
+    Path("google").mkdir()
+    assert absolute_name(name) == name and read_weights(name).weights["weight"].tolist() == [1, 1]
+    Path(name).mkdir()
+    torch.save({"weight": torch.zeros(2)}, f"{name}/pytorch_model.bin")
+    assert Path(absolute_name(name)).is_absolute() and read_weights(name).weights["weight"].tolist() == [0, 0]
+
+
+def test_checking_a_name_downloads_no_weights(hub):
+    check_exists(".")
+    check_exists("google/flan-t5-small")
+    with pytest.raises(InputError, match="google/flan-t5-smal: .* the hub does not give it"):
+        check_exists("google/flan-t5-smal")
+    assert [patterns for _, patterns in hub] == [["config.json"]] * 2
