@@ -103,7 +103,7 @@ def compute_loss(
     device: torch.device,
 ) -> Tensor:
     """The diffusion loss of each sample in the batch, (B). The caller provides autocast."""
-    # Draws are keyed by the seed, the step and each sample's index in the global batch, and not by the rank.
+    # Draws are (B, *shape), keyed by seed, step and `positions` (indices in the global batch), not by rank.
     spec = batch["order"]  # the BatchSpec: which samples these are, and their (frames, height, width)
     rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
 
@@ -118,10 +118,10 @@ def compute_loss(
     text, text_mask = (to_device(x, device) for x in pad_features(text_features))  # (B, L, D), (B, L)
     fps = to_device(batch["fps"].float(), device)  # (B)
 
-    # `objective` is RectifiedFlow or IDDPM, from models/diffusion.py.
+    # `objective` is RectifiedFlow (logit-normal t) or IDDPM (uniform t), from models/diffusion.py.
     t = objective.draw_times(rng, spec.shape)  # (B) timesteps, from 0 (clean) to 1000 (pure noise)
     noise = rng.normal(*latents.shape[1:])
-    # For classifier-free guidance, the model replaces 10 % of the captions with its null caption.
+    # For classifier-free guidance, the null caption replaces some captions: 10 % by default, in STDiTConfig.
     drop_caption = rng.uniform() < (caption_dropout if model.training else 0)  # (B)
     # With --masks, some frames stay clean as conditioning. x_mask is true on the frames to generate.
     x_mask = sample_frame_masks(mask_ratios, latents.shape[2], rng)  # (B, T) or None

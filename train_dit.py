@@ -4,7 +4,7 @@
     python train_dit.py --data my_clips --out runs/mine        your own clips: a folder or a manifest
     torchrun --nproc_per_node 8 train_dit.py --preset xl --data clips.csv --out runs/xl
 
-Running the same command again resumes the run. In the source, `compute_loss` is the task and `main` is the
+The same command, or --resume RUN, continues the run. In the source, `compute_loss` is the task and `main` is the
 loop; docs/training-step.md follows one step through both.
 """
 
@@ -29,8 +29,8 @@ from torch.nn.parallel import DistributedDataParallel
 from data import shapes
 from data.buckets import read_buckets, single_size_buckets
 from data.cache import Cache, fill_cache
-from data.cli import flags
-from data.cli.log import RunLog, lock_run_dir
+from data.cli import flags, saved_flags
+from data.cli.log import RunLog, open_run_dir
 from data.cli.sample_inputs import read_prompts
 from data.clips import Layout, Resize, Source, Stride
 from data.loader import (
@@ -58,24 +58,29 @@ from models.presets.dit import (
     choose_model_config,
     choose_objective,
     choose_text_encoder,
+    load_dit,
     load_text_encoder,
-    read_dit,
+    needs_download,
 )
 from models.runtime.checkpoint import (
     EMA,
     Checkpoint,
     check_same_model,
-    check_task,
-    find_resume,
+    has_finished,
     load_training_state,
-    read_checkpoint,
-    read_state,
+    read_resumed,
     save_checkpoint,
 )
-from models.runtime.console import DivergedError, InputError, import_extra, print0, short_errors
+from models.runtime.console import (
+    DivergedError,
+    InputError,
+    import_extra,
+    print0,
+    short_errors,
+    warn_on_failure,
+)
 from models.runtime.distributed import (
     DTYPES,
-    StopSignal,
     all_gather_dict,
     all_reduce_mean,
     autocast,
@@ -88,12 +93,12 @@ from models.runtime.distributed import (
     rendezvous,
     to_device,
 )
-from models.runtime.pretrained import read_weights
-from models.runtime.rng import BatchRNG
+from models.runtime.rng import BatchRNG, seed_dropout
+from models.runtime.stopping import StopSignal, check_weights
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import TextEncoder, encode_text, pad_features
 from models.text_to_video import Sampling, TextToVideo
-from models.vae.base import Autoencoder, check_size, describe_autoencoder, encode_video
+from models.vae.base import Autoencoder, check_size, describe_autoencoder, encode_video, keep_autoencoder
 from models.vae.patch import PatchConfig, fit_pca_autoencoder
 
 TASK = "dit"
@@ -113,7 +118,7 @@ def compute_loss(
     device: torch.device,
 ) -> Tensor:
     """The diffusion loss of each sample in the batch, (B). The caller provides autocast."""
-    # Draws are keyed by the seed, the step and each sample's index in the global batch, and not by the rank.
+    # Draws are (B, *shape), keyed by seed, step and `positions` (indices in the global batch), not by rank.
     spec = batch["order"]  # the BatchSpec: which samples these are, and their (frames, height, width)
     rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
 
@@ -128,10 +133,10 @@ def compute_loss(
     text, text_mask = (to_device(x, device) for x in pad_features(text_features))  # (B, L, D), (B, L)
     fps = to_device(batch["fps"].float(), device)  # (B)
 
-    # `objective` is RectifiedFlow or IDDPM, from models/diffusion.py.
+    # `objective` is RectifiedFlow (logit-normal t) or IDDPM (uniform t), from models/diffusion.py.
     t = objective.draw_times(rng, spec.shape)  # (B) timesteps, from 0 (clean) to 1000 (pure noise)
     noise = rng.normal(*latents.shape[1:])
-    # For classifier-free guidance, the model replaces 10 % of the captions with its null caption.
+    # For classifier-free guidance, the null caption replaces some captions: 10 % by default, in STDiTConfig.
     drop_caption = rng.uniform() < (caption_dropout if model.training else 0)  # (B)
     # With --masks, some frames stay clean as conditioning. x_mask is true on the frames to generate.
     x_mask = sample_frame_masks(mask_ratios, latents.shape[2], rng)  # (B, T) or None
@@ -148,11 +153,12 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("run").add_argument
     add("--out", "--outputs", type=Path, default=Path("runs") / TASK,
         help="folder for checkpoints, logs and previews")
+    add("--resume", type=Path, metavar="RUN", help="run folder to continue, with its saved flags as defaults")
     add("--preset", choices=PRESETS,
-        help="model size, with flag defaults that suit it (default: the checkpoint's, else tiny)")
+        help="flag defaults and, without --init, the model size (default: the checkpoint's, else tiny)")
     add("--init", help="weights to start a new run from: a file, folder, run or hub name")
-    add("--seed", type=flags.count, default=0, help="seed of every random draw")
-    add("--dry-run", action="store_true", help="check every data file and print the plan, without training")
+    add("--seed", type=flags.count, default=0, help="seed of every random draw; validation always uses 0")
+    add("--dry-run", action="store_true", help="check the data and the model and print the plan, but do not train")
     add("--world-size", type=flags.number(int, 1, 65536),
         help="with --dry-run, the number of ranks to plan for (default: those launched)")
 
@@ -177,7 +183,7 @@ def parse_args() -> argparse.Namespace:
     add("--cache", type=Path, help="folder in which to store the encoders' outputs, so that they run once")
     add("--cache-windows", type=flags.positive, default=4,
         help="windows of frames that --cache stores for each clip and bucket")
-    add("--workers", type=flags.count, help="data loader processes for each rank")
+    add("--workers", type=flags.workers, help="data loader processes for each rank")
 
     add = parser.add_argument_group("model").add_argument
     add("--vae",
@@ -216,7 +222,8 @@ def parse_args() -> argparse.Namespace:
         help="autocast dtype; weights stay in float32 (default: bf16 on a GPU that has it, else fp32)")
     add("--grad-checkpoint", action=argparse.BooleanOptionalAction,
         help="save memory by recomputing activations in the backward pass (default: on only for xl)")
-    add("--compile", action="store_true", help="torch.compile each block of the network")
+    add("--compile", action=argparse.BooleanOptionalAction, default=False,
+        help="torch.compile each block of the network")
     add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for others in a step")
     add("--sp-size", type=flags.positive, default=1,
         help="sequence parallelism: the number of ranks that split each clip's tokens among them")
@@ -228,8 +235,9 @@ def parse_args() -> argparse.Namespace:
     add("--save-every", type=flags.count, default=500,
         help="steps between checkpoints; the last step is always saved")
     add("--keep-every", type=flags.count, default=0,
-        help="steps between checkpoints that are kept for good; of the others, the newest three are kept")
-    add("--wandb", action="store_true", help="also log to Weights & Biases")
+        help="steps between checkpoints that are kept for good; the newest three are always kept too")
+    add("--wandb", action=argparse.BooleanOptionalAction, default=False,
+        help="also log to Weights & Biases")
     add("--profile", action="store_true", help="write a profiler trace of three early steps to trace.json")
     add("--prompts", type=Path, help="file of preview prompts, one a line (default: some training captions)")
 
@@ -244,6 +252,7 @@ def parse_args() -> argparse.Namespace:
     args.init = args.ckpt_path or args.init
     if args.config or args.data_path or args.ckpt_path:
         args.preset = args.preset or "xl"
+    saved_flags.restore(parser, args)
     launched_ranks = int(os.environ.get("WORLD_SIZE", "1"))
     if args.world_size and (not args.dry_run or launched_ranks > 1):
         parser.error("--world-size is for a --dry-run in one process; use torchrun to start several ranks")
@@ -253,6 +262,8 @@ def parse_args() -> argparse.Namespace:
         parser.error("--mix names its own data, so --data has no place beside it")
     if args.buckets and parser.typed("--size", "--frames", "--batch-size"):
         print0("--buckets is given, so --size, --frames and --batch-size do not shape batches")
+    if args.fps and args.frame_interval > 1:
+        print0("--fps is given, so --frame-interval has no effect")
     if args.wandb:
         import_extra("wandb", "wandb", "--wandb")
     return args
@@ -261,10 +272,8 @@ def parse_args() -> argparse.Namespace:
 def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpoint | None:
     """The weights to start from: those of the run being resumed, else those of --init, else None."""
     if resume_dir:
-        ckpt = read_checkpoint(resume_dir, "weight")
-        check_task(ckpt, TASK, resume_dir)
-        return ckpt
-    return read_dit(read_weights(args.init), args.init) if args.init else None
+        return read_resumed(resume_dir, TASK)
+    return load_dit(args.init) if args.init else None
 
 
 def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
@@ -274,12 +283,14 @@ def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tupl
     settings, such as --lr, come from a flag, else from the preset. The presets are in models/presets/.
     """
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
-    preset = PRESETS[args.preset]
+    preset = flags.find_preset(PRESETS, args.preset, init_ckpt)
     base_config = init_ckpt["config"] if init_ckpt else preset
     defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
     if args.steps:  # a run of a chosen length may be extended later, so its learning rate does not decay
         defaults["decay_steps"] = 0
     flags.fill_defaults(args, defaults)
+    if not args.buckets:
+        flags.note_new_size(init_ckpt, args.size)
     parse_mask_ratios(args.masks or "")  # refuses a mistake before the data is scanned
     if args.lora_rank and not init_ckpt:
         raise InputError("--lora-rank needs --init, the model to adapt")
@@ -330,12 +341,13 @@ def build_data(
 def build_vae(
     args: argparse.Namespace,
     init_ckpt: Checkpoint | None,
+    resume_dir: Path | None,
     preset: Config,
     data: DataShard,
     train_sets: list[Dataset],
     cpu_group: dist.ProcessGroup,
 ) -> Autoencoder:
-    vae = choose_autoencoder(args.vae, init_ckpt, preset)
+    vae = choose_autoencoder(args.vae, init_ckpt, preset, resuming=bool(resume_dir))
     if vae is None:  # the patch autoencoder, which rank 0 fits to the training clips by PCA
         videos = (video for dataset in train_sets for video in clips_for_pca(dataset))
         fitted = fit_pca_autoencoder(PatchConfig(), videos) if dist.get_rank() == 0 else None
@@ -402,19 +414,25 @@ def build_model(
     return model
 
 
-def cache_encodings(
+def prepare_encoders(
     args: argparse.Namespace,
     data: DataShard,
     pipeline: TextToVideo,
-    vae_fingerprint: str,
+    metadata: Checkpoint,
+    device: torch.device,
     cpu_group: dist.ProcessGroup,
 ) -> DataShard:
-    """Encode all the data into --cache. The encoders then leave the device, and return only for previews."""
+    """Freeze the encoders on the device. With --cache, they encode all the data now and then leave it."""
     vae, text_encoder = pipeline.vae, pipeline.text_encoder
-    cache = Cache(args.cache, args.cache_windows, vae_fingerprint, text_encoder.cache_key(), args.precision)
-    with autocast(next(vae.parameters()).device, args.precision):
-        data = fill_cache(data, cache, vae, text_encoder, args.workers, args.sp_size, cpu_group)
-    nn.ModuleList([vae, text_encoder]).cpu()
+    if dist.get_rank() == 0:
+        keep_autoencoder(vae, args.out)
+    encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval().to(device)
+    if args.cache:
+        vae_key = metadata["config"]["vae"]["fingerprint"]
+        cache = Cache(args.cache, args.cache_windows, vae_key, text_encoder.cache_key(), args.precision)
+        with autocast(device, args.precision):
+            data = fill_cache(data, cache, vae, text_encoder, args.workers, args.sp_size, cpu_group)
+        encoders.cpu()
     return data
 
 
@@ -423,7 +441,9 @@ def validate(
 ) -> float:
     """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time."""
     local_specs = data.val_specs()[data.rank :: data.ranks]
-    losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
+    losses = [torch.tensor([math.nan])]  # what a rank that fails contributes
+    with warn_on_failure("validation"):
+        losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
     return mean_over_ranks(losses, cpu_group)
 
 
@@ -445,13 +465,15 @@ def preview(
 ) -> None:
     """Generate a clip for each prompt, for the report."""
     device = next(pipeline.model.parameters()).device
-    encoders = nn.ModuleList([pipeline.vae, pipeline.text_encoder]).to(device)
+    encoders = nn.ModuleList([pipeline.vae, pipeline.text_encoder])
     sampling = Sampling.of(metadata["config"]["sampling"])
     batch_size = min(bucket.batch_size for bucket in data.train.buckets)
-    clips = pipeline.previews(prompts, args.seed, sampling, batch_size)
+    with warn_on_failure("the preview"):
+        encoders.to(device)
+        clips = pipeline.previews(prompts, args.seed, sampling, batch_size)
+        log.previews(step, clips, prompts, sampling.fps, note=shapes.score_text(clips, prompts))
     if args.cache:
         encoders.cpu()
-    log.previews(step, clips, prompts, sampling.fps, note=shapes.score_text(clips, prompts))
 
 
 def throughput(
@@ -486,9 +508,7 @@ def main(args: argparse.Namespace) -> None:
         sp_group, _ = dist.new_subgroups(args.sp_size, timeout=timeout)
 
     # A run folder that has a checkpoint is resumed.
-    if rank == 0:
-        lock_run_dir(args.out)
-    resume_dir = broadcast_object(find_resume(args.out) if rank == 0 else None, cpu_group)
+    resume_dir = open_run_dir(args.out, cpu_group)
     init_ckpt = read_init_ckpt(args, resume_dir)
     preset, base_config = apply_preset(args, init_ckpt)
 
@@ -496,25 +516,25 @@ def main(args: argparse.Namespace) -> None:
     text_encoder = choose_text_encoder(base_config, args.text_encoder)  # its weights are loaded below
     data, train_sets = build_data(args, text_encoder, cpu_group)
     prompts = preview_prompts(args, data.train)
-    if args.dry_run:
+    if args.dry_run and needs_download(base_config, args.vae, text_encoder):
         return
 
     # The frozen VAE and text encoder, the objective and the model.
-    vae = build_vae(args, init_ckpt, preset, data, train_sets, cpu_group)
+    vae = build_vae(args, init_ckpt, resume_dir, preset, data, train_sets, cpu_group)
     load_text_encoder(text_encoder, args.precision, init_ckpt, args.text_encoder)
     objective = choose_objective(args.objective, init_ckpt, preset)
     model_config = choose_model_config(init_ckpt, preset, vae, text_encoder, objective)
     metadata = build_metadata(args, base_config, model_config, vae, text_encoder, objective, data.train)
     if resume_dir:
         check_same_model(base_config, metadata["config"], args.out)
-        if read_state(resume_dir)["step"] >= args.steps:
-            return print0(f"{args.out} has finished, at {resume_dir.name}. A larger --steps continues it")
+        if has_finished(resume_dir, args.steps):
+            return
     model = build_model(args, model_config, init_ckpt, resume_dir, preset["frozen"]).to(device)
     del init_ckpt
-    nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval().to(device)
+    if args.dry_run:
+        return
     pipeline = TextToVideo(model, vae, text_encoder, objective)
-    if args.cache:
-        data = cache_encodings(args, data, pipeline, metadata["config"]["vae"]["fingerprint"], cpu_group)
+    data = prepare_encoders(args, data, pipeline, metadata, device, cpu_group)
     loss_fn = partial(
         compute_loss, vae=vae, text_encoder=text_encoder, objective=objective, sp_group=sp_group, device=device,
         caption_dropout=model_config.class_dropout_prob, mask_ratios=parse_mask_ratios(args.masks or ""),
@@ -526,28 +546,28 @@ def main(args: argparse.Namespace) -> None:
         params, torch.optim.AdamW, lr=args.lr, weight_decay=args.weight_decay, **preset["adam"],
         parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
-    dist.barrier(
-        cpu_group
-    )  # ranks finish loading at different times, and DDP's set-up has the short timeout
+    dist.barrier(cpu_group)  # ranks finish loading at different times, and DDP has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
     # DDP reorders its sums after the first backward pass. A throwaway pass keeps a resume bit-exact.
+    trial_batch = load_batch(data.val, data.val_specs()[0])
     with autocast(device, args.precision):
-        throwaway_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
+        throwaway_loss = loss_fn(ddp, trial_batch).mean()
     throwaway_loss.backward()
     optimizer.zero_grad()
 
-    # `state` becomes a checkpoint's state.json. A resume restores the optimiser, the EMA and the step.
+    # A checkpoint is `state` (its state.json), plus the weights, the EMA and AdamW's state.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
-    state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)
-    step, cursor = 0, (0, 0)  # the cursor is the epoch, and the batches consumed of it
+    state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)  # stream: the dataset's index
+    step, cursor = 0, (0, 0)  # the cursor is (epoch, batches consumed): the last batch's `place`
     if resume_dir:
         step, cursor = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
     specs = data.train_specs(args.seed, step, cursor)
     loader = load_batches(data.train, specs, args.workers, device, **data.loader_options)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     stop_signal = StopSignal()
+    step_batches = stop_signal.watch(loader, args.grad_accum)
     stop, skipped = False, 0  # `skipped` counts the latest steps in a row that were skipped
 
     def due(every: int) -> bool:
@@ -556,10 +576,11 @@ def main(args: argparse.Namespace) -> None:
     while step < args.steps and not stop:
         step += 1
         step_start = time.perf_counter()
-        batches = [next(loader) for _ in range(args.grad_accum)]
+        batches = next(step_batches)
         data_seconds = time.perf_counter() - step_start
 
         # Forward and backward. DDP all-reduces the gradients during the last backward pass only.
+        seed_dropout(args.seed, step, rank // args.sp_size, device)  # for any use of torch's generator
         local_loss = torch.zeros((), device=device)
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
@@ -571,12 +592,8 @@ def main(args: argparse.Namespace) -> None:
         grad_norm = nn.utils.clip_grad_norm_(params, args.grad_clip or math.inf)
 
         # All-reduce the loss, gradient norm and stop flag together, so each step has one GPU-to-CPU sync.
-        local = {
-            "loss": local_loss * data.loss_weight,
-            "grad_norm": grad_norm,
-            "stop": stop_signal.received,
-        }
-        local |= {name: local_loss * x for name, x in data.dataset_loss_factors.items()}  # only with --mix
+        local = data.named_losses(local_loss)  # "loss", and with --mix one more for each dataset
+        local |= {"grad_norm": grad_norm, "stop": stop_signal.received}
         metrics = {"step": step, "lr": learning_rate(step, args)} | all_reduce_mean(local, device)
         stop = metrics.pop("stop") > 0
 
@@ -594,31 +611,35 @@ def main(args: argparse.Namespace) -> None:
         optimizer.zero_grad()
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
         log.advance(metrics["loss"])
-
-        # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
-        if due(args.val_every):
-            with ema.eval_mode(), autocast(device, args.precision):
-                metrics["val_loss"] = validate(model, data, loss_fn, cpu_group)
-        if due(args.sample_every):
-            with ema.eval_mode(), autocast(device, args.precision):
-                if rank == 0:
-                    preview(args, pipeline, prompts, metadata, data, log, step)
-                    log.report()
-                dist.barrier(cpu_group)
         if due(args.log_every) or due(args.val_every) or skipped:
             metrics |= throughput(batches, metrics["step_seconds"], pipeline, args.sp_size, cpu_group)
             log.write(metrics | {"peak_memory_gb": peak_memory_bytes(device) / 1e9})
         if skipped >= MAX_SKIPPED:
             raise DivergedError(skipped)
 
+        # Save before validation and previews, and only weights that still give a finite loss.
         save_is_due = (due(args.save_every) or due(args.keep_every)) and not skipped
-        if save_is_due or stop or step == args.steps:
+        if saving := save_is_due or stop or step == args.steps:
+            with torch.no_grad(), autocast(device, args.precision):
+                check_weights(loss_fn(model, trial_batch), skipped, scaler, cpu_group)
             state |= {"step": step, "scaler": scaler.state_dict()}
             state["places"] = all_gather_dict(data.stream, batches[-1]["order"].place, cpu_group)
             save_checkpoint(args.out, state, metadata, optimizer.optim, ema, args.keep_every, cpu_group)
+
+        # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
+        if due(args.val_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                log.write({"step": step, "val_loss": validate(model, data, loss_fn, cpu_group)})
+        if due(args.sample_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                if rank == 0:
+                    preview(args, pipeline, prompts, metadata, data, log, step)
+                dist.barrier(cpu_group)
+        if saving or due(args.sample_every):
             log.report()
 
     log.close()
+    stop_signal.raise_if_failed(step, args.steps)
     outcome = "stopped" if step < args.steps else "finished"
     print0(f"{outcome} at step {step}, saved. Report: {args.out / 'report.html'}")
 

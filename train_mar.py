@@ -4,7 +4,7 @@
     python train_mar.py --data my_clips --out runs/mine        your own clips: a folder or a manifest
     torchrun --nproc_per_node 8 train_mar.py --preset base --vae kl16.ckpt --data gifs --out runs/base
 
-Running the same command again resumes the run. In the source, `compute_loss` is the task and `main` is the
+The same command, or --resume RUN, continues the run. In the source, `compute_loss` is the task and `main` is the
 loop, which docs/training-step.md explains.
 """
 
@@ -27,8 +27,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from data.buckets import single_size_buckets
 from data.cache import Cache, fill_cache
-from data.cli import flags
-from data.cli.log import RunLog, lock_run_dir
+from data.cli import flags, saved_flags
+from data.cli.log import RunLog, open_run_dir
 from data.clips import Layout, Resize, Source, Stride
 from data.loader import (
     Batch,
@@ -49,17 +49,21 @@ from models.runtime.checkpoint import (
     EMA,
     Checkpoint,
     check_same_model,
-    check_task,
-    find_resume,
+    has_finished,
     load_training_state,
-    read_checkpoint,
-    read_state,
+    read_resumed,
     save_checkpoint,
 )
-from models.runtime.console import DivergedError, InputError, import_extra, print0, short_errors
+from models.runtime.console import (
+    DivergedError,
+    InputError,
+    import_extra,
+    print0,
+    short_errors,
+    warn_on_failure,
+)
 from models.runtime.distributed import (
     DTYPES,
-    StopSignal,
     all_gather_dict,
     all_reduce_mean,
     autocast,
@@ -74,8 +78,9 @@ from models.runtime.distributed import (
 )
 from models.runtime.pretrained import read_weights
 from models.runtime.rng import BatchRNG, make_generator, seed_dropout
+from models.runtime.stopping import StopSignal, check_weights
 from models.runtime.weights import fingerprint
-from models.vae.base import Autoencoder, check_size, describe_autoencoder
+from models.vae.base import Autoencoder, check_size, describe_autoencoder, keep_autoencoder
 from models.vae.patch import PatchConfig, fit_pca_autoencoder
 
 TASK = "mar"
@@ -97,9 +102,10 @@ def compute_loss(
     mask_ratio: dict[str, float],
     noise_draws: int,
     device: torch.device,
+    quantile: float | None = None,
 ) -> Tensor:
     """The diffusion loss of each clip's masked tokens, (B). The caller provides autocast."""
-    # Draws are keyed by the seed, the step and each sample's index in the global batch, and not by the rank.
+    # Draws are (B, *shape), keyed by seed, step and `positions` (indices in the global batch), not by rank.
     spec = batch["order"]  # the BatchSpec: which samples these are, and their (frames, height, width)
     rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
 
@@ -108,9 +114,8 @@ def compute_loss(
         moments = vae.encode(video, rng)  # the latents, or their mean and log-variance
     else:  # --cache has run the VAE already
         moments = to_device(batch["moments"], device)
-    tokens = patchify(
-        vae.sample(moments, rng), patch
-    )  # (B, T, S, K): K values for each of S tokens a frame
+    latents = vae.sample(moments, rng)  # (B, C, T, H, W)
+    tokens = patchify(latents, patch)  # (B, T, S, K): K values for each of S tokens a frame
     if condition == "preceding":  # the clip is twice as long, and its first half conditions its second
         cond, tokens = tokens.chunk(2, dim=1)
     else:
@@ -121,7 +126,8 @@ def compute_loss(
     # its own random mask over `num_tokens` tokens: one frame's, repeated for every frame as in UVA, or else
     # the whole clip's, with one repeat.
     repeats, num_tokens = model_config.mask_shape
-    quantile = make_generator(spec.seed, "ratio", spec.step).random()
+    if quantile is None:
+        quantile = make_generator(spec.seed, "ratio", spec.step).random()
     num_masked = num_masked_tokens(num_tokens, mask_ratio["low"], mask_ratio["deviation"], quantile)
     chosen = rng.permutations(num_tokens)[:, :num_masked]
     masked = to_device(token_indices(chosen, repeats, num_tokens), device)  # (M) indices into B T S tokens
@@ -141,12 +147,13 @@ def parse_args() -> argparse.Namespace:
     # fmt: off
     add = parser.add_argument_group("run").add_argument
     add("--out", type=Path, default=Path("runs") / TASK, help="folder for checkpoints, logs and previews")
+    add("--resume", type=Path, metavar="RUN", help="run folder to continue, with its saved flags as defaults")
     add("--preset", choices=PRESETS,
-        help="model size, with flag defaults that suit it (default: the checkpoint's, else tiny)")
+        help="flag defaults and, without --init, the model size (default: the checkpoint's, else tiny)")
     add("--init", "--pretrain-mar",
         help="weights to start a new run from: a file, folder, run or hub name")
-    add("--seed", type=flags.count, default=0, help="seed of every random draw")
-    add("--dry-run", action="store_true", help="check every data file and print the plan, without training")
+    add("--seed", type=flags.count, default=0, help="seed of every random draw; validation always uses 0")
+    add("--dry-run", action="store_true", help="check the data and the model and print the plan, but do not train")
 
     add = parser.add_argument_group("data").add_argument
     add("--data", "--data-root", type=Path,
@@ -169,7 +176,7 @@ def parse_args() -> argparse.Namespace:
     add("--cache", type=Path, help="folder in which to store the VAE's latents, so that it runs once")
     add("--cache-windows", type=flags.positive, default=4,
         help="windows of frames that --cache stores for each clip")
-    add("--workers", type=flags.count, help="data loader processes for each rank")
+    add("--workers", type=flags.workers, help="data loader processes for each rank")
 
     add = parser.add_argument_group("model").add_argument
     add("--vae",
@@ -205,7 +212,8 @@ def parse_args() -> argparse.Namespace:
         help="autocast dtype; weights stay in float32 (default: bf16 on a GPU that has it, else fp32)")
     add("--grad-checkpoint", action=argparse.BooleanOptionalAction,
         help="save memory by recomputing activations in the backward pass")
-    add("--compile", action="store_true", help="torch.compile each block of the network")
+    add("--compile", action=argparse.BooleanOptionalAction, default=False,
+        help="torch.compile each block of the network")
     add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for others in a step")
 
     add = parser.add_argument_group("output (an interval of 0 means never)").add_argument
@@ -215,8 +223,9 @@ def parse_args() -> argparse.Namespace:
     add("--save-every", "--checkpoint-every", type=flags.count,
         help="steps between checkpoints; the last step is always saved")
     add("--keep-every", type=flags.count, default=0,
-        help="steps between checkpoints that are kept for good; of the others, the newest three are kept")
-    add("--wandb", "--log_wandb", action="store_true", help="also log to Weights & Biases")
+        help="steps between checkpoints that are kept for good; the newest three are always kept too")
+    add("--wandb", "--log_wandb", action=argparse.BooleanOptionalAction, default=False,
+        help="also log to Weights & Biases")
     add("--profile", action="store_true", help="write a profiler trace of three early steps to trace.json")
     add("--iterations", "--num-iter", type=flags.positive,
         help="rounds in which a preview's tokens are unmasked (default: the checkpoint's, else 64)")
@@ -239,6 +248,9 @@ def parse_args() -> argparse.Namespace:
         args.condition = args.condition or "first"
         if not parser.typed("--out"):
             args.out = (args.checkpoint_dir or Path("checkpoints")) / (args.name or "simple_uva_rtx_dist")
+    saved_flags.restore(parser, args)
+    if args.fps and args.frame_interval > 1:
+        print0("--fps is given, so --frame-interval has no effect")
     if args.wandb:
         import_extra("wandb", "wandb", "--wandb")
     return args
@@ -247,9 +259,7 @@ def parse_args() -> argparse.Namespace:
 def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpoint | None:
     """The weights to start from: those of the run being resumed, else those of --init, else None."""
     if resume_dir:
-        ckpt = read_checkpoint(resume_dir, "weight")
-        check_task(ckpt, TASK, resume_dir)
-        return ckpt
+        return read_resumed(resume_dir, TASK)
     return read_mar(read_weights(args.init), args.init, args.num_heads) if args.init else None
 
 
@@ -260,7 +270,7 @@ def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tupl
     settings, such as --lr, come from a flag, else from the preset. The presets are in models/presets/.
     """
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
-    preset = PRESETS[args.preset]
+    preset = flags.find_preset(PRESETS, args.preset, init_ckpt)
     base_config = init_ckpt["config"] if init_ckpt else preset
     defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
     if args.steps:  # a run of a chosen length may be extended later, so its learning rate does not decay
@@ -302,11 +312,12 @@ def build_data(args: argparse.Namespace, cpu_group: dist.ProcessGroup) -> DataSh
 def build_vae(
     args: argparse.Namespace,
     init_ckpt: Checkpoint | None,
+    resume_dir: Path | None,
     preset: Config,
     train_set: Dataset,
     cpu_group: dist.ProcessGroup,
 ) -> Autoencoder:
-    vae = choose_autoencoder(args.vae, init_ckpt, fallback=args.vae_ckpt or preset["vae"])
+    vae = choose_autoencoder(args.vae, init_ckpt, args.vae_ckpt or preset["vae"], resuming=bool(resume_dir))
     if vae is None:  # the patch autoencoder, which rank 0 fits to the training clips by PCA
         patch_config = PatchConfig(deviation=0.25)  # the standard deviation that the latents are scaled to
         videos = clips_for_pca(train_set)
@@ -362,26 +373,50 @@ def build_model(
     return model
 
 
+def prepare_encoder(
+    args: argparse.Namespace,
+    data: DataShard,
+    full_vae: Autoencoder,
+    device: torch.device,
+    cpu_group: dist.ProcessGroup,
+) -> DataShard:
+    """Freeze the VAE on the device. With --cache, it encodes all the data now and then leaves it."""
+    if dist.get_rank() == 0:
+        keep_autoencoder(full_vae, args.out)
+    vae = image_stage(full_vae).requires_grad_(False).eval().to(device)
+    if args.cache:
+        cache = Cache(args.cache, args.cache_windows, fingerprint(vae.state_dict()), None, args.precision)
+        with autocast(device, args.precision):
+            data = fill_cache(data, cache, vae, None, args.workers, sp_size=1, group=cpu_group)
+        vae.cpu()
+    return data
+
+
 def validate(
     model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
 ) -> float:
-    """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time."""
-    local_specs = data.val_specs()[data.rank :: data.ranks]
-    losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
+    """The mean of `compute_loss` on 64 validation samples, with mask ratios spread as in training."""
+    specs = data.val_specs(batch_size=1)  # a batch has only one mask ratio
+    quantiles = [(index + 0.5) / len(specs) for index in range(len(specs))]
+    local = list(zip(specs, quantiles, strict=True))[data.rank :: data.ranks]
+    losses = [torch.tensor([math.nan])]  # what a rank that fails contributes
+    with warn_on_failure("validation"):
+        losses = [loss_fn(model, load_batch(data.val, spec), quantile=q).cpu() for spec, q in local]
     return mean_over_ranks(losses, cpu_group)
 
 
 def preview(
-    args: argparse.Namespace, pipeline: FramesToVideo, val_set: Dataset, fps: float, log: RunLog, step: int
+    args: argparse.Namespace, pipeline: FramesToVideo, val_set: Dataset, count: int, log: RunLog, step: int
 ) -> None:
     """Continue a few validation clips, for the report. With --cache, the VAE moves to the device and back."""
     device = next(pipeline.model.parameters()).device
-    pipeline.vae.to(device)
-    videos = preview_videos(val_set, PRESETS[args.preset]["previews"], device)
-    clips = pipeline.previews(videos, args.seed, preceding=args.condition == "preceding")
+    with warn_on_failure("the preview"):
+        pipeline.vae.to(device)
+        videos = preview_videos(val_set, count, device)
+        clips = pipeline.previews(videos, args.seed, preceding=args.condition == "preceding")
+        log.previews(step, clips, ["given, predicted, true"] * len(clips), val_set.fps)
     if args.cache:
         pipeline.vae.cpu()
-    log.previews(step, clips, ["given, predicted, true"] * len(clips), fps)
 
 
 def main(args: argparse.Namespace) -> None:
@@ -396,36 +431,29 @@ def main(args: argparse.Namespace) -> None:
     cpu_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # for long waits on rank 0
 
     # A run folder that has a checkpoint is resumed.
-    if rank == 0:
-        lock_run_dir(args.out)
-    resume_dir = broadcast_object(find_resume(args.out) if rank == 0 else None, cpu_group)
+    resume_dir = open_run_dir(args.out, cpu_group)
     init_ckpt = read_init_ckpt(args, resume_dir)
     preset, base_config = apply_preset(args, init_ckpt)
 
     # Data.
     data = build_data(args, cpu_group)
     preview_set = data.val  # pixels, whether or not there is a cache
-    if args.dry_run:
-        return
 
     # The frozen VAE and the model. Of a video VAE, only the per-frame encoder and decoder are used.
-    full_vae = build_vae(args, init_ckpt, preset, data.train, cpu_group)
+    full_vae = build_vae(args, init_ckpt, resume_dir, preset, data.train, cpu_group)
     vae = image_stage(full_vae)
     model_config = build_model_config(args, base_config, init_ckpt, vae)
     patch = patch_size(model_config, vae, args.size, base_config["sampling"].get("size"))
     metadata = build_metadata(args, base_config, model_config, full_vae, data.train.fps)
     if resume_dir:
         check_same_model(base_config, metadata["config"], args.out)
-        if read_state(resume_dir)["step"] >= args.steps:
-            return print0(f"{args.out} has finished, at {resume_dir.name}. A larger --steps continues it")
+        if has_finished(resume_dir, args.steps):
+            return
     model = build_model(args, model_config, init_ckpt, resume_dir).to(device)
     del init_ckpt
-    vae.requires_grad_(False).eval().to(device)
-    if args.cache:  # encode all the data now, and free the VAE's device memory
-        cache = Cache(args.cache, args.cache_windows, fingerprint(vae.state_dict()), None, args.precision)
-        with autocast(device, args.precision):
-            data = fill_cache(data, cache, vae, None, args.workers, sp_size=1, group=cpu_group)
-        vae.cpu()
+    if args.dry_run:
+        return
+    data = prepare_encoder(args, data, full_vae, device, cpu_group)
     sampling = metadata["config"]["sampling"]
     pipeline = FramesToVideo(model, vae, sampling["respacing"], args.iterations, sampling["temperature"])
     loss_fn = partial(
@@ -439,28 +467,28 @@ def main(args: argparse.Namespace) -> None:
         params, torch.optim.AdamW, lr=args.lr, weight_decay=args.weight_decay, **preset["adam"],
         parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
-    dist.barrier(
-        cpu_group
-    )  # ranks finish loading at different times, and DDP's set-up has the short timeout
+    dist.barrier(cpu_group)  # ranks finish loading at different times, and DDP has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
     # DDP reorders its sums after the first backward pass. A throwaway pass keeps a resume bit-exact.
+    trial_batch = load_batch(data.val, data.val_specs()[0])
     with autocast(device, args.precision):
-        throwaway_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
+        throwaway_loss = loss_fn(ddp, trial_batch).mean()
     throwaway_loss.backward()
     optimizer.zero_grad()
 
-    # `state` becomes a checkpoint's state.json. A resume restores the optimiser, the EMA and the step.
+    # A checkpoint is `state` (its state.json), plus the weights, the EMA and AdamW's state.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
-    state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)
-    step, cursor = 0, (0, 0)  # the cursor is the epoch, and the batches consumed of it
+    state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)  # stream: the dataset's index
+    step, cursor = 0, (0, 0)  # the cursor is (epoch, batches consumed): the last batch's `place`
     if resume_dir:
         step, cursor = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
     specs = data.train_specs(args.seed, step, cursor)
     loader = load_batches(data.train, specs, args.workers, device)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     stop_signal = StopSignal()
+    step_batches = stop_signal.watch(loader, args.grad_accum)
     stop, skipped = False, 0  # `skipped` counts the latest steps in a row that were skipped
     global_batch_size = args.batch_size * args.grad_accum * world_size
 
@@ -470,11 +498,11 @@ def main(args: argparse.Namespace) -> None:
     while step < args.steps and not stop:
         step += 1
         step_start = time.perf_counter()
-        batches = [next(loader) for _ in range(args.grad_accum)]
+        batches = next(step_batches)
         data_seconds = time.perf_counter() - step_start
 
         # Forward and backward. DDP all-reduces the gradients during the last backward pass only.
-        seed_dropout(args.seed, step, rank, device)  # the network's dropout does depend on the rank
+        seed_dropout(args.seed, step, rank, device)  # for dropout, or any other use of torch's generator
         local_loss = torch.zeros((), device=device)
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
@@ -504,31 +532,35 @@ def main(args: argparse.Namespace) -> None:
         optimizer.zero_grad()
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
         log.advance(metrics["loss"])
-
-        # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
-        if due(args.val_every):
-            with ema.eval_mode(), autocast(device, args.precision):
-                metrics["val_loss"] = validate(model, data, loss_fn, cpu_group)
-        if due(args.sample_every):
-            with ema.eval_mode(), autocast(device, args.precision):
-                if rank == 0:
-                    preview(args, pipeline, preview_set, data.train.fps, log, step)
-                    log.report()
-                dist.barrier(cpu_group)
         if due(args.log_every) or due(args.val_every) or skipped:
             metrics["samples_per_second"] = global_batch_size / metrics["step_seconds"]
             log.write(metrics | {"peak_memory_gb": peak_memory_bytes(device) / 1e9})
         if skipped >= MAX_SKIPPED:
             raise DivergedError(skipped)
 
+        # Save before validation and previews, and only weights that still give a finite loss.
         save_is_due = (due(args.save_every) or due(args.keep_every)) and not skipped
-        if save_is_due or stop or step == args.steps:
+        if saving := save_is_due or stop or step == args.steps:
+            with torch.no_grad(), autocast(device, args.precision):
+                check_weights(loss_fn(model, trial_batch), skipped, scaler, cpu_group)
             state |= {"step": step, "scaler": scaler.state_dict()}
             state["places"] = all_gather_dict(data.stream, batches[-1]["order"].place, cpu_group)
             save_checkpoint(args.out, state, metadata, optimizer.optim, ema, args.keep_every, cpu_group)
+
+        # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
+        if due(args.val_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                log.write({"step": step, "val_loss": validate(model, data, loss_fn, cpu_group)})
+        if due(args.sample_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                if rank == 0:
+                    preview(args, pipeline, preview_set, preset["previews"], log, step)
+                dist.barrier(cpu_group)
+        if saving or due(args.sample_every):
             log.report()
 
     log.close()
+    stop_signal.raise_if_failed(step, args.steps)
     outcome = "stopped" if step < args.steps else "finished"
     print0(f"{outcome} at step {step}, saved. Report: {args.out / 'report.html'}")
 

@@ -4,7 +4,7 @@
     python train_vae.py --data my_clips --out runs/mine        your own clips: a folder or a manifest
     torchrun --nproc_per_node 8 train_vae.py --init stabilityai/sd-vae-ft-ema --lpips lpips/ --data clips.csv
 
-Running the same command again resumes the run, and the run's folder is a --vae for the other scripts.
+The same command, or --resume RUN, continues the run, and the run's folder is a --vae for the other scripts.
 In the source, `compute_loss` is the task and `main` is the loop, which docs/training-step.md explains.
 """
 
@@ -26,8 +26,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from data.buckets import single_size_buckets
-from data.cli import flags
-from data.cli.log import RunLog, lock_run_dir
+from data.cli import flags, saved_flags
+from data.cli.log import RunLog, open_run_dir
 from data.clips import AugmentedDataset, Layout, Resize, Source, Stride
 from data.loader import (
     Batch,
@@ -48,17 +48,21 @@ from models.runtime.checkpoint import (
     EMA,
     Checkpoint,
     check_same_model,
-    check_task,
-    find_resume,
+    has_finished,
     load_training_state,
-    read_checkpoint,
-    read_state,
+    read_resumed,
     save_checkpoint,
 )
-from models.runtime.console import DivergedError, InputError, import_extra, print0, short_errors
+from models.runtime.console import (
+    DivergedError,
+    InputError,
+    import_extra,
+    print0,
+    short_errors,
+    warn_on_failure,
+)
 from models.runtime.distributed import (
     DTYPES,
-    StopSignal,
     all_gather_dict,
     all_reduce_mean,
     autocast,
@@ -70,7 +74,8 @@ from models.runtime.distributed import (
     peak_memory_bytes,
     rendezvous,
 )
-from models.runtime.rng import BatchRNG
+from models.runtime.rng import BatchRNG, seed_dropout
+from models.runtime.stopping import StopSignal, check_weights
 from models.vae.base import Autoencoder, check_size
 from models.vae.patch import PatchAutoencoder, PatchConfig, fit_pca_autoencoder
 from models.vae.tile import TileAutoencoder, TileConfig
@@ -90,7 +95,7 @@ def compute_loss(
     device: torch.device,
 ) -> Tensor:
     """Each clip's loss, (B): the pixel error, plus LPIPS and KL if used. The caller provides autocast."""
-    # Draws are keyed by the seed, the step and each sample's index in the global batch, and not by the rank.
+    # Draws are (B, *shape), keyed by seed, step and `positions` (indices in the global batch), not by rank.
     spec = batch["order"]  # the BatchSpec: which samples these are, and their (frames, height, width)
     rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
 
@@ -107,11 +112,12 @@ def parse_args() -> argparse.Namespace:
     # fmt: off
     add = parser.add_argument_group("run").add_argument
     add("--out", type=Path, default=Path("runs") / TASK, help="folder for checkpoints, logs and previews")
+    add("--resume", type=Path, metavar="RUN", help="run folder to continue, with its saved flags as defaults")
     add("--preset", choices=PRESETS,
-        help="model size, with flag defaults that suit it (default: the checkpoint's, else tiny)")
+        help="flag defaults and, without --init, the model size (default: the checkpoint's, else tiny)")
     add("--init", help="weights to start a new run from: a file, folder, run or hub name")
-    add("--seed", type=flags.count, default=0, help="seed of every random draw")
-    add("--dry-run", action="store_true", help="check every data file and print the plan, without training")
+    add("--seed", type=flags.count, default=0, help="seed of every random draw; validation always uses 0")
+    add("--dry-run", action="store_true", help="check the data and the model and print the plan, but do not train")
 
     add = parser.add_argument_group("data").add_argument
     add("--data", type=Path,
@@ -129,7 +135,7 @@ def parse_args() -> argparse.Namespace:
         help="shrink frames without antialiasing, as Open-Sora does")
     add("--augment", action=argparse.BooleanOptionalAction,
         help="train on random crops, flips and colour shuffles (default: on if --data is given)")
-    add("--workers", type=flags.count, help="data loader processes for each rank")
+    add("--workers", type=flags.workers, help="data loader processes for each rank")
 
     add = parser.add_argument_group("loss").add_argument
     add("--pixel-loss", choices=("l1", "l2"), help="absolute error, as in Open-Sora, or squared error")
@@ -164,7 +170,8 @@ def parse_args() -> argparse.Namespace:
         help="autocast dtype; weights stay in float32 (default: bf16 on a GPU that has it, else fp32)")
     add("--grad-checkpoint", action=argparse.BooleanOptionalAction,
         help="save memory by recomputing activations in the backward pass")
-    add("--compile", action="store_true", help="torch.compile each block of the network")
+    add("--compile", action=argparse.BooleanOptionalAction, default=False,
+        help="torch.compile each block of the network")
     add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for others in a step")
 
     add = parser.add_argument_group("output (an interval of 0 means never)").add_argument
@@ -174,12 +181,16 @@ def parse_args() -> argparse.Namespace:
     add("--save-every", type=flags.count, default=500,
         help="steps between checkpoints; the last step is always saved")
     add("--keep-every", type=flags.count, default=0,
-        help="steps between checkpoints that are kept for good; of the others, the newest three are kept")
-    add("--wandb", action="store_true", help="also log to Weights & Biases")
+        help="steps between checkpoints that are kept for good; the newest three are always kept too")
+    add("--wandb", action=argparse.BooleanOptionalAction, default=False,
+        help="also log to Weights & Biases")
     add("--profile", action="store_true", help="write a profiler trace of three early steps to trace.json")
     # fmt: on
 
     args = parser.parse_args()
+    saved_flags.restore(parser, args)
+    if args.fps and args.frame_interval > 1:
+        print0("--fps is given, so --frame-interval has no effect")
     if args.wandb:
         import_extra("wandb", "wandb", "--wandb")
     return args
@@ -188,9 +199,7 @@ def parse_args() -> argparse.Namespace:
 def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpoint | None:
     """The weights to start from: those of the run being resumed, else those of --init, else None."""
     if resume_dir:
-        ckpt = read_checkpoint(resume_dir, "weight")
-        check_task(ckpt, TASK, resume_dir)
-        return ckpt
+        return read_resumed(resume_dir, TASK)
     return read_autoencoder(args.init) if args.init else None
 
 
@@ -201,12 +210,13 @@ def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tupl
     settings, such as --lr, come from a flag, else from the preset. The presets are in models/presets/.
     """
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
-    preset = PRESETS[args.preset]
+    preset = flags.find_preset(PRESETS, args.preset, init_ckpt)
     base_config = init_ckpt["config"] if init_ckpt else preset
     defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
     if args.steps:  # a run of a chosen length may be extended later, so its learning rate does not decay
         defaults["decay_steps"] = 0
     flags.fill_defaults(args, defaults)
+    flags.note_new_size(init_ckpt, args.size)
     return preset, base_config
 
 
@@ -289,10 +299,13 @@ def validate(
 ) -> float:
     """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time."""
     local_specs = data.val_specs()[data.rank :: data.ranks]
-    losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
+    losses = [torch.tensor([math.nan])]  # what a rank that fails contributes
+    with warn_on_failure("validation"):
+        losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
     return mean_over_ranks(losses, cpu_group)
 
 
+@warn_on_failure("the preview")
 def preview(model: Autoencoder, data: DataShard, log: RunLog, step: int) -> None:
     """Reconstruct a few validation clips, for the report."""
     videos = preview_videos(data.val, 8, next(model.parameters()).device)
@@ -308,10 +321,9 @@ def update_latent_scale(model: Autoencoder, ema: EMA, data: DataShard, device: t
     diffusion models rely. All ranks must call this.
     """
     if isinstance(model, PatchAutoencoder):
-        with ema.applied():
-            model.rescale(
-                to_video(load_batch(data.val, spec)["video"], device) for spec in data.val_specs()
-            )
+        videos = (to_video(load_batch(data.val, spec)["video"], device) for spec in data.val_specs())
+        with ema.applied(), warn_on_failure("measuring the latent scale"):
+            model.rescale(videos)
     return torch.as_tensor(model.scale).squeeze().tolist()
 
 
@@ -327,16 +339,12 @@ def main(args: argparse.Namespace) -> None:
     cpu_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # for long waits on rank 0
 
     # A run folder that has a checkpoint is resumed.
-    if rank == 0:
-        lock_run_dir(args.out)
-    resume_dir = broadcast_object(find_resume(args.out) if rank == 0 else None, cpu_group)
+    resume_dir = open_run_dir(args.out, cpu_group)
     init_ckpt = read_init_ckpt(args, resume_dir)
     preset, base_config = apply_preset(args, init_ckpt)
 
     # Data.
     data = build_data(args, cpu_group)
-    if args.dry_run:
-        return
 
     # The model and the objective.
     model = build_model(args, preset, init_ckpt, resume_dir, data.train, cpu_group).to(device)
@@ -344,11 +352,13 @@ def main(args: argparse.Namespace) -> None:
     del init_ckpt
     if resume_dir:
         check_same_model(base_config, metadata["config"], args.out)
-        if read_state(resume_dir)["step"] >= args.steps:
-            return print0(f"{args.out} has finished, at {resume_dir.name}. A larger --steps continues it")
+        if has_finished(resume_dir, args.steps):
+            return
     lpips = load_lpips(args.lpips).to(device) if args.lpips else None
     if not lpips:
         print0("without --lpips, the loss leaves the perceptual term out")
+    if args.dry_run:
+        return
     squared = args.pixel_loss == "l2"
     objective = VAELoss(args.kl_weight, args.perceptual_weight, reduction="frame", squared=squared)
     loss_fn = partial(
@@ -362,28 +372,28 @@ def main(args: argparse.Namespace) -> None:
         params, torch.optim.AdamW, lr=args.lr, weight_decay=args.weight_decay, **preset["adam"],
         parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
-    dist.barrier(
-        cpu_group
-    )  # ranks finish loading at different times, and DDP's set-up has the short timeout
+    dist.barrier(cpu_group)  # ranks finish loading at different times, and DDP has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
     # DDP reorders its sums after the first backward pass. A throwaway pass keeps a resume bit-exact.
+    trial_batch = load_batch(data.val, data.val_specs()[0])
     with autocast(device, args.precision):
-        throwaway_loss = loss_fn(ddp, load_batch(data.val, data.val_specs()[0])).mean()
+        throwaway_loss = loss_fn(ddp, trial_batch).mean()
     throwaway_loss.backward()
     optimizer.zero_grad()
 
-    # `state` becomes a checkpoint's state.json. A resume restores the optimiser, the EMA and the step.
+    # A checkpoint is `state` (its state.json), plus the weights, the EMA and AdamW's state.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
-    state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)
-    step, cursor = 0, (0, 0)  # the cursor is the epoch, and the batches consumed of it
+    state["data"] = all_gather_dict(data.stream, data.describe(), cpu_group)  # stream: the dataset's index
+    step, cursor = 0, (0, 0)  # the cursor is (epoch, batches consumed): the last batch's `place`
     if resume_dir:
         step, cursor = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
     specs = data.train_specs(args.seed, step, cursor)
     loader = load_batches(data.train, specs, args.workers, device)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     stop_signal = StopSignal()
+    step_batches = stop_signal.watch(loader, args.grad_accum)
     stop, skipped = False, 0  # `skipped` counts the latest steps in a row that were skipped
     global_batch_size = args.batch_size * args.grad_accum * world_size
 
@@ -393,10 +403,11 @@ def main(args: argparse.Namespace) -> None:
     while step < args.steps and not stop:
         step += 1
         step_start = time.perf_counter()
-        batches = [next(loader) for _ in range(args.grad_accum)]
+        batches = next(step_batches)
         data_seconds = time.perf_counter() - step_start
 
         # Forward and backward. DDP all-reduces the gradients during the last backward pass only.
+        seed_dropout(args.seed, step, rank, device)  # for dropout, or any other use of torch's generator
         local_loss = torch.zeros((), device=device)
         for batch in batches:
             with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
@@ -426,32 +437,36 @@ def main(args: argparse.Namespace) -> None:
         optimizer.zero_grad()
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
         log.advance(metrics["loss"])
-
-        # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
-        if due(args.val_every):
-            with ema.eval_mode(), autocast(device, args.precision):
-                metrics["val_loss"] = validate(model, data, loss_fn, cpu_group)
-        if due(args.sample_every):
-            with ema.eval_mode(), autocast(device, args.precision):
-                if rank == 0:
-                    preview(model, data, log, step)
-                    log.report()
-                dist.barrier(cpu_group)
         if due(args.log_every) or due(args.val_every) or skipped:
             metrics["samples_per_second"] = global_batch_size / metrics["step_seconds"]
             log.write(metrics | {"peak_memory_gb": peak_memory_bytes(device) / 1e9})
         if skipped >= MAX_SKIPPED:
             raise DivergedError(skipped)
 
+        # Save before validation and previews, and only weights that still give a finite loss.
         save_is_due = (due(args.save_every) or due(args.keep_every)) and not skipped
-        if save_is_due or stop or step == args.steps:
+        if saving := save_is_due or stop or step == args.steps:
+            with torch.no_grad(), autocast(device, args.precision):
+                check_weights(loss_fn(model, trial_batch), skipped, scaler, cpu_group)
             metadata["config"]["latent_scale"] = update_latent_scale(model, ema, data, device)
             state |= {"step": step, "scaler": scaler.state_dict()}
             state["places"] = all_gather_dict(data.stream, batches[-1]["order"].place, cpu_group)
             save_checkpoint(args.out, state, metadata, optimizer.optim, ema, args.keep_every, cpu_group)
+
+        # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
+        if due(args.val_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                log.write({"step": step, "val_loss": validate(model, data, loss_fn, cpu_group)})
+        if due(args.sample_every):
+            with ema.eval_mode(), autocast(device, args.precision):
+                if rank == 0:
+                    preview(model, data, log, step)
+                dist.barrier(cpu_group)
+        if saving or due(args.sample_every):
             log.report()
 
     log.close()
+    stop_signal.raise_if_failed(step, args.steps)
     outcome = "stopped" if step < args.steps else "finished"
     print0(f"{outcome} at step {step}, saved. Report: {args.out / 'report.html'}")
 

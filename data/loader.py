@@ -20,12 +20,13 @@ world size count only the data-parallel ranks that read this dataset: the ranks 
 group all load the same batch, and --mix gives each dataset ranks of its own.
 """
 
-import contextlib
 import itertools
 import math
 import os
 import re
-from collections import Counter
+import signal
+import threading
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -48,11 +49,13 @@ from models.compat import keep_old_names
 from models.runtime.console import InputError, list_some, pluralize
 from models.runtime.distributed import to_device
 from models.runtime.rng import make_generator
+from models.runtime.stopping import STOP_SIGNALS
 from models.text_encoder import TextEncoder
 
 VAL_SAMPLES = 64
 _POSITIONS_PER_STREAM = 1 << 20  # keeps the random draws of a mix's datasets apart
 _MAX_PCA_NUMEL = 3e8
+_RECENT_FILES = 256  # training stops once more than half of the latest files cannot be read
 
 Batch = dict[str, Any]
 DataPosition = tuple[int, int]  # an epoch, and how many of its batches have been consumed
@@ -193,9 +196,17 @@ class DataShard:
             stream=self.stream,
         )
 
-    def val_specs(self) -> list[BatchSpec]:
+    def val_specs(self, batch_size: int | None = None) -> list[BatchSpec]:
         """All validation batches of this dataset. The caller takes its rank's slice."""
-        return fixed_batch_specs(self.val.sizes, self.val.buckets, VAL_SAMPLES)
+        buckets = [
+            replace(bucket, batch_size=batch_size or bucket.batch_size) for bucket in self.val.buckets
+        ]
+        return fixed_batch_specs(self.val.sizes, buckets, VAL_SAMPLES)
+
+    def named_losses(self, loss: Tensor) -> dict[str, Any]:
+        """This rank's terms of the logged losses, which are their means over all ranks."""
+        factors = {"loss": self.loss_weight} | self.dataset_loss_factors
+        return {name: loss * factor for name, factor in factors.items()}
 
     orders = train_specs  # release 0.1's names
     val_orders = val_specs
@@ -211,16 +222,39 @@ class DataShard:
         }
 
 
-def load_batch(dataset: Dataset, order: BatchSpec) -> Batch:
+class FailedReads:
+    """Which of the latest files could not be read. A few bad files are skipped, but not most of them."""
+
+    def __init__(self, num_rows: int) -> None:
+        self.window = min(num_rows, _RECENT_FILES)
+        self.failed: OrderedDict[int, bool] = OrderedDict()  # by row, the latest last
+
+    def add(self, row: int, failed: bool) -> None:
+        self.failed[row] = failed
+        self.failed.move_to_end(row)
+        if len(self.failed) > self.window:
+            self.failed.popitem(last=False)
+        if failed and (count := sum(self.failed.values())) > self.window / 2:
+            raise InputError(
+                f"{count} of the last {len(self.failed)} files could not be read: "
+                "check that the data is still where it was"
+            )
+
+
+def load_batch(dataset: Dataset, order: BatchSpec, failed_reads: FailedReads | None = None) -> Batch:
     """An unreadable sample is replaced by one from its batch, and a wholly unreadable batch by another."""
+    failed_reads = failed_reads or FailedReads(len(dataset.sizes))
     fallbacks = batch_specs(dataset.sizes, dataset.buckets, seed=order.step)
     for spec in itertools.chain([order], itertools.islice(fallbacks, 1000)):
         positions = range(order.positions.start, order.positions.start + len(spec.rows))
         samples = []
         for row, position in zip(spec.rows, positions, strict=True):
             rng = make_generator(order.seed, "augment", order.step, position)
-            with contextlib.suppress(UnreadableError):  # the dataset has already reported the file
+            try:
                 samples.append(dataset.sample(row, spec.shape, rng))
+                failed_reads.add(row, failed=False)
+            except UnreadableError:  # the dataset has already reported the file
+                failed_reads.add(row, failed=True)
         if not samples:
             continue
         samples = list(itertools.islice(itertools.cycle(samples), len(positions)))
@@ -253,17 +287,21 @@ class Batches(torch.utils.data.Dataset[Batch | InputError]):
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
+        self.failed_reads = FailedReads(len(dataset.sizes))
 
     def __getitem__(self, order: BatchSpec) -> Batch | InputError:
         try:
-            return load_batch(self.dataset, order)
+            return load_batch(self.dataset, order, self.failed_reads)
         except InputError as error:
             return error  # if a worker raised it, DataLoader would put a traceback in its message
 
 
 def leave_process_group(worker: int) -> None:
-    """torchrun signals a rank's whole Unix process group, and a rank cannot save once its workers die."""
+    """torchrun signals a rank's whole Unix process group. The rank must stop, and not its workers."""
     os.setpgrp()
+    for number in STOP_SIGNALS:
+        if number != signal.SIGTERM:  # which is how DataLoader ends a worker
+            signal.signal(number, signal.SIG_IGN)
 
 
 def load_batches(
@@ -282,10 +320,19 @@ def load_batches(
         generator=torch.Generator(),  # otherwise starting the loader draws from the global generator
         **worker_options,
     )
-    for batch in loader:
-        if isinstance(batch, InputError):
-            raise batch
-        yield batch
+    batches = iter(loader)
+    if workers and threading.current_thread() is threading.main_thread():
+        # DataLoader's handler would raise a worker's death in the middle of a step. Without it, `next` does.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        for batch in batches:
+            if isinstance(batch, InputError):
+                raise batch
+            yield batch
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker (pid"):
+            raise
+        raise InputError("a data loader worker was killed, often for memory: try fewer --workers") from None
 
 
 def to_video(pixels: Tensor, device: torch.device) -> Tensor:

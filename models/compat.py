@@ -293,7 +293,10 @@ MOVED_NAMES = {
         "REPLACEMENTS=CAPTION_REPLACEMENTS clean=clean_caption with_scores=append_scores "
         "prompt_at=prompt_for_loop"
     ),
-    "models.ranks": "from_rank_zero=broadcast_object by_key=all_gather_dict",
+    "models.ranks": (
+        "from_rank_zero=broadcast_object by_key=all_gather_dict signal=signal. "
+        "StopSignal=models.runtime.stopping.StopSignal"
+    ),
     "models.resume": (
         "Saved=Checkpoint counted=pluralize say=print0 some=list_some FREE=IGNORED_ON_RESUME "
         "differences=config_differences resume_place=resume_position"

@@ -61,6 +61,26 @@ def fill_defaults(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
             setattr(args, name, value)
 
 
+def find_preset(presets: dict[str, Any], name: str, init_ckpt: dict[str, Any] | None) -> dict[str, Any]:
+    """The preset of this name. A line says what holds if the checkpoint has another, or an unknown one."""
+    if name not in presets:
+        print0(
+            f"the checkpoint's preset {name} is unknown here: its model is kept, with tiny's flag defaults"
+        )
+        return presets["tiny"]
+    if init_ckpt and name != init_ckpt["config"]["preset"]:
+        print0(f"--preset {name} gives only the flag defaults: the network keeps the checkpoint's size")
+    return presets[name]
+
+
+def note_new_size(init_ckpt: dict[str, Any] | None, size: tuple[int, int]) -> None:
+    """Say so if training goes on at another resolution than the checkpoint's."""
+    old_size = init_ckpt["config"].get("sampling", {}).get("size") if init_ckpt else None
+    if old_size and tuple(old_size) != size:
+        old, new = (f"{height}x{width}" for height, width in (old_size, size))
+        print0(f"the checkpoint was trained at {old}, but this run trains at {new}: --size {old} keeps it")
+
+
 def number(kind: type, low: float, high: float = _UINT32_MAX) -> Callable[[str], Any]:
     """An argparse type for an int or a float in [low, high]."""
 
@@ -85,6 +105,7 @@ count = number(int, 0)
 amount = number(float, 0, 1e38)
 fraction = number(float, 0, 1)
 rate = number(float, 0.01, 1000)
+workers = number(int, 0, 256)
 
 
 def length(text: str) -> int:
@@ -110,7 +131,7 @@ def as_json(flags: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, tuple):
             values[name] = "x".join(map(str, value))
         elif isinstance(value, list):
-            values[name] = " ".join(map(str, value))
+            values[name] = shlex.join(map(str, value))
         elif value is not None and not isinstance(value, (bool, int, float, str)):
             values[name] = str(value)
     return values

@@ -19,8 +19,17 @@ from data.cli.report import write_report
 from data.formats.parsers import read_jsonl
 from data.formats.records import adopt_records
 from data.formats.writer import clip_name, clip_path, write_clip
-from models.runtime.checkpoint import list_checkpoints
-from models.runtime.console import InputError, import_extra, list_some, pluralize, print0, progress_bar
+from models.runtime.checkpoint import find_resume, list_checkpoints
+from models.runtime.console import (
+    InputError,
+    import_extra,
+    list_some,
+    pluralize,
+    print0,
+    progress_bar,
+    warn_on_failure,
+)
+from models.runtime.distributed import broadcast_object
 
 TRACE_WARMUP_STEPS = 5  # not traced, because the first steps allocate, compile and start workers
 TRACE_STEPS = 3
@@ -51,6 +60,15 @@ def lock_run_dir(out: Path, training: bool = True) -> None:
         if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
             raise
         print0(f"the file system of {out} has no locks: take care to launch only one job into it")
+
+
+def open_run_dir(out: Path, group: dist.ProcessGroup) -> Path | None:
+    """Rank 0 locks the directory. All ranks get the checkpoint to resume, or None for a new run."""
+    resume_dir = None
+    if dist.get_rank() == 0:
+        lock_run_dir(out)
+        resume_dir = find_resume(out)
+    return broadcast_object(resume_dir, group)
 
 
 def _discard_logs_after(out: Path, step: int) -> None:
@@ -94,6 +112,8 @@ class RunLog:
         self.active = dist.get_rank() == 0
         self.bar = progress_bar("training", total=steps, initial=step, unit="step")
         self.smooth_loss = math.nan
+        self.last_record: dict[str, Any] = {}
+        self.last_offset = 0  # where its line starts in metrics.jsonl
         self.wandb: Any = None
         self.trace = start_trace(out / "trace.json", steps - step) if profile and self.active else None
         if self.active:
@@ -105,22 +125,33 @@ class RunLog:
     def advance(self, loss: float) -> None:
         """Count one step. The bar shows an exponential moving average of the loss."""
         if self.trace:
-            self.trace.step()
+            with warn_on_failure("the trace"):
+                self.trace.step()
         if math.isfinite(loss):
             is_first = math.isnan(self.smooth_loss)
             self.smooth_loss = loss if is_first else 0.95 * self.smooth_loss + 0.05 * loss
         self.bar.set_postfix_str(f"loss {self.smooth_loss:.4f}", refresh=False)
         self.bar.update()
 
+    @warn_on_failure("logging")
     def write(self, record: dict[str, Any]) -> None:
+        """Add a line to metrics.jsonl. A second record of the same step extends that step's line."""
         if not self.active:
             return
         record = dict(record)
         for name, value in record.items():
             if isinstance(value, float) and not math.isfinite(value):
                 record[name] = None  # JSON has no NaN or infinity
-        with (self.out / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(record) + "\n")
+        path = self.out / "metrics.jsonl"
+        path.touch()
+        if record["step"] != self.last_record.get("step"):
+            self.last_record = {}
+            self.last_offset = path.stat().st_size
+        self.last_record |= record
+        with path.open("r+b") as file:
+            file.seek(self.last_offset)
+            file.write(json.dumps(self.last_record).encode() + b"\n")
+            file.truncate()
         if self.wandb:
             self.wandb.log(record, step=record["step"])
 
@@ -155,6 +186,7 @@ class RunLog:
                 if media:
                     self.wandb.log({name: media}, step=step)
 
+    @warn_on_failure("the report")
     def report(self) -> None:
         if self.active:
             write_report(self.out, self.settings)

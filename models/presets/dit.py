@@ -14,12 +14,15 @@ from models.diffusion import Objective, RectifiedFlow, make_objective
 from models.lora import base_weights
 from models.presets.vae import autoencoder_from_checkpoint, load_autoencoder
 from models.runtime.checkpoint import Checkpoint, check_task
-from models.runtime.console import InputError, print0
+from models.runtime.console import InputError, list_some, print0
 from models.runtime.pretrained import (
     ExternalCheckpoint,
+    check_exists,
     config_inference_errors,
     infer_mlp_ratio,
+    is_hub_name,
     layer_indices,
+    read_weights,
 )
 from models.runtime.weights import StateDict, build_with_weights
 from models.stdit import STDiT3, STDiTConfig
@@ -91,13 +94,13 @@ PRESETS = {"tiny": TINY, "demo": DEMO, "small": SMALL, "base": BASE, "xl": XL}
 
 
 def choose_autoencoder(
-    override: str | None, ckpt: Checkpoint | None, preset: dict[str, Any]
+    override: str | None, ckpt: Checkpoint | None, preset: dict[str, Any], resuming: bool = False
 ) -> Autoencoder | None:
     """Returns None if the caller must fit a new patch autoencoder to the data."""
     if ckpt:
         if override == "patch" and "vae" in ckpt:
             override = None  # keep the autoencoder that is stored in the checkpoint
-        return autoencoder_from_checkpoint(ckpt, override)
+        return autoencoder_from_checkpoint(ckpt, override, resuming)
     name = override or preset["vae"]["source"]
     return None if name == "patch" else load_autoencoder(name)
 
@@ -157,6 +160,17 @@ def load_text_encoder(
                 f"the text encoder {encoder.source} has changed since training: give --text-encoder"
             )
         print0(f"--text-encoder {override} is not the one that this model was trained with")
+
+
+def needs_download(config: dict[str, Any], vae: str | None, text_encoder: TextEncoder) -> bool:
+    """Whether an encoder is on the hub. A dry run then checks only the names, for T5-XXL takes 19 GB."""
+    names = {vae or config["vae"].get("source", "patch"), text_encoder.source} - {"patch", "words"}
+    hub_names = sorted(filter(is_hub_name, names))
+    if hub_names:
+        for name in names - {OPEN_SORA_VAE, OPEN_SORA_TEXT_ENCODER}:
+            check_exists(name)
+        print0(f"a dry run does not download {list_some(hub_names)}, so it builds no model")
+    return bool(hub_names)
 
 
 def infer_config_fields(weights: StateDict) -> dict[str, Any]:
@@ -223,6 +237,11 @@ def read_dit(loaded: Checkpoint | ExternalCheckpoint, name: str) -> Checkpoint:
         "sampling": OPEN_SORA_SAMPLING | {"masks": True, "built_in": False},
     }
     return {"task": "dit", "config": config, "model": weights}
+
+
+def load_dit(name: str) -> Checkpoint:
+    """Read a file, folder, run or hub name."""
+    return read_dit(read_weights(name), name)
 
 
 def build_dit(model_config: STDiTConfig, ckpt: Checkpoint, name: object) -> STDiT3:

@@ -80,7 +80,7 @@ def embedded_autoencoder(ckpt: Checkpoint) -> Autoencoder | None:
 
 
 def choose_autoencoder(
-    override: str | None, ckpt: Checkpoint | None, fallback: str | None
+    override: str | None, ckpt: Checkpoint | None, fallback: str | None, resuming: bool = False
 ) -> Autoencoder | None:
     """The VAE of --vae (`override`), else the checkpoint's, else the preset's (`fallback`).
 
@@ -89,7 +89,7 @@ def choose_autoencoder(
     if ckpt and "fingerprint" in ckpt["config"]["vae"]:  # one of our own checkpoints
         if override == "patch" and "vae" in ckpt:
             override = None  # keep the patch autoencoder that the checkpoint holds
-        return autoencoder_from_checkpoint(ckpt, override)
+        return autoencoder_from_checkpoint(ckpt, override, resuming)
     if ckpt and not override and (embedded := embedded_autoencoder(ckpt)):
         return embedded
     name = override or fallback

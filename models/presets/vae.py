@@ -4,6 +4,7 @@ For an external checkpoint, the keys tell the kind of VAE, and the tensor shapes
 """
 
 import re
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -189,7 +190,8 @@ def read_autoencoder(name: str) -> Checkpoint:
     ckpt = read_weights(name)
     if not isinstance(ckpt, ExternalCheckpoint):
         if "vae" in ckpt:  # This is a generative model that carries its small autoencoder.
-            return {"task": "vae", "config": ckpt["config"] | {"preset": "tiny"}, "model": ckpt["vae"]}
+            config = ckpt["config"] | {"preset": "tiny"}
+            return {"format": ckpt["format"], "task": "vae", "config": config, "model": ckpt["vae"]}
         check_task(ckpt, "vae", name)
         return ckpt
     weights = ckpt.weights
@@ -218,14 +220,23 @@ def load_autoencoder(name: str) -> Autoencoder:
     ckpt = read_autoencoder(name)
     vae = build_autoencoder(ckpt["config"]["vae"], ckpt["model"], name)
     vae.source = absolute_name(name)
+    if "format" in ckpt:
+        vae.run_fingerprint = fingerprint(ckpt["model"])
     return vae
 
 
-def autoencoder_from_checkpoint(ckpt: Checkpoint, override: str | None) -> Autoencoder:
+def autoencoder_from_checkpoint(
+    ckpt: Checkpoint, override: str | None, resuming: bool = False
+) -> Autoencoder:
     """The autoencoder that a generative model was trained with, or the one that `override` (--vae) names."""
     vae_config = ckpt["config"]["vae"]
+    if "vae" in ckpt and override and resuming:
+        override = _vae_flag_on_resume(ckpt, override)
     if "vae" in ckpt and not override:
-        return build_autoencoder(vae_config, ckpt["vae"], "the saved autoencoder")
+        vae = build_autoencoder(vae_config, ckpt["vae"], "the saved autoencoder")
+        vae.source = vae_config.get("source")
+        vae.run_fingerprint = fingerprint(ckpt["vae"])
+        return vae
     try:
         vae = load_autoencoder(override or vae_config["source"])
     except InputError as error:
@@ -242,3 +253,14 @@ def autoencoder_from_checkpoint(ckpt: Checkpoint, override: str | None) -> Autoe
             )
         print0(f"--vae {override} is not the autoencoder that this model was trained with")
     return vae
+
+
+def _vae_flag_on_resume(ckpt: Checkpoint, override: str) -> str | None:
+    """--vae, unless it has changed or moved, in which case the run's own copy takes its place."""
+    with suppress(InputError):
+        if fingerprint(load_autoencoder(override).state_dict()) == ckpt["config"]["vae"]["fingerprint"]:
+            return override
+    print0(
+        f"--vae {override} has changed or moved, so the run continues with its own copy of the autoencoder"
+    )
+    return None

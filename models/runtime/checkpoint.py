@@ -5,10 +5,12 @@ A run folder holds these files:
     model.pt            The file to share, replaced at every save: "format", "task", "config", the EMA
                         weights under "model", and, if the autoencoder is small, its weights under "vae".
     checkpoints/step-N/
-        state.json      The step, the position in the data, the flags, the gradient scaler's state and the
-                        number of shards.
+        state.json      The step, the position in the data, the flags, the working directory, the gradient
+                        scaler's state and the number of shards.
         frozen.pt       Like model.pt, but "model" has only what is not trained: frozen weights and buffers.
         shard-R.pt      Written by rank R: {parameter name: its "weight", its "ema" and its optimiser state}.
+        keep            An empty file that protects the checkpoint from being deleted.
+    vae-HASH.pt         The autoencoder, if it is too large for model.pt and came from another nanoreel run.
     base.pt             With LoRA only: one frozen.pt for all checkpoints, which then have none of their own.
 
 Only the trained parameters are sharded across ranks. Each is stored whole in exactly one shard, with its EMA
@@ -20,11 +22,11 @@ because none is needed (see rng.py).
 import json
 import os
 import re
+import shlex
 import shutil
-import zipfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +37,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from models.lora import merge_lora
 from models.runtime.console import InputError, list_some, pluralize, print0
-from models.runtime.weights import StateDict, compact_cpu_copy, read_file, write_file
+from models.runtime.weights import StateDict, compact_cpu_copy, is_intact, read_file, write_file
 
 FORMAT = 1
-KEEP_NEWEST = 3  # checkpoints that stay, besides those at multiples of --keep-every
+KEEP_NEWEST = 3  # checkpoints that stay, besides those that --keep-every has kept
 # These config entries do not change what the weights mean. A large encoder's "source" path may change on a
 # resume, but its fingerprint may not.
 IGNORED_ON_RESUME = ("sampling", "source", "latent_scale")
@@ -78,29 +80,44 @@ class EMA:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Give the model the EMA weights for a while, without an extra copy. All ranks must enter."""
+        """Give the model the EMA weights for a while, with no second copy on the device.
+
+        All ranks must enter. Leaving needs no other rank, so an error on one of them restores it too.
+        """
+        others = {name: self.model.get_parameter(name).detach() for name in self.owners.keys() - self.owned}
+        backup = {name: weight.to("cpu", copy=True) for name, weight in others.items()}
         self.swap()
-        yield
-        self.swap()
+        try:
+            yield
+        finally:
+            self._swap_owned()
+            for name, weight in others.items():
+                weight.copy_(backup[name])
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         """Like `applied`, but also in eval mode and without gradients. All ranks must enter."""
         with self.applied(), torch.no_grad():
             self.model.eval()
-            yield
-            self.model.train()
+            try:
+                yield
+            finally:
+                self.model.train()
 
     @torch.no_grad()
     def swap(self) -> None:
         """Exchange the training weights and their averages, on all ranks."""
+        self._swap_owned()
+        if not self.shared:
+            for name, owner in self.owners.items():
+                dist.broadcast(self.model.get_parameter(name).detach(), owner)
+
+    @torch.no_grad()
+    def _swap_owned(self) -> None:
         for name, parameter in self.owned.items():
             weight = parameter.clone()
             parameter.copy_(self.averages[name])
             self.averages[name] = weight
-        if not self.shared:
-            for name, owner in self.owners.items():
-                dist.broadcast(self.model.get_parameter(name).detach(), owner)
 
 
 # These two serve forks that use fully_shard (docs/forking.md). Ordinary tensors pass through unchanged.
@@ -150,6 +167,21 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     return state
 
 
+def readable_states(out: Path) -> dict[int, dict[str, Any]]:
+    """The state.json of each checkpoint by step, oldest first, leaving out any that is damaged."""
+    states = {}
+    for step, checkpoint in list_checkpoints(out).items():
+        with suppress(InputError):
+            states[step] = read_state(checkpoint)
+    return states
+
+
+def frozen_file(checkpoint: Path, state: dict[str, Any]) -> Path:
+    """The checkpoint's frozen.pt, or a LoRA run's base.pt."""
+    path = checkpoint / state["frozen"]
+    return path if path.parent == checkpoint else path.resolve()
+
+
 def shard_files(checkpoint: Path, state: dict[str, Any]) -> list[Path]:
     return [checkpoint / f"shard-{rank}.pt" for rank in range(state["shards"])]
 
@@ -162,7 +194,7 @@ def read_shards(checkpoint: Path) -> dict[str, StateDict]:
 
 def read_checkpoint(checkpoint: Path, which: str = "ema") -> Checkpoint:
     """Assemble a checkpoint into the form of a model.pt. `which` is "ema" or the training "weight"."""
-    ckpt = read_file(checkpoint / read_state(checkpoint)["frozen"])
+    ckpt = read_file(frozen_file(checkpoint, read_state(checkpoint)))
     ckpt["model"] |= {name: entry[which] for name, entry in read_shards(checkpoint).items()}
     if which == "ema":
         # EMA weights are for sharing, so LoRA is merged in, and the keys are those the run started from.
@@ -172,17 +204,35 @@ def read_checkpoint(checkpoint: Path, which: str = "ema") -> Checkpoint:
     return ckpt
 
 
+def kept_vae_file(out: Path, vae_fingerprint: str | None) -> Path:
+    return out / f"vae-{vae_fingerprint}.pt"
+
+
+def with_kept_vae(ckpt: Checkpoint, out: Path) -> Checkpoint:
+    """Add the autoencoder that the run folder keeps, if any, as though the checkpoint had embedded it."""
+    file = kept_vae_file(out, ckpt.get("config", {}).get("vae", {}).get("fingerprint"))
+    return ckpt | {"vae": read_file(file)["model"]} if file.is_file() else ckpt
+
+
+def read_resumed(checkpoint: Path, task: str) -> Checkpoint:
+    """The checkpoint with its training weights, and not their EMA."""
+    ckpt = read_checkpoint(checkpoint, "weight")
+    check_task(ckpt, task, checkpoint)
+    return with_kept_vae(ckpt, checkpoint.parents[1])
+
+
 def read_model(path: Path) -> Checkpoint:
     """Read the EMA model from a run folder, one of its checkpoints or a model.pt."""
     if (path / "state.json").exists():
-        return read_checkpoint(path)
+        return with_kept_vae(read_checkpoint(path), path / "../..")
     if path.is_dir() and not (path / "model.pt").exists():
         raise InputError(
             f"{path} holds no model.pt: give a run folder that has saved, a checkpoint or a model.pt"
         )
-    ckpt = read_file(path / "model.pt" if path.is_dir() else path)
+    file = path / "model.pt" if path.is_dir() else path
+    ckpt = read_file(file)
     check_format(ckpt, path)
-    return ckpt
+    return with_kept_vae(ckpt, file.parent)
 
 
 # Saving.
@@ -239,11 +289,22 @@ def save_checkpoint(
         complete = partial.rename(partial.with_name(f"step-{state['step']}"))
         fsync_paths(complete.parent)
         (complete / "model.pt").replace(out / "model.pt")
-        for step, old in list(list_checkpoints(out).items())[:-KEEP_NEWEST]:
-            if not keep_every or step % keep_every:
+        _mark_kept_checkpoints(out, keep_every)
+        for old in list(list_checkpoints(out).values())[:-KEEP_NEWEST]:
+            if not (old / "keep").exists():
                 # It is renamed first, so that a half-deleted checkpoint never has a step's name.
                 shutil.rmtree(old.rename(partial))
     dist.barrier(group)
+
+
+def _mark_kept_checkpoints(out: Path, keep_every: int) -> None:
+    """Once kept, always kept. Release 0.1 made no marks, so the flags of later checkpoints count too."""
+    states = readable_states(out)
+    intervals = {keep_every}
+    for step, checkpoint in reversed(list_checkpoints(out).items()):
+        intervals.add(states.get(step, {}).get("flags", {}).get("keep_every", 0))
+        if any(every and step % every == 0 for every in intervals):
+            (checkpoint / "keep").touch()
 
 
 def _write_unsharded_files(
@@ -257,6 +318,7 @@ def _write_unsharded_files(
         write_file(partial / frozen_name, {"format": FORMAT, **metadata, "model": compact_cpu_copy(frozen)})
     world_size = dist.get_world_size()
     header = {"format": FORMAT, "task": metadata["task"], "shards": world_size, "frozen": frozen_name}
+    header["cwd"] = os.getcwd()  # where the flags' relative paths start
     write_file(partial / "state.json", json.dumps(header | state, indent=1))
     # base.pt has the config of the first launch, and model.pt needs the current one.
     write_file(partial / "model.pt", read_checkpoint(partial) | {"config": config})
@@ -272,39 +334,39 @@ def find_corrupt_file(checkpoint: Path) -> str | None:
     try:
         state = json.loads(file.read_bytes())
         check_format(state, file)
-        for file in [checkpoint / state["frozen"], *shard_files(checkpoint, state)]:
-            with zipfile.ZipFile(file) as archive:
-                if archive.testzip():
-                    return file.name
+        for file in [frozen_file(checkpoint, state), *shard_files(checkpoint, state)]:
+            if not is_intact(file):
+                return file.name
     except InputError:  # A foreign or newer format is not damage.
         raise
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+    except (OSError, ValueError, KeyError):
         return file.name
     return None
 
 
 def find_resume(out: Path) -> Path | None:
     """The newest intact checkpoint, or None for a new run. Newer, damaged ones are renamed, not removed."""
-    damaged: list[tuple[Path, str]] = []
+    damaged: list[tuple[Path, Path]] = []  # a checkpoint, and its bad file
     for checkpoint in reversed(list_checkpoints(out).values()):
-        if file := find_corrupt_file(checkpoint):
-            damaged.append((checkpoint, file))
+        if name := find_corrupt_file(checkpoint):
+            damaged.append((checkpoint, out / name if name == "base.pt" else checkpoint / name))
             continue
         for path, file in damaged:
             renamed = path.with_name(f"damaged-{path.name}")
             shutil.rmtree(renamed, ignore_errors=True)
             path.rename(renamed)
-            print0(f"{path / file} is missing or damaged: falling back to {checkpoint.name}")
-        if not (out / "model.pt").exists():
+            print0(f"{file} is missing or damaged: falling back to {checkpoint.name}")
+        if not is_intact(out / "model.pt"):
             write_file(checkpoint / "model.partial", read_checkpoint(checkpoint))
             (checkpoint / "model.partial").replace(checkpoint / "model.pt")
+            print0(f"{out / 'model.pt'} was missing or damaged, and is rebuilt from {checkpoint.name}")
         if (checkpoint / "model.pt").exists():  # The last save may have been killed just before this move.
             (checkpoint / "model.pt").replace(out / "model.pt")
         return checkpoint
     if damaged:
-        path, file = damaged[0]
+        _, file = damaged[0]
         raise InputError(
-            f"{path / file} is missing or damaged, and no earlier checkpoint is whole: use a new --out"
+            f"{file} is missing or damaged, and no earlier checkpoint is whole: use a new --out"
         )
     if (out / "model.pt").exists():
         raise InputError(
@@ -368,6 +430,16 @@ def check_same_model(old_config: dict[str, Any], config: dict[str, Any], out: ob
         raise InputError(f"{out} cannot resume with another model: {list_some(diff, 4)}. Use a new --out")
 
 
+def has_finished(checkpoint: Path, steps: int) -> bool:
+    """Whether the run has taken all its steps. If so, a line says how to continue it."""
+    step = read_state(checkpoint)["step"]
+    if step >= steps:
+        out = checkpoint.parents[1]
+        flags = shlex.join(["--resume", str(out), "--steps", str(2 * step)])
+        print0(f"{out} has finished, at {checkpoint.name}. A larger --steps continues it: {flags}")
+    return step >= steps
+
+
 def resume_position(old_state: dict[str, Any], new_state: dict[str, Any], stream: int) -> tuple[int, int]:
     """Print how this launch differs from the saved one, and return (epoch, batches consumed of that epoch).
 
@@ -376,7 +448,8 @@ def resume_position(old_state: dict[str, Any], new_state: dict[str, Any], stream
     print0(f"resuming from step {old_state['step']}")
     for flag, value in new_state["flags"].items():
         old_value = old_state["flags"].get(flag, value)
-        if flag != "out" and old_value != value:
+        old_path = os.path.join(old_state.get("cwd", ""), str(old_value))
+        if flag != "out" and value not in (old_value, old_path):
             message = f"--{flag.replace('_', '-')} changed from {old_value} to {value}"
             if flag == "init":
                 message += ", but the run continues from its own weights: a new start needs a new --out"

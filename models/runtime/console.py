@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
+from typing import Any, TextIO
 
 import torch
 from tqdm import tqdm
@@ -26,8 +27,10 @@ class MissingExtraError(InputError):
 
 class DivergedError(InputError):
     def __init__(self, skipped: int) -> None:
+        """`skipped` counts the steps whose gradient was not finite. With 0, it is the loss that was not."""
+        cause = f"{skipped} steps in a row had a gradient" if skipped else "the weights now give a loss"
         super().__init__(
-            f"{skipped} steps in a row had a gradient that is not finite. The checkpoints are as they were: "
+            f"{cause} that is not finite. The checkpoints are as they were: "
             "try a lower --lr or another --precision"
         )
 
@@ -47,7 +50,7 @@ def progress_bar(
     label: str, total: int | None = None, initial: int = 0, unit: str = "it", delay: float = 0
 ) -> tqdm:
     """A progress bar on rank 0. In a log file it is redrawn twice a minute."""
-    return tqdm(
+    bar = tqdm(
         desc=label,
         total=total,
         initial=initial,
@@ -59,6 +62,8 @@ def progress_bar(
         maxinterval=60,
         dynamic_ncols=True,
     )
+    at_exit.callback(bar.close)  # so that an error starts on a line of its own
+    return bar
 
 
 def list_some(names: Iterable[object], shown: int = 5) -> str:
@@ -83,10 +88,43 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 @contextmanager
+def warn_on_failure(what: str) -> Iterator[None]:
+    """Wrap work that training can go on without, so that its failure costs no steps. Any rank may warn."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        if not isinstance(error, InputError):
+            cause = f"{type(error).__name__}: {cause}"
+        tqdm.write(printable(f"warning: {what} failed, and training goes on without it: {cause}"))
+
+
+class _LossyOutput(io.FileIO):
+    """Drops what cannot be written, because a closed pipe or terminal must not end a run."""
+
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError:
+            return len(content)
+
+
+def _lossy(stream: TextIO) -> TextIO:
+    if stream is None or stream not in (
+        sys.__stdout__,
+        sys.__stderr__,
+    ):  # closed, or redirected by a caller
+        return stream
+    stream.flush()
+    output = io.BufferedWriter(_LossyOutput(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(output, stream.encoding, errors="backslashreplace", line_buffering=True)
+
+
+@contextmanager
 def short_errors(out_of_memory_advice: str) -> Iterator[None]:
     """Wrap a script's main function. A user's mistake ends it with a message, and a bug with a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    sys.stdout = _lossy(sys.stdout)
+    sys.stderr = _lossy(sys.stderr)
     try:
         with at_exit:
             yield

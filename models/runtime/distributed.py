@@ -9,7 +9,6 @@ import importlib
 import os
 import platform
 import resource
-import signal
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -147,15 +146,3 @@ def mean_over_ranks(values: list[Tensor], group: dist.ProcessGroup) -> float:
     totals = torch.stack([local_values.sum(), torch.tensor(len(local_values))])
     dist.all_reduce(totals, group=group)
     return (totals[0] / totals[1]).item()
-
-
-class StopSignal:
-    """Turns SIGTERM and Ctrl-C into a flag, so that all ranks can finish the step and save."""
-
-    def __init__(self) -> None:
-        self.received = False
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self.handle)
-
-    def handle(self, *_: object) -> None:
-        self.received = True

@@ -4,9 +4,12 @@ Videos are (B, 3, T, H, W) in [-1, 1]. Latents are (B, C, T', H / stride, W / st
 `latents` are scaled as a generative model sees them, and `draws` is the batch's random number generator.
 """
 
+import os
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,11 +17,13 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.runtime.checkpoint import Checkpoint
+from models.runtime.checkpoint import Checkpoint, fsync_paths, kept_vae_file
 from models.runtime.console import InputError
 from models.runtime.rng import BatchRNG
-from models.runtime.weights import compact_cpu_copy, fingerprint
+from models.runtime.weights import compact_cpu_copy, fingerprint, read_file, write_file
 from models.sequence_parallel import Group, all_reduce_sum
+
+_EMBEDDED_KINDS = ("patch", "tile")  # small enough to be stored in the model.pt of a generative model
 
 # With channels-last inputs, a 1x1 kernel's gradient has other strides than DDP expects, but the same layout.
 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
@@ -67,6 +72,7 @@ class Autoencoder(nn.Module):
     scale: Any  # the latent scaling factor, a float or a tensor
     chunk_frames = 1  # Chunks of this many frames are encoded and decoded independently.
     source: str | None = None  # the path or hub name that the weights came from
+    run_fingerprint: str | None = None  # of the weights as stored there, if that source is a nanoreel run
     has_posterior = True  # If False, `encode` returns the latents themselves, not a mean and log-variance.
 
     def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
@@ -175,6 +181,25 @@ def describe_autoencoder(vae: Autoencoder) -> tuple[dict[str, Any], Checkpoint]:
     """The VAE's entry in a generative model's config, and its weights if small enough to go in model.pt."""
     state_dict = vae.state_dict()
     vae_config = {"kind": vae.kind, "settings": asdict(vae.config), "fingerprint": fingerprint(state_dict)}
-    if vae.kind in ("patch", "tile"):
+    if vae.kind in _EMBEDDED_KINDS:
         return vae_config, {"vae": compact_cpu_copy(state_dict)}
     return vae_config | {"source": vae.source}, {}
+
+
+def keep_autoencoder(vae: Autoencoder, out: Path) -> None:
+    """A VAE's run replaces its model.pt when it trains on, so `out` keeps a hard link to it, or a copy."""
+    kept = kept_vae_file(out, fingerprint(vae.state_dict()))
+    if not vae.run_fingerprint or vae.kind in _EMBEDDED_KINDS or kept.exists():
+        return
+    source = Path(str(vae.source))
+    partial = out / "vae.partial"
+    partial.unlink(missing_ok=True)
+    is_linked = False
+    with suppress(OSError, InputError):  # another file system, or a checkpoint, which is not one file
+        os.link(source / "model.pt" if source.is_dir() else source, partial)
+        is_linked = fingerprint(read_file(partial)["model"]) == vae.run_fingerprint
+    if not is_linked:
+        partial.unlink(missing_ok=True)  # writing through a link would change the original
+        write_file(partial, {"model": compact_cpu_copy(vae.state_dict())})
+        fsync_paths(partial)
+    partial.replace(kept)

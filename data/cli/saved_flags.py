@@ -1,0 +1,91 @@
+"""--resume RUN: the flags that a run saved in its newest checkpoint become the defaults of this launch."""
+
+import argparse
+import shlex
+from pathlib import Path
+from typing import Any
+
+from data.cli.flags import Parser
+from models.runtime.checkpoint import readable_states
+from models.runtime.console import InputError, print0
+
+# These describe one launch, and not the run.
+_LAUNCH_ONLY = {"out", "dry_run", "world_size", "profile"}
+# Giving one flag of a pair also discards the saved value of the other.
+_ALTERNATIVES = [{"steps", "epochs"}, {"data", "mix"}, {"fps", "frame_interval"}]
+# A resume fails without the files that these flags name.
+_INPUTS = {"data", "val_data", "root", "buckets", "mix", "prompts", "lpips"}
+# These name either a path or something else, such as a model on the hub.
+_MAYBE_PATHS = {"init", "vae", "text_encoder"}
+
+
+def restore(parser: Parser, args: argparse.Namespace) -> None:
+    """With --resume, give each flag that the command line left alone the value that the run saved.
+
+    A launch that names no data, into a run that had its own, does the same. It would otherwise train that
+    run on the built-in set.
+    """
+    resume = vars(args).pop("resume")
+    if resume and parser.typed("--out") and resume.resolve() != args.out.resolve():
+        parser.error("--resume names the run folder, so --out has no place beside it")
+    args.out = resume or args.out
+    states = list(readable_states(args.out).values())
+    if resume and not states:
+        raise InputError(f"--resume {resume}: expected a run folder that has saved a checkpoint")
+    if not states:
+        return
+    saved = states[-1].get("flags", {})
+    if not resume:
+        if _names_data(vars(args)) or not _names_data(saved):
+            return
+        print0(f"no data is named, so {args.out} continues with its saved flags, as with --resume")
+
+    actions = {action.dest: action for action in parser._actions if action.dest in args}
+    given = {
+        name
+        for name, action in actions.items()
+        if parser.typed(*action.option_strings) or getattr(args, name) != action.default
+    }
+    given = given.union(*(pair for pair in _ALTERNATIVES if pair & given))
+    launched_from = Path(states[-1].get("cwd", "."))  # release 0.1 did not store it
+    for name in (saved.keys() & actions.keys()) - given - _LAUNCH_ONLY:
+        setattr(args, name, _parse_saved(actions[name], saved[name], launched_from))
+
+    missing = [
+        f"--{name.replace('_', '-')} {path}"
+        for name in sorted((_INPUTS & actions.keys()) - given)
+        for path in _as_list(getattr(args, name))
+        if not path.exists()
+    ]
+    if missing:
+        raise InputError(
+            f"{args.out} was launched with {', '.join(missing)}, not found from here: give the present path"
+        )
+
+
+def _names_data(flags: dict[str, Any]) -> bool:
+    return bool(flags.get("data") or flags.get("mix"))
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _parse_saved(action: argparse.Action, value: Any, launched_from: Path) -> Any:
+    """The inverse of `flags.as_json`, for one flag."""
+    if value is None or isinstance(value, bool):
+        return value
+    parse: Any = action.type or str
+    words = shlex.split(value) if action.nargs == "+" else [str(value)]
+    if parse is Path or action.dest in _MAYBE_PATHS:
+        words = [_locate(word, launched_from) for word in words]
+    values = [parse(word) for word in words]
+    return values if action.nargs == "+" else values[0]
+
+
+def _locate(name: str, launched_from: Path) -> str:
+    """A relative path starts from where the run was launched or, if nothing is there, from here."""
+    path = launched_from / name
+    return str(path) if launched_from != Path.cwd() and path.exists() else name
