@@ -5,6 +5,7 @@ In order: text encodings, our own JSONL logs, JSON and Python configs, and CSV, 
 
 import ast
 import codecs
+import contextlib
 import csv
 import functools
 import itertools
@@ -73,10 +74,18 @@ def read_text(path: Path, limit: int = MAX_SETTINGS_BYTES) -> str:
 
 
 def read_jsonl(path: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
-    """Our own log's records whose lines contain these bytes. A last line cut short by a kill is skipped."""
-    if path.exists():
-        with path.open("rb") as file:
-            yield from (json.loads(line) for line in file if line.endswith(b"}\n") and containing in line)
+    """Our own log's records whose lines contain these bytes. A line cut short by a kill is skipped."""
+    if not path.exists():
+        return
+    wanted = containing.decode()
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for line in file:
+                if wanted in line and line.rstrip().endswith("}"):
+                    with contextlib.suppress(json.JSONDecodeError):  # cut after an inner brace
+                        yield json.loads(line)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
 def unique_dict(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data.formats.manifest import Layout, read_manifest
+from data.formats.parsers import read_jsonl
 from models.runtime.console import InputError
 from tests.launch import INPUTS
 
@@ -177,3 +178,23 @@ def test_any_bytes_give_rows_or_our_error(tmp_path_factory, content, suffix):
     with contextlib.suppress(InputError):
         rows = list(read_manifest(make(tmp_path_factory.getbasetemp(), {f"m{suffix}": content}) / f"m{suffix}"))
         assert all(isinstance(row.caption, str) for row in rows)
+
+
+LOG = '{"step": 1}\n{"step": 2, "val": {"loss": 3}}\n'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [LOG.replace("\n", end) for end in ("\r\n", "\r", " \n\n")]
+    + ["\ufeff" + LOG, LOG.strip(), LOG + '{"step": 3, "val": {}', LOG + "\0" * 99],
+    ids=range(7),
+)
+def test_a_log_that_an_editor_saved_keeps_its_records(tmp_path, text):
+    path = make(tmp_path, {"metrics.jsonl": text}) / "metrics.jsonl"
+    assert list(read_jsonl(path)) == [{"step": 1}, {"step": 2, "val": {"loss": 3}}]
+    assert [record["step"] for record in read_jsonl(path, b"loss")] == [2]
+
+
+def test_a_log_in_another_encoding_does_not_pass_for_empty(tmp_path):
+    with pytest.raises(InputError, match="metrics.jsonl.*UTF-8"):
+        list(read_jsonl(make(tmp_path, {"metrics.jsonl": LOG.encode("utf-16")}) / "metrics.jsonl"))
