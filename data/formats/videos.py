@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from PIL import Image
 
 from data.formats.images import to_display_rgb
 from data.formats.probe import DEFAULT_FPS, Probe, UnreadableError, check_pixels, variable_frame_times
-from models.runtime.console import import_extra
+from models.runtime.console import MissingExtraError, import_extra
 
+MIN_AV_VERSION = 17  # earlier ones convert BT.709 video with BT.601's colours
 VIDEO_SUFFIXES = set(
     ".mp4 .m4v .mov .mkv .webm .avi .ts .mts .m2ts .mpg .mpeg .wmv .flv .ogv .3gp .mxf .y4m".split()
 )
@@ -30,10 +32,21 @@ ONE_FRAME_A_PACKET = {"h264", "hevc", "vp9", "av1", "mpeg2video", "mjpeg", "pror
 Timestamps = list[tuple[Any, bool]]  # each frame's timestamp or None, and whether it is a keyframe
 
 
+def import_av(purpose: str) -> ModuleType:
+    """Import PyAV, or say that `purpose` needs it installed or upgraded."""
+    av = import_extra("av", "video", purpose)
+    if int(av.__version__.partition(".")[0]) < MIN_AV_VERSION:
+        raise MissingExtraError(
+            f"{purpose} needs PyAV {MIN_AV_VERSION} or later, but {av.__version__} is installed: "
+            "pip install --upgrade av"
+        )
+    return av
+
+
 @contextmanager
 def open_video(path: Path) -> Iterator[Any]:
     """Open a file's first video stream that is not cover art."""
-    av = import_extra("av", "video", f"reading {path.name}")
+    av = import_av(f"reading {path.name}")
     filename = str(path.absolute())
     with av.open(filename, container_options=dict(OPTIONS), metadata_errors="ignore") as container:
         cover_art = av.stream.Disposition.attached_pic
@@ -45,7 +58,7 @@ def open_video(path: Path) -> Iterator[Any]:
 
 
 def decode(stream: Any) -> Iterator[Any]:
-    av = import_extra("av", "video", "reading video")
+    av = import_av("reading video")
     decoder = stream.codec_context
     has_alpha = "1" in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE"))
     if has_alpha and decoder.name in ("vp8", "vp9"):  # only the libvpx decoders read the alpha channel
@@ -75,7 +88,7 @@ def decode_from(path: Path, keyframes: list[tuple[int, int]], first: int) -> Ite
                 stream.container.seek(seek_pts, stream=stream)
                 frames = decode(stream)
                 head = next((frame for frame in frames if frame.pts is None or frame.pts >= key_pts), None)
-            except import_extra("av", "video", "reading video").FFmpegError:
+            except import_av("reading video").FFmpegError:
                 continue
             if head is not None and head.pts == key_pts:
                 yield from enumerate(itertools.chain([head], frames), key_index)
@@ -104,7 +117,7 @@ def timestamps_from_packets(path: Path) -> Timestamps | None:
 
     Return None unless decoding the start and the end of the file confirms them.
     """
-    av = import_extra("av", "video", "reading video")
+    av = import_av("reading video")
     try:
         with open_video(path) as stream:
             if stream.codec_context.codec.canonical_name not in ONE_FRAME_A_PACKET:
@@ -147,7 +160,7 @@ def _is_truncated(stream: Any, stamps: Timestamps) -> bool:
 
 def probe_video(path: Path, thorough: bool) -> Probe:
     """Decodes every frame only if `thorough` is set or the packets' timestamps cannot be trusted."""
-    av = import_extra("av", "video", f"reading {path.name}")
+    av = import_av(f"reading {path.name}")
     stamps = None if thorough else timestamps_from_packets(path)
     note = ""
     with open_video(path) as stream:
@@ -190,7 +203,7 @@ def probe_video(path: Path, thorough: bool) -> Probe:
 def video_frames(path: Path, probe: Probe, wanted: set[int]) -> Iterator[Image.Image]:
     """Yield the frames whose indices are `wanted`, in order, as upright RGB images."""
     turns = (Image.Transpose.TRANSPOSE, Image.Transpose.FLIP_TOP_BOTTOM, Image.Transpose.FLIP_LEFT_RIGHT)
-    converter = import_extra("av.video.reformatter", "video", "reading video").VideoReformatter()
+    converter = import_av("reading video").video.reformatter.VideoReformatter()
     last = max(wanted)
     with closing(decode_from(path, probe.keyframes, min(wanted))) as frames:  # type: ignore[type-var]
         for index, frame in frames:

@@ -14,6 +14,7 @@ from data.formats import videos
 from data.formats.media import Resize, probe, read_frames, read_window
 from data.formats.probe import MATTE, Probe, Stride, UnreadableError
 from data.formats.writer import clip_name, write_clip
+from models.runtime.console import MissingExtraError
 from tests.footage import GREEN, RED, card, noisy_frames, quadrants, write_video
 from tests.launch import INPUTS, REAL
 
@@ -234,3 +235,12 @@ def test_written_clips_read_back(tmp_path, name, size):
 def test_captions_stay_text_in_file_names():
     assert clip_name(7, "../A <b>cat</b>; $(rm) 海边\n") == "0007-a-b-cat-b-rm-海边"
     assert clip_name(0, "") == "0000" and len(clip_name(0, "海" * 999).encode()) < 100
+
+
+@pytest.mark.parametrize("version", ["9.2.0", "14.0.1", "16.1.0"])
+def test_an_old_pyav_is_refused_by_its_number(monkeypatch, version):
+    monkeypatch.setattr(av, "__version__", version)
+    with pytest.raises(MissingExtraError, match=f"plain.mp4 needs PyAV 17 or later, but {version} "):
+        probe(MEDIA / "plain.mp4")
+    monkeypatch.setattr(av, "__version__", "17.0.0rc1")
+    assert probe(MEDIA / "plain.mp4").frames == 24
