@@ -233,7 +233,7 @@ def scan_source(
         offsets=table[:, 0],
         sizes=table[:, 1:4],
         fingerprint=digest.hexdigest()[:16],
-        fps=max(1.0, source.stride.rate(typical_fps)),
+        fps=source.stride.rate(typical_fps),
         memory=MEMORY_BYTES if is_small else 0,
     )
     return dataset, table[:, 4], summary

@@ -79,5 +79,8 @@ class Stride:
         return (np.searchsorted(times, start_time + ticks + 0.01) - 1).tolist()
 
     def rate(self, fps: float) -> float:
-        """The frame rate that the model is conditioned on, rounded down as in Open-Sora 1.2."""
-        return float(math.floor((self.fps or fps / self.interval) + 1e-6))
+        """The frame rate that the model is conditioned on, rounded down as in Open-Sora 1.2.
+
+        It is at least 1, because samples are also played at this rate.
+        """
+        return float(max(1, math.floor((self.fps or fps / self.interval) + 1e-6)))

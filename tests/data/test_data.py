@@ -11,6 +11,8 @@ import torch
 from data import scan as scanning
 from data.buckets import single_size_buckets
 from data.clips import Source
+from data.formats.probe import Stride
+from data.formats.writer import write_clip
 from data.loader import fixed_batch_specs, load_batch
 from data.scan import scan
 from models.runtime.console import InputError
@@ -22,9 +24,9 @@ SMALL = ["--size", 16, "--frames", 4, "--batch-size", 2, "--log-every", 1, "--sa
 FROM_DISK = "import data.scan; data.scan.MEMORY_BYTES = 0\n"
 
 
-def scanned(path, out, frames=4, thorough=False):
+def scanned(path, out, frames=4, thorough=False, **source):
     out.mkdir(exist_ok=True)
-    [(train, val)] = scan([Source(path, single_size_buckets((16, 16), frames, 2))], None, out, thorough)
+    [(train, val)] = scan([Source(path, single_size_buckets((16, 16), frames, 2), **source)], None, out, thorough)
     return train, val, {Path(line["path"]).name: line for line in lines(out / "data.jsonl")}
 
 
@@ -164,3 +166,10 @@ def test_files_of_one_name_have_their_own_entries(tmp_path):
     run("train_dit.py", "--out", tmp_path / "run", *SMALL, *flags, "--steps", 1, "--sample-every", 1)
     a, b = (torch.load(path)["moments"] for path in (tmp_path / "cache").glob("latents/*/*.pt"))
     assert not np.allclose(a, b)
+
+
+@pytest.mark.parametrize("fps, stride", [(0.25, Stride()), (2, Stride(fps=0.5)), (2, Stride(3))])
+def test_a_slow_clip_is_trained_at_the_rate_that_is_stored(tmp_path, fps, stride):
+    write_clip(tmp_path / "a.gif", np.stack(noisy_frames(16)), fps)
+    train, _, _ = scanned(tmp_path / "a.gif", tmp_path / "out", stride=stride)
+    assert train.window(0, (4, 16, 16), 0)["fps"] == train.fps == 1
