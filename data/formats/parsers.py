@@ -191,6 +191,8 @@ def iter_lines(path: Path) -> Iterator[str]:
 
 def csv_reader(lines: Iterable[str], separator: str) -> Any:
     """Strict, because an unclosed quote would swallow later rows. Spaces around quotes are allowed."""
+    # The default limit would refuse a whole table for one long caption, whose row should just be skipped.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     padding = re.compile(rf'(?<!")((?:"")*") +(?={re.escape(separator)}|$)')
     lines = (padding.sub(r"\1", line) if '" ' in line else line for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)

@@ -173,3 +173,10 @@ def test_a_slow_clip_is_trained_at_the_rate_that_is_stored(tmp_path, fps, stride
     write_clip(tmp_path / "a.gif", np.stack(noisy_frames(16)), fps)
     train, _, _ = scanned(tmp_path / "a.gif", tmp_path / "out", stride=stride)
     assert train.window(0, (4, 16, 16), 0)["fps"] == train.fps == 1
+
+
+@pytest.mark.parametrize("caption", ["x" * 140_000, '"' + "a long line\n" * 20_000 + '"'], ids=["line", "lines"])
+def test_one_huge_caption_costs_only_its_row(clips, tmp_path, caption):
+    (tmp_path / "m.csv").write_text(f"path,text\n{clips}/clip0x.gif,{caption}\n{clips}/clip1x.gif,short\n")
+    train, _, records = scanned(tmp_path / "m.csv", tmp_path / "out")
+    assert len(train.sizes) == 1 and train.caption(0) == "short" and "20,000" in records["clip0x.gif"]["reason"]
