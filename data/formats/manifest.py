@@ -64,7 +64,7 @@ def fold_case(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache  # unbounded, or a shuffled manifest would list a folder again for each missing file
 def names_by_folded_case(folder: Path) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     for name in os.listdir(folder) if os.path.isdir(folder) else []:

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data.formats.manifest import Layout, read_manifest
+from data.formats.manifest import Layout, find_path, read_manifest
 from data.formats.parsers import read_jsonl
 from models.runtime.console import InputError
 from tests.launch import INPUTS
@@ -198,3 +199,12 @@ def test_a_log_that_an_editor_saved_keeps_its_records(tmp_path, text):
 def test_a_log_in_another_encoding_does_not_pass_for_empty(tmp_path):
     with pytest.raises(InputError, match="metrics.jsonl.*UTF-8"):
         list(read_jsonl(make(tmp_path, {"metrics.jsonl": LOG.encode("utf-16")}) / "metrics.jsonl"))
+
+
+def test_missing_files_list_each_folder_once(tmp_path, monkeypatch):
+    make(tmp_path, {f"{folder}/here.mp4": "" for folder in range(200)})
+    listdir, listed = os.listdir, []
+    monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
+    for number in range(600):
+        find_path(tmp_path / f"{number % 200}/gone{number}.mp4")
+    assert len(listed) == 200
