@@ -1,7 +1,7 @@
 """The dataset of a user's videos and images, with wrappers for augmentation and for evaluation.
 
-A row is one file, and a window is the frames of it that make one sample. Each row's record stays on disk,
-in the data.jsonl that scan.py writes, so DataLoader workers do not copy the manifest.
+A row is one file or a segment of one, and a window is the frames of it that make one sample. Each row's
+record stays on disk, in the data.jsonl that scan.py writes, so DataLoader workers do not copy the manifest.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from data.buckets import Bucket, Shape, reachable_shapes
-from data.formats.manifest import Layout, find_path
+from data.formats.manifest import SEGMENT_COLUMNS, Layout, find_path
 from data.formats.media import Resize, probe, read_window
 from data.formats.probe import Probe, Stride, UnreadableError
 from data.loader import Dataset
@@ -61,6 +61,11 @@ def file_stamp(path: Path) -> list[int]:
 def probe_from_record(record: dict[str, Any]) -> Probe:
     details = {key: value for key, value in record["probe"].items() if key != "stamp"}
     return Probe(record["frames"], record["height"], record["width"], record["fps"], **details)
+
+
+def segment_key(fields: dict[str, Any]) -> str:
+    """The cut and crop of a record or its probe, as the end of a key. It is empty for a whole file."""
+    return "".join(f" {name} {list(fields[name])}" for name in SEGMENT_COLUMNS if name in fields)
 
 
 @functools.lru_cache(maxsize=256)
@@ -113,7 +118,7 @@ class ClipDataset:
             return json.loads(file.readline())
 
     def text_of(self, record: dict[str, Any], numbers: Sequence[int] = ()) -> str:
-        """The text of the spans that overlap the frames `numbers`, else the prompt, else the caption."""
+        """The text of the spans that overlap the file's frames `numbers`, else the prompt, else the caption."""
         columns = record.get("columns", {}) | {"path": record["path"], "caption": record["caption"]}
         if self.source.spans and numbers:
             spans = self.source.spans(columns) or []
@@ -132,14 +137,16 @@ class ClipDataset:
             return self.text_of(record)
         path = Path(record["path"])
         info = probe_from_record(record) if "probe" in record else cached_probe(find_path(path))
-        return self.text_of(record, self.source.stride.window(info, shape[0], start))
+        indices = self.source.stride.window(info, shape[0], start)
+        return self.text_of(record, [info.first_frame + index for index in indices])
 
     def identity(self, row: int) -> str:
         """A cache key: all that the pixels of a window depend on, besides its shape and start."""
         record = self.record(row)
         path = record["path"]
         stamp = record["probe"]["stamp"] if "probe" in record else file_stamp(find_path(Path(path)))
-        return f"{path!a} {stamp} {self.source.stride} {self.source.resize} {self.source.first_frames}"
+        key = f"{path!a} {stamp} {self.source.stride} {self.source.resize} {self.source.first_frames}"
+        return key + segment_key(record.get("probe", {}))
 
     def window(self, row: int, shape: Shape, start: float) -> dict[str, Any]:
         """The sample at `start` in [0, 1). A bad file is reported, and UnreadableError is raised."""
@@ -168,7 +175,8 @@ class ClipDataset:
             raise
         fps = STILL_FPS if frames == 1 else stride.rate(info.fps)
         video = torch.from_numpy(pixels).permute(3, 0, 1, 2)  # (T, H, W, 3) -> (3, T, H, W)
-        return {"video": video, "text": self.text_of(record, indices), "fps": fps}
+        text = self.text_of(record, [info.first_frame + index for index in indices])
+        return {"video": video, "text": text, "fps": fps}
 
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         return self.window(row, shape, start=rng.random())

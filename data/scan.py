@@ -1,6 +1,6 @@
 """The scan before training: check every file of a manifest or folder, and hold out a validation set.
 
-The run's data.jsonl gets one line (a record) for each file, saying whether it is used or skipped, and why.
+The run's data.jsonl gets one line (a record) for each row, saying whether it is used or skipped, and why.
 """
 
 import gc
@@ -20,11 +20,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from data.buckets import MIN_PROBABILITY, bucket_probabilities, buckets_key
-from data.clips import ClipDataset, Source, describe_mismatch, file_stamp, probe_from_record
+from data.clips import ClipDataset, Source, describe_mismatch, file_stamp, probe_from_record, segment_key
 from data.formats.manifest import Row, find_path, read_manifest
 from data.formats.media import probe
 from data.formats.parsers import MAX_CAPTION, read_jsonl
-from data.formats.probe import DEFAULT_FPS, MAX_PIXELS, UnreadableError
+from data.formats.probe import DEFAULT_FPS, MAX_PIXELS, Probe, UnreadableError, crop_probe, cut_probe
 from data.formats.records import records_file
 from data.shapes import ShapesDataset
 from models.compat import keep_old_names
@@ -96,15 +96,18 @@ def manifest_record(row: Row) -> Record:
     if len(caption) > MAX_CAPTION:
         reason = f"its caption is above the limit of {MAX_CAPTION:,} characters"
         caption = caption[:100] + "..."
+    segment = {name: numbers for name, numbers in (("cut", row.cut), ("crop", row.crop)) if numbers}
     return {
         "path": row.path, "status": "skipped" if reason else "used", "split": "train", "reason": reason,
-        "frames": None, "height": None, "width": None, "fps": None, "caption": caption,
+        "frames": None, "height": None, "width": None, "fps": None, "caption": caption, **segment,
     }  # fmt: skip
 
 
 def fill_from_manifest(record: Record, row: Row, source: Source) -> bool:
     """Fill in the manifest's sizes and return True, if they are all there and plausible."""
     frames, height, width, fps = row.stated
+    if row.cut or row.crop:  # the stated sizes may be the file's or the segment's
+        return False
     if not (frames and height and width) or (source.stride.fps and not fps):
         return False
     if frames % 1 or min(height, width) < 8 or height * width > MAX_PIXELS:
@@ -113,14 +116,33 @@ def fill_from_manifest(record: Record, row: Row, source: Source) -> bool:
     return True
 
 
-def fill_from_file(record: Record, row: Row, earlier: dict[str, Record], thorough: bool) -> None:
+def probe_row(path: Path, row: Row, thorough: bool, probed: dict[Path, Probe]) -> Probe:
+    """The probe of a row's part of its file. `probed` keeps the files of segments, so each is read once."""
+    if not (row.cut or row.crop):
+        return probe(path, thorough)
+    if path not in probed:
+        probed[path] = probe(path, thorough)
+    info = cut_probe(path, probed[path], row.cut) if row.cut else probed[path]
+    return crop_probe(path, info, row.crop) if row.crop else info
+
+
+def fill_from_file(
+    record: Record,
+    row: Row,
+    earlier: dict[str, Record],
+    thorough: bool,
+    probed: dict[Path, Probe] | None = None,
+) -> None:
     """Fill in the sizes by probing the file, or from an `earlier` scan if the file is unchanged."""
     path = find_path(Path(row.path))
     record["path"] = str(path)
     stamp = file_stamp(path)
-    old = earlier.get(str(path))
+    old = earlier.get(str(path) + segment_key(record))
     try:
-        info = probe_from_record(old) if old and old["probe"]["stamp"] == stamp else probe(path, thorough)
+        if old and old["probe"]["stamp"] == stamp:
+            info = probe_from_record(old)
+        else:
+            info = probe_row(path, row, thorough, {} if probed is None else probed)
     except UnreadableError as error:
         record.update(status="skipped", reason=error.reason)
         return
@@ -128,7 +150,8 @@ def fill_from_file(record: Record, row: Row, earlier: dict[str, Record], thoroug
     for key in ("frames", "height", "width", "fps"):
         record[key] = details.pop(key)
     record["probe"] = {"stamp": stamp} | {key: value for key, value in details.items() if any(value)}
-    record["reason"] = _join_reasons(info.note, describe_mismatch(row.stated, info))
+    mismatch = "" if row.cut or row.crop else describe_mismatch(row.stated, info)
+    record["reason"] = _join_reasons(info.note, mismatch)
 
 
 def _join_reasons(*reasons: str) -> str:
@@ -172,18 +195,25 @@ def scan_records(
     trust_manifest = len(head) > TRUST_ABOVE and not thorough
     total = len(head) if len(head) <= TRUST_ABOVE else None
     shortest = min(bucket.frames for bucket in source.buckets)
+    probed: dict[Path, Probe] = {}
+
+    def fill_rows(same_file: list[tuple[Record, Row]]) -> int:
+        for record, row in same_file:
+            fill_from_file(record, row, earlier, thorough, probed)
+        return len(same_file)
+
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
     with progress_bar("checking files", total, unit="file", delay=1) as bar:
         while chunk := [(row, manifest_record(row)) for row in itertools.islice(rows, 1024)]:
-            to_probe = []
+            to_probe: dict[str, list[tuple[Record, Row]]] = {}  # by path, so that one thread has a file
             for row, record in chunk:
                 if record["reason"]:
                     continue
                 if not trust_manifest or not fill_from_manifest(record, row, source):
-                    to_probe.append((record, row))
-            bar.update(len(chunk) - len(to_probe))
-            for _ in pool.map(lambda pair: fill_from_file(pair[0], pair[1], earlier, thorough), to_probe):
-                bar.update()
+                    to_probe.setdefault(row.path, []).append((record, row))
+            bar.update(len(chunk) - sum(map(len, to_probe.values())))
+            for count in pool.map(fill_rows, to_probe.values()):
+                bar.update(count)
 
             sizes = [_usable_size(record, source) for _, record in chunk]
             probabilities = [p for _, p in bucket_probabilities(np.array(sizes), source.buckets)]
@@ -205,15 +235,19 @@ def scan_source(
     summary = ScanSummary(source.path)
     digest = hashlib.sha256(f"{buckets_key(source.buckets)} {source.stride}".encode())
     packed = bytearray()  # five int64 for each usable row: its offset in the file, T, H, W, its name's hash
+    first_names: dict[str, str] = {}  # by path
     fps_counts = Counter[float]()
     total_frames = total_pixels = 0
     offset = file.tell()
     for row, record, size in scan_records(source, earlier, thorough):
         summary.add(record)
         if record["status"] == "used":
-            name_hash = hashlib.blake2b(row.name.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+            # Segments share their file's hash however they spell its name, so they are held out together.
+            name = first_names.setdefault(record["path"], row.name) if row.cut or row.crop else row.name
+            name_hash = hashlib.blake2b(name.encode("utf-8", "surrogatepass"), digest_size=8).digest()
             packed += struct.pack("<4q8s", offset, *size, name_hash)
             digest.update(packed[-32:] + record["caption"].encode("utf-8", "surrogatepass"))  # no offset
+            digest.update(segment_key(record.get("probe", {})).encode())
             fps_counts[record["fps"]] += record["frames"] > 1  # stills do not count
             total_frames += record["frames"]
             total_pixels += record["frames"] * record["height"] * record["width"]
@@ -269,7 +303,8 @@ def scan(
     """Each source's (train, val), where val is `val_path`, else held-out files, else the training set."""
     earlier = {}
     if not thorough:
-        earlier = {record["path"]: record for record in read_jsonl(out / "data.jsonl", b'"probe": {')}
+        for record in read_jsonl(out / "data.jsonl", b'"probe": {'):
+            earlier[record["path"] + segment_key(record)] = record
     gc.freeze()  # otherwise a long manifest makes the collector walk all of torch's objects again and again
     records = records_file(out, dry_run=thorough)
     splits: list[tuple[ClipDataset | ShapesDataset, ClipDataset | ShapesDataset]] = []

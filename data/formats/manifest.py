@@ -23,6 +23,7 @@ from data.formats.parsers import (
     iter_lines,
     read_table,
     read_text,
+    shorten,
 )
 from models.runtime.console import InputError, list_some, print0
 
@@ -36,6 +37,13 @@ OTHER_COLUMNS = set(
     "aspect_ratio resolution aes flow match text_len cmotion id relpath duration index".split()
 )
 KNOWN_COLUMNS = {*PATH_COLUMNS, *CAPTION_COLUMNS, *SIZE_COLUMNS, *OTHER_COLUMNS, ""}
+# Open-Sora-Plan's columns for a part of a file. Each holds pairs of a start and an end.
+SEGMENT_COLUMNS = {"cut": ("first frame", "end frame"), "crop": ("x0", "x1", "y0", "y1")}
+# Other tools' columns for that differ in their units and order, so they are named and not guessed at.
+SEGMENT_WORD = re.compile(
+    r"(clip|frame|time)?(start|begin|end|stop|from|to|offset|range|span|segment|stamp|trim|cut|crop|b?box)"
+    r"(s|ms|secs?|seconds|time|frame|idx|index)?|roi|frameidx|left|top|x|y|[xy]m(in|ax)|xywh|xyxy"
+)
 MANIFESTS = {"videos2caption.json", *(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)}
 FILE_LISTS = ("videos.txt", "video.txt", "images.txt")
 CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
@@ -43,7 +51,7 @@ _HIDDEN_FOLDERS = (".", "__MACOSX", "@eaDir")  # name prefixes; macOS and Synolo
 
 
 class Row(NamedTuple):
-    """One file of a dataset."""
+    """One file of a dataset, or a part of one."""
 
     name: str  # as the manifest or folder has it, so that it stays the same when the dataset moves
     path: str  # absolute
@@ -51,6 +59,8 @@ class Row(NamedTuple):
     stated: tuple[float | None, ...] = (None, None, None, None)  # the manifest's frames, height, width, fps
     problem: str = ""  # why the file cannot be used
     columns: dict[str, Any] | None = None  # all cells of the manifest's row
+    cut: tuple[int, ...] = ()  # [first frame, end frame), if the row is a segment of its file
+    crop: tuple[int, ...] = ()  # x0, x1, y0, y1, if it is a box
 
 
 @dataclass(frozen=True)
@@ -109,12 +119,47 @@ def resolve(name: str, base: str) -> tuple[str, str]:
     return name, os.path.normpath(name if name.startswith("/") else f"{base}/{name}")
 
 
+def is_segment_column(name: str) -> bool:
+    """Whether a name such as start_time or bbox says that a row means only a part of its file."""
+    words = re.findall("[a-z]+", name)
+    if any(word in CAPTION_COLUMNS for word in words):
+        return False
+    return any(SEGMENT_WORD.fullmatch(word) for word in [*words, "".join(words)])
+
+
+def parse_ranges(column: str, cell: Any) -> tuple[int, ...]:
+    """The numbers of a `cut` or `crop` cell, which is a list or its text. An empty cell gives ()."""
+    words = re.findall(r"[^\s,;()\[\]]+", str(cell))
+    if all(word.lower() in ("none", "null", "nan") for word in words):
+        return ()
+    names = SEGMENT_COLUMNS[column]
+    if len(words) == len(names) and all(re.fullmatch(r"[0-9]{1,9}(\.0*)?", word) for word in words):
+        numbers = tuple(int(float(word)) for word in words)
+        if all(start < end for start, end in zip(numbers[::2], numbers[1::2], strict=True)):
+            return numbers
+    raise InputError(
+        f"its {column} is not valid: {shorten(cell)} should be [{', '.join(names)}] in whole numbers, "
+        "with each end after its start"
+    )
+
+
+def with_segment(row: Row, cells: dict[str, Any]) -> Row:
+    try:
+        ranges = {
+            column: parse_ranges(column, cells[column]) for column in SEGMENT_COLUMNS if column in cells
+        }
+    except InputError as error:
+        return row._replace(problem=str(error))
+    return row._replace(cut=ranges.get("cut", ()), crop=ranges.get("crop", ())) if ranges else row
+
+
 def find_columns(path: Path, names: Collection[str], chosen: str | None) -> tuple[list[str], str | None]:
     """The path columns and the caption column. `chosen` is the value of --caption-column."""
     wanted = [column_name(chosen)] if chosen else CAPTION_COLUMNS
     captions = [name for name in wanted if name in names]
     if not captions:
-        captions = [name for name in names if name not in KNOWN_COLUMNS]  # a lone unknown column will do
+        # A lone unknown column will do.
+        captions = [name for name in names if name not in KNOWN_COLUMNS and not is_segment_column(name)]
         if chosen or len(captions) > 1:
             raise InputError(
                 f"{path}: name the column of captions with --caption-column, one of {list_some(names, 12)}"
@@ -123,21 +168,35 @@ def find_columns(path: Path, names: Collection[str], chosen: str | None) -> tupl
     return path_columns, captions[0] if captions else None
 
 
+def describe_columns(names: Collection[str], caption_column: str | None) -> Iterator[str]:
+    yield (
+        f"captions are in the column '{shorten(caption_column)}'"
+        if caption_column
+        else "no column of captions"
+    )
+    unused = [
+        name for name in names if name not in (*SEGMENT_COLUMNS, caption_column) and is_segment_column(name)
+    ]
+    if unused:
+        yield (
+            f"no file is cut or cropped by {list_some(map(shorten, unused), 8)}. "
+            "For that, give the columns cut [first frame, end frame] and crop [x0, x1, y0, y1]"
+        )
+
+
 def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
     base = os.path.abspath(layout.root or path.parent)
     is_fastvideo = path.name == "videos2caption.json"  # its paths leave out the folder videos/
     header = None
     announced = set()
-    for cells in read_table(path, PATH_COLUMNS, KNOWN_COLUMNS):
+    for cells in read_table(path, PATH_COLUMNS, {*KNOWN_COLUMNS, *SEGMENT_COLUMNS}):
         if cells.keys() != header:  # the objects of a JSON file may have different keys
             header = cells.keys()
             path_columns, caption_column = find_columns(path, header, layout.caption_column)
-            if caption_column not in announced:
-                announced.add(caption_column)
-                if caption_column:
-                    print0(f"{path}: captions are in the column '{caption_column}'")
-                else:
-                    print0(f"{path}: no column of captions")
+            for remark in describe_columns(header, caption_column):
+                if remark not in announced:
+                    announced.add(remark)
+                    print0(f"{path}: {remark}")
         caption = as_text(cells[caption_column]) if caption_column else ""
         names = (as_text(cells[column]) for column in path_columns)
         name = next(filter(None, names), "")
@@ -146,7 +205,7 @@ def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
         if name or caption:
             stated = tuple(as_number(str(cells.get(column)), column != "fps") for column in SIZE_COLUMNS)
             problem = "" if name else "its row names no file"
-            yield Row(*resolve(name, base), caption, stated, problem, columns=cells)
+            yield with_segment(Row(*resolve(name, base), caption, stated, problem, columns=cells), cells)
 
 
 def paired_list_rows(files: Path, captions: Path | None, layout: Layout) -> Iterator[Row]:
@@ -213,13 +272,16 @@ def with_sidecar(path: Path, top: Path, sidecar: Path | None, caption: str = "")
 
 def _loose_file_rows(folder: Path, top: Path, media: list[str], names: dict[str, str]) -> Iterator[Row]:
     """Without a manifest, the caption of a.mp4 is in a.txt, a.mp4.txt or the folder's captions.json."""
-    captions = {}
+    listed: dict[str, dict[object, Row]] = {}  # for each case-folded path, its rows by their segment
     if table := first_existing(folder, names, ("captions.json",)):
-        captions = {fold_case(row.path): row.caption for row in table_rows(table, Layout())}
+        for row in table_rows(table, Layout()):
+            listed.setdefault(fold_case(row.path), {})[row.cut, row.crop] = row
     for name in media:
         path = folder / name
         sidecar = first_existing(folder, names, (fold_case(path.stem + ".txt"), fold_case(name + ".txt")))
-        yield with_sidecar(path, top, sidecar, caption=captions.get(fold_case(str(path)), ""))
+        for entry in listed.get(fold_case(str(path)), {}).values() or [Row(name, str(path), "")]:
+            row = with_sidecar(path, top, sidecar, caption=entry.caption)
+            yield row._replace(problem=row.problem or entry.problem, cut=entry.cut, crop=entry.crop)
 
 
 def walk_folders(top: Path, errors: list[OSError]) -> Iterator[tuple[Path, list[str]]]:

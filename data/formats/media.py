@@ -115,8 +115,11 @@ def read_window(
     """Read the frames with the indices `numbers` as uint8 (T, H, W, 3). `known` is the file's probe.
 
     Indices may repeat and come in any order. Nothing after the highest one is decoded.
+    If `known` has a cut or a crop, they count from the cut's first frame, and only the box is returned.
     """
-    wanted = sorted(set(numbers))
+    indices = [known.first_frame + number for number in numbers]
+    wanted = sorted(set(indices))
+    height, width = known.uncropped or (known.height, known.width)
     frames = np.empty((len(wanted), *(size or (known.height, known.width)), 3), np.uint8)
     count = 0
     with as_unreadable(path):
@@ -131,13 +134,17 @@ def read_window(
                 raise UnreadableError(path, "it is gone, or no longer a picture or video")
         for count, image in enumerate(images, 1):
             # The sizes differ if the pixels are not square, or if the resolution changes in mid-clip.
-            if image.size != (known.width, known.height):
-                image = image.resize((known.width, known.height), Image.Resampling.BICUBIC)
+            if image.size != (width, height):
+                image = image.resize((width, height), Image.Resampling.BICUBIC)
+            if known.crop:
+                x0, x1, y0, y1 = known.crop
+                image = image.crop((x0, y0, x1, y1))
             frames[count - 1] = resize(image, size, known.frames == 1) if size else np.asarray(image)
     if count < len(wanted):
-        reason = f"it ends before frame {wanted[count]}, although it had {known.frames} frames"
-        raise UnreadableError(path, reason)
-    return frames if list(numbers) == wanted else frames[np.searchsorted(wanted, numbers)]
+        raise UnreadableError(
+            path, f"it ends before frame {wanted[count]}, which it had when it was checked"
+        )
+    return frames if indices == wanted else frames[np.searchsorted(wanted, indices)]
 
 
 def read_frames(path: str | Path) -> np.ndarray:

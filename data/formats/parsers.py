@@ -29,6 +29,14 @@ BYTE_ORDER_MARKS = {
 }
 
 
+def shorten(value: object, limit: int = 80) -> str:
+    """A user's input as a message quotes it: on one line, and without its middle if it is long."""
+    text = str(value)
+    if len(text) > limit:
+        text = f"{text[: limit // 2]}...{text[-limit // 2 :]}"
+    return text.replace("\n", " ")
+
+
 def find_encoding(path: Path) -> str:
     """Detect UTF-8, -16, -32, or Windows-1252 for Western text. Other code pages cannot be told apart."""
     with path.open("rb") as file:

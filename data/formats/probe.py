@@ -1,7 +1,8 @@
-"""A media file's metadata (Probe), and the choice of frames for a training window (Stride)."""
+"""A media file's metadata (Probe), its segments, and the choice of frames for a training window (Stride)."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from models.runtime.console import InputError
 
 MAX_PIXELS = 1 << 27  # in one frame: four times 8K
 DEFAULT_FPS = 24.0  # for stills, frame folders and files that state no frame rate
+SEEK_TRIES = 3  # some containers land after the requested keyframe, so earlier ones are tried too
 MATTE = (0, 0, 0)  # the background colour behind transparent pixels
 
 
@@ -34,6 +36,15 @@ class Probe:
     keyframes: list[tuple[int, int]] = field(default_factory=list)  # (frame index, timestamp) to seek to
     turn: tuple[bool, bool, bool] = (False, False, False)  # transpose, then flip rows, then flip columns
     note: str = ""  # describes damage that leaves the first frames usable
+    # If these are set, the frames, size, rate and times above are those of that part of the file.
+    cut: Sequence[int] = ()  # [first frame, end frame)
+    crop: Sequence[int] = ()  # x0, x1, y0, y1 in displayed pixels
+    uncropped: Sequence[int] = ()  # the height and width that `crop` is taken from
+
+    @property
+    def first_frame(self) -> int:
+        """The index in the file of this clip's frame 0."""
+        return self.cut[0] if self.cut else 0
 
 
 def check_pixels(path: object, height: int, width: int) -> None:
@@ -46,6 +57,40 @@ def variable_frame_times(times: np.ndarray, fps: float) -> list[float]:
     """The frames' start times, or [] if a constant frame rate explains them to within half a frame."""
     drift = np.abs(times * fps - np.arange(len(times))).max()
     return times.round(4).tolist() if drift > 0.5 else []
+
+
+def cut_probe(path: object, whole: Probe, cut: Sequence[int]) -> Probe:
+    """The probe of the frames [first, end) of a file."""
+    first, end = cut
+    if end > whole.frames:
+        raise UnreadableError(path, f"its cut ends after the file: {list(cut)} of {whole.frames} frames")
+    if end - first == whole.frames:
+        return whole
+    # Only the keyframes that seeking can use are kept, so a segment's record does not grow with the file.
+    before = [keyframe for keyframe in whole.keyframes if keyframe[0] <= first][-SEEK_TRIES:]
+    within = [keyframe for keyframe in whole.keyframes if first < keyframe[0] < end]
+    segment = replace(whole, frames=end - first, keyframes=before + within, cut=cut)
+    if whole.times:
+        end_time = whole.times[end] if end < whole.frames else whole.frames / whole.fps
+        duration = max(end_time - whole.times[first], 1e-4)  # the times are rounded to 1e-4 seconds
+        segment.fps = round(segment.frames / duration, 6)
+        times = np.array(whole.times[first:end]) - whole.times[first]
+        segment.times = variable_frame_times(times, segment.fps)
+    return segment
+
+
+def crop_probe(path: object, whole: Probe, crop: Sequence[int]) -> Probe:
+    """The probe of the box [x0, x1) by [y0, y1) of a file's frames."""
+    x0, x1, y0, y1 = crop
+    size = (whole.height, whole.width)
+    if x1 > whole.width or y1 > whole.height:
+        frame = f"a frame {whole.width} wide and {whole.height} high"
+        raise UnreadableError(
+            path, f"its crop leaves the frame: [x0, x1, y0, y1] is {list(crop)} in {frame}"
+        )
+    if (y1 - y0, x1 - x0) == size:
+        return whole
+    return replace(whole, height=y1 - y0, width=x1 - x0, crop=crop, uncropped=size)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,14 @@ import numpy as np
 from PIL import Image
 
 from data.formats.images import to_display_rgb
-from data.formats.probe import DEFAULT_FPS, Probe, UnreadableError, check_pixels, variable_frame_times
+from data.formats.probe import (
+    DEFAULT_FPS,
+    SEEK_TRIES,
+    Probe,
+    UnreadableError,
+    check_pixels,
+    variable_frame_times,
+)
 from models.runtime.console import MissingExtraError, import_extra
 
 MIN_AV_VERSION = 17  # earlier ones convert BT.709 video with BT.601's colours
@@ -79,8 +86,7 @@ def decode(stream: Any) -> Iterator[Any]:
 
 def decode_from(path: Path, keyframes: list[tuple[int, int]], first: int) -> Iterator[tuple[int, Any]]:
     """Yield (index, frame) from the last keyframe up to frame `first`, or from 0 if seeking misses it."""
-    # Some containers land after the requested timestamp, so the two keyframes before it are tried too.
-    earlier = [(index, pts) for index, pts in keyframes if index <= first][-3:]
+    earlier = [(index, pts) for index, pts in keyframes if index <= first][-SEEK_TRIES:]
     for _, seek_pts in reversed(earlier):
         key_index, key_pts = earlier[-1]
         with open_video(path) as stream:

@@ -1,5 +1,6 @@
 """The plan, data.jsonl, files that fail in mid-run, and the cache."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -11,12 +12,13 @@ import torch
 from data import scan as scanning
 from data.buckets import single_size_buckets
 from data.clips import Source
+from data.formats.media import Resize, read_frames
 from data.formats.probe import Stride
 from data.formats.writer import write_clip
 from data.loader import fixed_batch_specs, load_batch
 from data.scan import scan
 from models.runtime.console import InputError
-from tests.footage import gif_folder, noisy_frames, write_video
+from tests.footage import card, gif_folder, noisy_frames, write_video
 from tests.launch import INPUTS, Job, lines, logged, refuse, run
 from tests.scripts.test_contract import KILL, at_steps, on_call
 
@@ -180,3 +182,80 @@ def test_one_huge_caption_costs_only_its_row(clips, tmp_path, caption):
     (tmp_path / "m.csv").write_text(f"path,text\n{clips}/clip0x.gif,{caption}\n{clips}/clip1x.gif,short\n")
     train, _, records = scanned(tmp_path / "m.csv", tmp_path / "out")
     assert len(train.sizes) == 1 and train.caption(0) == "short" and "20,000" in records["clip0x.gif"]["reason"]
+
+
+def manifest(folder, *rows):
+    (folder / "m.json").write_text(json.dumps(rows))
+    return folder / "m.json"
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.gif", "a"])
+def test_a_row_is_its_segment_and_box(tmp_path, name):
+    if name == "a.mp4":
+        write_video(tmp_path / name, noisy_frames(90), options={"g": "20"})
+    else:
+        write_clip(tmp_path / name, np.stack(noisy_frames(90)), 10)
+    whole = torch.from_numpy(read_frames(tmp_path / name)).permute(3, 0, 1, 2)
+    path = manifest(
+        tmp_path, *({"path": name, "cut": [k, k + 30], "crop": [40, 56, 8, 24], "num_frames": 30} for k in (0, 55))
+    )
+    for memory in (0, 1 << 20):  # the second scan also reuses the first one's probes
+        train, _, records = scanned(path, tmp_path / "out", spans=lambda row: [(0, 50, "early"), (50, 90, "late")])
+        train.memory = memory
+        assert train.sizes.tolist() == [[30, 16, 16]] * 2 and not records[name]["reason"]
+        for row, start, first in [(0, 0, 0), (0, 0.999, 26), (1, 0, 55), (1, 0.999, 81)]:
+            sample = train.window(row, (4, 16, 16), start)
+            assert torch.equal(sample["video"], whole[:, first : first + 4, 8:24, 40:56])
+            assert sample["text"] == train.text(row, (4, 16, 16), start) == ["early", "late"][row]
+
+
+def test_a_segment_has_its_own_frame_rate(tmp_path):
+    write_video(tmp_path / "a.mp4", [card(k) for k in range(20)], stamps=[*range(10), *range(10, 60, 5)])
+    path = manifest(tmp_path, *({"path": "a.mp4", "cut": cut} for cut in ([0, 10], [10, 18], [5, 13])))
+    train, _, _ = scanned(path, tmp_path / "out", stride=Stride(fps=10))
+    assert [train.record(row)["fps"] for row in range(3)] == [25, 5, 10]
+    greys = train.window(2, (4, 16, 16), 0)["video"][0, :, 12, 12]
+    assert ((greys - 16) / 8).round().tolist() == [5, 7, 10, 10]
+
+
+def test_keys_tell_segments_apart_and_stay_the_same_for_whole_files(tmp_path):
+    file = gif_folder(tmp_path, clips=1) / "clip0x.gif"
+
+    def keys(**segment):
+        train, _, _ = scanned(manifest(tmp_path, {"path": file.name, "text": "a", **segment}), tmp_path / "out")
+        return train.identity(0), train.fingerprint
+
+    stamp = [file.stat().st_size, file.stat().st_mtime_ns]
+    assert keys() == (f"'{file}' {stamp} {Stride()} {Resize()} False", "4f941e8693d04287")  # as in release 0.1
+    assert keys(cut=[0, 6], crop=[0, 64, 0, 48]) == keys(cut=None, crop=[None] * 4) == keys()
+    parts = [keys(cut=[0, 4]), keys(cut=[1, 5]), keys(crop=[0, 8, 0, 8]), keys(crop=[1, 9, 0, 8])]
+    assert len({key for pair in parts for key in pair}) == 8
+
+
+def test_segments_of_a_file_are_probed_once_and_held_out_together(tmp_path, monkeypatch):
+    rows = []
+    for number in range(50):
+        write_clip(tmp_path / f"{number}.gif", np.zeros((4, 8, 8, 3), np.uint8), 10)
+        rows += [{"path": f"{number}.gif", "cut": [0, 2]}, {"path": f"./{number}.GIF", "cut": [2, 4]}]
+    probe, probed = scanning.probe, []
+    monkeypatch.setattr(scanning, "probe", lambda path, thorough: probed.append(path) or probe(path, thorough))
+    splits = scanned(manifest(tmp_path, *rows[::2], *rows[1::2]), tmp_path / "out", frames=2)[:2]
+    train, val = ({split.record(row)["path"] for row in range(len(split.sizes))} for split in splits)
+    assert (len(train), len(val)) == (48, 2) and not train & val and len(probed) < 60
+
+
+@pytest.mark.parametrize(
+    "segment, cause",
+    [
+        ({"cut": [2, 7]}, "[2, 7] of 6 frames"),
+        ({"cut": [0, 3]}, "too short"),
+        ({"crop": [0, 48, 0, 64]}, "64 wide and 48 high"),
+        ({"crop": [0, 65, 0, 48]}, "64 wide and 48 high"),
+        *(({"cut": cut}, "[first frame, end frame]") for cut in ([4, 4], [-1, 5], [0.5, 4.5], [3], "yes")),
+        ({"crop": [0, 0, 64, 48]}, "[x0, x1, y0, y1]"),
+    ],
+)
+def test_a_segment_that_does_not_fit_is_skipped(clips, tmp_path, segment, cause):
+    path = manifest(tmp_path, {"path": f"{clips}/clip0x.gif", **segment}, {"path": f"{clips}/clip1x.gif"})
+    train, _, records = scanned(path, tmp_path / "out")
+    assert len(train.sizes) == 1 and cause in records["clip0x.gif"]["reason"]

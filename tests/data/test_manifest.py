@@ -208,3 +208,20 @@ def test_missing_files_list_each_folder_once(tmp_path, monkeypatch):
     for number in range(600):
         find_path(tmp_path / f"{number % 200}/gone{number}.mp4")
     assert len(listed) == 200
+
+
+def test_segments_in_other_layouts(tmp_path):
+    rows = [{"path": "a.mp4", "cut": [0, 24], "crop": None}, {"path": "a.mp4", "cut": [24, 48], "crop": [1, 2, 3, 4]}]
+    table = 'path,Cut,crop\na.mp4,"[0, 24]",\na.mp4,"(24.0, 48.0)",[1 2 3 4]\n'
+    make(tmp_path, {"m.csv": table, "set/captions.json": json.dumps(rows), "set/a.mp4": "x"})
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "m.parquet")
+    for name in ("m.csv", "m.parquet", "set"):
+        found = [(row.cut, row.crop, row.caption) for row in read_manifest(tmp_path / name)]
+        assert found == [((0, 24), (), ""), ((24, 48), (1, 2, 3, 4), "")]
+
+
+@pytest.mark.parametrize("column", "start end_time startFrame timestamp frame_idx bbox crop_x x1 clip_end_sec".split())
+def test_other_segment_columns_are_named(tmp_path, capsys, column):
+    make(tmp_path, {"m.csv": f"path,{column},segment_caption\na.mp4,3,first\n"})
+    assert pairs(tmp_path / "m.csv") == [("a.mp4", "first")]
+    assert f"no file is cut or cropped by {column.lower()}. " in capsys.readouterr().out
