@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from data.formats.parsers import read_settings, unique_dict
+from data.formats.parsers import read_settings, shorten, unique_dict
 from models.compat import keep_old_names
 from models.runtime.console import InputError
 
@@ -193,7 +193,8 @@ def resolution_name(key: object) -> str:
     if name in RESOLUTIONS or (exact and max(map(int, exact.groups())) <= MAX_SIDE):
         return name
     raise InputError(
-        f"{key!r} is not a resolution: use HxW up to {MAX_SIDE:,} a side, or {', '.join(RESOLUTIONS)}"
+        f"{shorten(repr(key))} is not a resolution: use HxW up to {MAX_SIDE:,} a side, "
+        f"or {', '.join(RESOLUTIONS)}"
     )
 
 
@@ -202,7 +203,7 @@ def frame_count(key: object) -> int:
     frames = int(name) if re.fullmatch("[0-9]{1,9}", name) else FRAME_NAMES.get(name, 0)
     if not 1 <= frames <= MAX_FRAMES:
         raise InputError(
-            f"{key!r} is not a number of frames from 1 to {MAX_FRAMES:,}, "
+            f"{shorten(repr(key))} is not a number of frames from 1 to {MAX_FRAMES:,}, "
             f"nor one of {', '.join(FRAME_NAMES)}"
         )
     return frames
@@ -237,7 +238,7 @@ def parse_bucket(name: str, frames: int, entry: Any) -> Bucket:
     batch_size_ok = batch_size is None or (is_whole and min_batch_size <= batch_size <= MAX_BATCH)
     if not (probabilities_ok and batch_size_ok):
         raise InputError(
-            f"{name}, {frames} frames: {str(entry)[:60]} is not [probability from 0 to 1, batch size from "
+            f"{name}, {frames} frames: {shorten(entry)} is not [probability from 0 to 1, batch size from "
             f"1 to {MAX_BATCH:,} or null]. bench_buckets.py turns ranges into batch sizes"
         )
     area, sizes = aspect_table(name)

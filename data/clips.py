@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, default_collate
 from data.buckets import Bucket, Shape, reachable_shapes
 from data.formats.manifest import SEGMENT_COLUMNS, Layout, find_path
 from data.formats.media import Resize, probe, read_window
+from data.formats.parsers import shorten
 from data.formats.probe import Probe, Stride, UnreadableError
 from data.loader import Dataset
 from data.shapes import ShapesDataset
@@ -93,7 +94,7 @@ def report_problem(out: Path, path: str, reason: str) -> None:
             file.write(json.dumps({"path": path, "reason": reason}) + "\n")
     except FileExistsError:
         return
-    print(printable(f"\n{path}: {reason}"), flush=True)
+    print(printable(f"\n{shorten(path, 300)}: {reason}"), flush=True)
 
 
 @dataclass

@@ -23,12 +23,12 @@ from data.buckets import MIN_PROBABILITY, bucket_probabilities, buckets_key
 from data.clips import ClipDataset, Source, describe_mismatch, file_stamp, probe_from_record, segment_key
 from data.formats.manifest import Row, find_path, read_manifest
 from data.formats.media import probe
-from data.formats.parsers import MAX_CAPTION, read_jsonl
+from data.formats.parsers import MAX_CAPTION, read_jsonl, shorten
 from data.formats.probe import DEFAULT_FPS, MAX_PIXELS, Probe, UnreadableError, crop_probe, cut_probe
 from data.formats.records import records_file
 from data.shapes import ShapesDataset
 from models.compat import keep_old_names
-from models.runtime.console import InputError, pluralize, print0, progress_bar
+from models.runtime.console import InputError, list_some, pluralize, print0, progress_bar
 
 MAX_FILES_NAMED = 20  # in the printed summary; data.jsonl has them all
 TRUST_ABOVE = 10_000  # a manifest with more rows is trusted about a file's sizes until the file is read
@@ -47,7 +47,7 @@ class ScanSummary:
     def __init__(self, path: Path | None, captioned: bool = True) -> None:
         self.path = path
         self.captioned = captioned
-        self.used = self.skipped = self.uncaptioned = 0
+        self.used = self.skipped = self.uncaptioned = self.hdr = 0
         self.kinds = Counter[str]()  # a kind of problem is a status and the first clause of a reason
         self.example: dict[str, str] = {}  # one full reason for each kind
         self.named: list[str] = []  # the lines that name a file
@@ -55,6 +55,7 @@ class ScanSummary:
     def add(self, record: dict[str, Any]) -> None:
         if record["status"] == "used":
             self.used += 1
+            self.hdr += record.get("probe", {}).get("hdr", False)
             if self.captioned and not record["caption"]:
                 self.uncaptioned += 1
         else:
@@ -66,7 +67,9 @@ class ScanSummary:
             # The first file of a kind has a higher limit, so that a rare reason is named too.
             limit = 2 * MAX_FILES_NAMED if self.kinds[kind] == 1 else MAX_FILES_NAMED
             if len(self.named) < limit:
-                self.named.append(f"  {record['status']} {record['path']}: {record['reason']}")
+                self.named.append(
+                    f"  {record['status']} {shorten(record['path'], 300)}: {record['reason']}"
+                )
 
     def __str__(self) -> str:
         uncaptioned = f" ({self.uncaptioned:,} without a caption)" if self.uncaptioned else ""
@@ -75,6 +78,10 @@ class ScanSummary:
         if self.kinds.total() > len(self.named):
             for kind, count in self.kinds.most_common(MAX_FILES_NAMED):
                 lines.append(f"  {count:,} in all {kind}")
+        if self.hdr:
+            lines.append(
+                f"  {pluralize(self.hdr, 'HDR file')} will look washed out: HDR is not tone-mapped"
+            )
         return "\n".join(lines)
 
     def nothing_left(self, out: Path, records_name: str = "data.jsonl") -> str:
@@ -228,6 +235,18 @@ def scan_records(
     pool.shutdown()
 
 
+def describe_rates(fps_counts: Counter[float], variable: int) -> str:
+    """A remark if motion will not have one speed. `variable` counts the clips whose own rate varies."""
+    rates = Counter[str]()
+    for fps, count in fps_counts.items():
+        rates[f"{fps:.4g}"] += count
+    counts = [f"{count:,} at {rate} fps" for rate, count in rates.most_common() if count]
+    if len(counts) < 2 and not variable:
+        return ""
+    varying = f"; the rate varies within {pluralize(variable, 'clip')}" if variable else ""
+    return f"  mixed frame rates: {list_some(counts)}{varying}. --fps resamples all clips to one rate"
+
+
 def scan_source(
     source: Source, out: Path, file: BinaryIO, earlier: dict[str, Record], thorough: bool
 ) -> tuple[ClipDataset, np.ndarray, ScanSummary]:
@@ -237,7 +256,7 @@ def scan_source(
     packed = bytearray()  # five int64 for each usable row: its offset in the file, T, H, W, its name's hash
     first_names: dict[str, str] = {}  # by path
     fps_counts = Counter[float]()
-    total_frames = total_pixels = 0
+    total_frames = total_pixels = variable_rate = 0
     offset = file.tell()
     for row, record, size in scan_records(source, earlier, thorough):
         summary.add(record)
@@ -249,12 +268,15 @@ def scan_source(
             digest.update(packed[-32:] + record["caption"].encode("utf-8", "surrogatepass"))  # no offset
             digest.update(segment_key(record.get("probe", {})).encode())
             fps_counts[record["fps"]] += record["frames"] > 1  # stills do not count
+            variable_rate += "times" in record.get("probe", {})
             total_frames += record["frames"]
             total_pixels += record["frames"] * record["height"] * record["width"]
         if row.columns and (source.prompt or source.spans):
             record["columns"] = json.loads(json.dumps(row.columns, default=str))
         offset += file.write(json.dumps(record).encode() + b"\n")
     print0(str(summary))
+    if not source.stride.fps and (remark := describe_rates(fps_counts, variable_rate)):
+        print0(remark)
 
     table = np.frombuffer(packed, "<i8").reshape(-1, 5)
     areas = {bucket.resolution: max(h * w for _, (h, w) in bucket.sizes) for bucket in source.buckets}

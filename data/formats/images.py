@@ -63,7 +63,7 @@ def probe_picture(path: Path) -> Probe:
                 raise UnreadableError(path, reason)
             frame.load()
             if not delays:
-                width, height = ImageOps.exif_transpose(frame).size
+                width, height = to_display_rgb(frame).size  # which also finds a conversion that fails
             delay_ms = frame.info.get("duration") or 0
             delays.append(delay_ms / 1000 if delay_ms > 10 else 0.1)  # browsers slow such short frames down
     if len(delays) == 1:

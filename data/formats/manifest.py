@@ -15,12 +15,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data.formats.images import numbered_frames
-from data.formats.media import MEDIA_SUFFIXES, media_kind
+from data.formats.media import (
+    IMAGE_SIGNATURE,
+    MEDIA_SUFFIXES,
+    VIDEO_SIGNATURE,
+    describe_archive,
+    media_kind,
+)
 from data.formats.parsers import (
     TABLE_SUFFIXES,
     NoHeaderError,
     column_name,
     iter_lines,
+    parquet_rows,
     read_table,
     read_text,
     shorten,
@@ -94,6 +101,8 @@ def find_path(path: Path) -> Path:
 def as_text(value: Any) -> str:
     if isinstance(value, list):  # FastVideo and diffusion-pipe list a clip's captions
         return as_text(value[0]) if value else ""
+    if isinstance(value, dict) and "path" in value:  # Hugging Face's {"bytes": None, "path": ...}
+        return as_text(value["path"])
     is_missing = value is None or value != value  # only NaN differs from itself
     return "" if is_missing else str(value).strip()
 
@@ -161,9 +170,8 @@ def find_columns(path: Path, names: Collection[str], chosen: str | None) -> tupl
         # A lone unknown column will do.
         captions = [name for name in names if name not in KNOWN_COLUMNS and not is_segment_column(name)]
         if chosen or len(captions) > 1:
-            raise InputError(
-                f"{path}: name the column of captions with --caption-column, one of {list_some(names, 12)}"
-            )
+            choices = list_some(map(shorten, names), 12)
+            raise InputError(f"{path}: name the column of captions with --caption-column, one of {choices}")
     path_columns = [name for name in PATH_COLUMNS if name in names]
     return path_columns, captions[0] if captions else None
 
@@ -234,6 +242,33 @@ def first_existing(folder: Path, names: dict[str, str], wanted: tuple[str, ...])
     return next((folder / names[name] for name in wanted if name in names), None)
 
 
+def holds_media(cell: Any) -> bool:
+    if isinstance(cell, (dict, list)):
+        return any(map(holds_media, cell.values() if isinstance(cell, dict) else cell))
+    return isinstance(cell, bytes) and bool(IMAGE_SIGNATURE.match(cell) or VIDEO_SIGNATURE.match(cell))
+
+
+def describe_packed(path: Path, layout: Layout) -> str:
+    """How to unpack an archive, or a Parquet table that holds its files. It is "" for any other file."""
+    if path.suffix.lower() != ".parquet":
+        return describe_archive(path.name)
+    cells = {column_name(name): cell for name, cell in next(parquet_rows(path, batch_size=1), {}).items()}
+    packed = [name for name, cell in cells.items() if holds_media(cell)]
+    names = (as_text(cells[column]) for column in PATH_COLUMNS if column in cells)
+    base = layout.root or path.parent
+    if not packed or any(os.path.isfile(base / name) for name in names):  # the bytes may be thumbnails
+        return ""
+    return (
+        f"packed, with the files' bytes in its column '{shorten(packed[0])}': unpack it by writing each row's "
+        "bytes to a file and its caption to a .txt file of the same name, as docs/data.md shows"
+    )
+
+
+def refuse_packed(path: Path, layout: Layout) -> None:
+    if advice := describe_packed(path, layout):
+        raise InputError(f"{path} is {advice}")
+
+
 def is_manifest(path: Path) -> bool:
     try:
         return next(read_table(path, PATH_COLUMNS, KNOWN_COLUMNS), None) is not None
@@ -250,6 +285,7 @@ def folder_manifest_rows(
     if top and not tables:
         suffixes = (".csv", ".tsv", ".jsonl", ".parquet")
         tables = [folder / name for folded, name in names.items() if folded.endswith(suffixes)]
+    tables = [table for table in tables if not describe_packed(table, layout)]
     tables = [table for table in tables if table.name == "videos2caption.json" or is_manifest(table)]
     if len(tables) > 1:
         found = list_some(table.name for table in tables)
@@ -306,6 +342,8 @@ def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
     listed: dict[Path, set[str]] = {}  # for each folder with a manifest, the case-folded paths in it
     possible_frame_folders = []
     walk_errors: list[OSError] = []
+    has_media = False
+    possibly_packed = []
     for folder, files in walk_folders(top, walk_errors):
         names = {fold_case(name): name for name in files}
 
@@ -325,6 +363,10 @@ def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
                     yield row._replace(problem="the folder's manifest does not list it")
             continue
 
+        has_media = has_media or bool(media)
+        possibly_packed += [
+            folder / name for name in files if describe_archive(name) or name.endswith(".parquet")
+        ]
         frames = numbered_frames(media)
         if len(frames) > 1 and layout.frame_folders:
             beside = find_path(folder.with_name(folder.name + ".txt"))
@@ -336,6 +378,11 @@ def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
         yield from _loose_file_rows(folder, top, media, names)
     for error in walk_errors:
         yield Row(error.filename, error.filename, "", problem=f"cannot be read: {error.strerror}")
+    if not listed and not has_media:
+        for path in possibly_packed:
+            refuse_packed(path, layout)
+    elif archives := [path for path in possibly_packed if describe_archive(path.name)]:
+        print0(f"packed as archives, and not read: {list_some(archives, 3)}")
     if possible_frame_folders:
         examples = list_some(possible_frame_folders, 3)
         print0(f"read as stills, but --frame-folders would read each as one clip: {examples}")
@@ -362,6 +409,7 @@ def read_manifest(path: Path, layout: Layout = Layout()) -> Iterator[Row]:
         raise InputError(f"--root {layout.root}: no such folder")
     if path.is_dir():
         return folder_rows(path, layout)
+    refuse_packed(path, layout)
     if fold_case(path.name) in FILE_LISTS:
         names = {fold_case(name): name for name in os.listdir(path.parent)}
         return paired_list_rows(path, first_existing(path.parent, names, CAPTION_LISTS), layout)

@@ -101,7 +101,7 @@ def unique_dict(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     content = {}
     for key, value in pairs:
         if key in content:
-            raise InputError(f"{key!r} is there twice")
+            raise InputError(f"{shorten(repr(key))} is there twice")
         content[key] = value
     return content
 
@@ -217,8 +217,8 @@ def find_header(
         if names.intersection(required):
             scores[number, separator] = (len(names.intersection(known)), len(names), -number)
     if not scores:
-        first = next((line.strip()[:100] for line in head if line.strip()), None)
-        found = f"its first line is {first!r}" if first else "it is empty"
+        first = next((line.strip() for line in head if line.strip()), None)
+        found = f"its first line is {shorten(repr(first))}" if first else "it is empty"
         examples = list_some(required, 4)
         raise NoHeaderError(f"{path} needs a header that names a column of files ({examples}), but {found}")
     return max(scores, key=lambda key: scores[key])
@@ -296,14 +296,14 @@ def json_rows(path: Path) -> Iterator[Any]:
             yield parse_json(line, f"{path}, line {number},")
 
 
-def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def parquet_rows(path: Path, batch_size: int = 4096) -> Iterator[dict[str, Any]]:
     arrow = import_extra("pyarrow", "parquet", f"reading {path.name}")
     parquet = import_extra("pyarrow.parquet", "parquet", f"reading {path.name}")
     try:
-        for batch in parquet.ParquetFile(path).iter_batches(4096):
+        for batch in parquet.ParquetFile(path).iter_batches(batch_size):
             yield from batch.to_pylist()
     except (arrow.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{path} is not a readable Parquet file: {error}") from None
+        raise InputError(f"{path} is not a readable Parquet file: {shorten(error, 200)}") from None
 
 
 def read_table(path: Path, required: Collection[str], known: Collection[str]) -> Iterator[dict[str, Any]]:
@@ -325,7 +325,7 @@ def read_table(path: Path, required: Collection[str], known: Collection[str]) ->
             raise NoHeaderError(f"{path}, entry {number}: expected an object such as {example}")
         row = {normalise(key): value for key, value in row.items()}
         if number == 1 and not row.keys() & required:
-            found = list_some(row) or "none"
+            found = list_some(map(shorten, row)) or "none"
             raise NoHeaderError(
                 f"{path} needs a column of files ({list_some(required, 4)}), but has {found}"
             )

@@ -36,6 +36,7 @@ class Probe:
     keyframes: list[tuple[int, int]] = field(default_factory=list)  # (frame index, timestamp) to seek to
     turn: tuple[bool, bool, bool] = (False, False, False)  # transpose, then flip rows, then flip columns
     note: str = ""  # describes damage that leaves the first frames usable
+    hdr: bool = False
     # If these are set, the frames, size, rate and times above are those of that part of the file.
     cut: Sequence[int] = ()  # [first frame, end frame)
     crop: Sequence[int] = ()  # x0, x1, y0, y1 in displayed pixels

@@ -36,6 +36,7 @@ OPTIONS = {
     "protocol_whitelist": "file",
 }
 ONE_FRAME_A_PACKET = {"h264", "hevc", "vp9", "av1", "mpeg2video", "mjpeg", "prores", "dnxhd", "ffv1"}
+HDR_TRANSFERS = (16, 18)  # PQ and HLG, as ITU-T H.273 numbers them
 Timestamps = list[tuple[Any, bool]]  # each frame's timestamp or None, and whether it is a keyframe
 
 
@@ -164,6 +165,19 @@ def _is_truncated(stream: Any, stamps: Timestamps) -> bool:
     return stated_end != 0 and last_pts < 0.75 * stated_end
 
 
+def to_image(path: Path, frame: Any, converter: Any) -> Image.Image:
+    """The frame as RGB. The conversion takes the colour matrix and range from the frame's own tags."""
+    alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+    try:
+        pixels = converter.reformat(frame, format="rgba" if alpha else "rgb24").to_ndarray()
+    except import_av("reading video").FFmpegError:
+        colours = f"{frame.format.name} with colour matrix {frame.colorspace}"
+        reason = f"its colours cannot be converted to RGB: {colours}; encode it again as BT.709"
+        raise UnreadableError(path, reason) from None
+    image = Image.fromarray(pixels)
+    return to_display_rgb(image) if alpha else image
+
+
 def probe_video(path: Path, thorough: bool) -> Probe:
     """Decodes every frame only if `thorough` is set or the packets' timestamps cannot be trusted."""
     av = import_av(f"reading {path.name}")
@@ -173,10 +187,14 @@ def probe_video(path: Path, thorough: bool) -> Probe:
         frames = decode(stream)
         if (first := next(frames, None)) is None:
             raise UnreadableError(path, "it has no frame that can be decoded")
+        converter = av.video.reformatter.VideoReformatter()
+        to_image(path, first, converter)  # a frame that decodes may still fail to convert
         if not stamps:
             stamps = []
             try:
                 for frame in itertools.chain([first], frames):
+                    if thorough and frame.key_frame:  # only a keyframe can change the colour format
+                        to_image(path, frame, converter)
                     stamps.append((frame.pts, frame.key_frame))
             except av.FFmpegError:
                 note = f"damaged: decoding fails after {len(stamps)} frames"
@@ -190,6 +208,7 @@ def probe_video(path: Path, thorough: bool) -> Probe:
                 last_frame_seconds = min(1 / fps, np.diff(seconds).max())
                 fps = len(stamps) / (seconds[-1] + last_frame_seconds)
                 times = variable_frame_times(seconds, fps)
+        hdr = first.color_trc in HDR_TRANSFERS
         height = first.height
         width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
 
@@ -203,7 +222,7 @@ def probe_video(path: Path, thorough: bool) -> Probe:
         turn = (False, d < 0, a < 0)
     check_pixels(path, height, width)
     keyframes = seekable_keyframes(stamps)
-    return Probe(len(stamps), height, width, round(float(fps), 6), times, keyframes, turn, note)
+    return Probe(len(stamps), height, width, round(float(fps), 6), times, keyframes, turn, note, hdr)
 
 
 def video_frames(path: Path, probe: Probe, wanted: set[int]) -> Iterator[Image.Image]:
@@ -214,12 +233,9 @@ def video_frames(path: Path, probe: Probe, wanted: set[int]) -> Iterator[Image.I
     with closing(decode_from(path, probe.keyframes, min(wanted))) as frames:  # type: ignore[type-var]
         for index, frame in frames:
             if index in wanted:
-                alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-                # The conversion takes the colour matrix and range from the frame's own tags.
-                pixels = converter.reformat(frame, format="rgba" if alpha else "rgb24").to_ndarray()
-                image = Image.fromarray(pixels)
+                image = to_image(path, frame, converter)
                 for turn in itertools.compress(turns, probe.turn):
                     image = image.transpose(turn)
-                yield to_display_rgb(image) if alpha else image
+                yield image
             if index == last:
                 return

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from data import scan as scanning
-from data.buckets import single_size_buckets
+from data.buckets import read_buckets, single_size_buckets
 from data.clips import Source
 from data.formats.media import Resize, read_frames
 from data.formats.probe import Stride
@@ -259,3 +259,45 @@ def test_a_segment_that_does_not_fit_is_skipped(clips, tmp_path, segment, cause)
     path = manifest(tmp_path, {"path": f"{clips}/clip0x.gif", **segment}, {"path": f"{clips}/clip1x.gif"})
     train, _, records = scanned(path, tmp_path / "out")
     assert len(train.sizes) == 1 and cause in records["clip0x.gif"]["reason"]
+
+
+def test_the_plan_counts_hdr_files_and_mixed_rates(tmp_path, capsys):
+    def plan(*names, **source):
+        rows = [{"path": f"{INPUTS}/media/{name}"} for name in names]
+        scanned(manifest(tmp_path, *rows), tmp_path / "out", **source)
+        return capsys.readouterr().out
+
+    for _ in range(2):  # the second scan reuses the first one's probes
+        assert "2 HDR files" in plan("hlg.mov", "pq.mov", "ten_bit.mp4")
+    mixed = ["phone_rotated.mp4", "plain.mp4", "bt709.mp4", "cmyk.jpg"]
+    assert "mixed frame rates: 2 at 24 fps, 1 at 30 fps. --fps" in plan(*mixed)
+    assert "varies within 1 clip" in plan("variable_rate.mp4")
+    quiet = plan(*mixed, stride=Stride(fps=24)) + plan("phone_rotated.mp4", "cmyk.jpg")
+    assert "mixed frame" not in quiet and "HDR" not in quiet
+
+
+def test_the_scan_finds_a_failing_colour_conversion(tmp_path):
+    data = gif_folder(tmp_path / "data", clips=1)
+    shutil.copy(INPUTS / "media/ycgco.mp4", data)
+    parts = [
+        write_video(tmp_path / f"{matrix}.h264", noisy_frames(8), options={"x264-params": f"colormatrix={matrix}"})
+        for matrix in ("bt709", "YCgCo")
+    ]
+    (data / "later.mp4").write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert scanned(data, tmp_path / "out")[2]["ycgco.mp4"]["status"] == "skipped"
+    train, _, records = scanned(data, tmp_path / "out", thorough=True)
+    assert len(train.sizes) == 1
+    assert all("cannot be converted" in records[name]["reason"] for name in ("ycgco.mp4", "later.mp4"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"path": "@"}', '{"@": 1}', '{"path": "a", "@": 1}', '{"path": "a", "@": 1, "b": 2}', '{"path": "a", "cut": "@"}']
+    + ['{"@": {}}', '{"240p": {"@": 1}}', '{"240p": {"1": "@"}}', '{"@": 1, "@": 2}'],
+)
+def test_quoted_input_is_cut_short(tmp_path, capsys, text):
+    (tmp_path / "m.json").write_text(text.replace("@", "x" * 50_000))
+    for read in (read_buckets, lambda path: scanned(path, tmp_path / "out")):
+        with pytest.raises(InputError) as error:
+            read(tmp_path / "m.json")
+        assert len(str(error.value) + capsys.readouterr().out) < 1500

@@ -225,3 +225,24 @@ def test_other_segment_columns_are_named(tmp_path, capsys, column):
     make(tmp_path, {"m.csv": f"path,{column},segment_caption\na.mp4,3,first\n"})
     assert pairs(tmp_path / "m.csv") == [("a.mp4", "first")]
     assert f"no file is cut or cropped by {column.lower()}. " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["0.tar", "train/0.tar.gz", "clips.ZIP", "0.parquet", "data/0.parquet"])
+def test_packed_data_gets_one_line(tmp_path, capsys, name):
+    video = (INPUTS / "media/plain.mp4").read_bytes()
+    path = make(tmp_path, {name: b"\0" * 600}) / name
+    for cells in ({"video": {"bytes": video, "path": "a.mp4"}}, {"mp4": video}, {"File": "a.mp4", "data": video}):
+        if path.suffix == ".parquet":
+            pq.write_table(pa.Table.from_pylist([cells]), path)
+        shutil.copy(path, path.with_name("other" + path.name))
+        for data in (path, tmp_path):
+            with pytest.raises(InputError, match=f"{path.name} is packed.*unpack it") as error:
+                pairs(data)
+            assert len(str(error.value)) < 400 and not capsys.readouterr().out
+    assert pairs(make(tmp_path, {"b.mp4": "x", "b.txt": "unpacked"})) == [("b.mp4", "unpacked")]
+
+
+def test_a_table_whose_files_exist_is_not_packed(tmp_path):
+    row = {"video": {"bytes": None, "path": "a.mp4"}, "text": "first", "thumbnail": b"\x89PNG"}
+    pq.write_table(pa.Table.from_pylist([row]), make(tmp_path, {"a.mp4": "x"}) / "m.parquet")
+    assert pairs(tmp_path) == [("a.mp4", "first")]
