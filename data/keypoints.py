@@ -8,11 +8,12 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from data.buckets import Size
 from data.formats.parsers import read_text
 from data.formats.probe import UnreadableError
 from models.compat import keep_old_names
@@ -27,6 +28,12 @@ JOINT_ORDERS = {
     17: [(0, 0), (5, 6), *((i, i) for i in (6, 8, 10, 5, 7, 9, 12, 14, 16, 11, 13, 15, 2, 1, 4, 3))],
 }
 MAX_COORDINATE = 1e5  # in pixels; a joint beyond this is a mistake, and not merely outside the image
+# Joints that all lie within this bound are fractions of the image. They pass 1 where a limb leaves it.
+MAX_FRACTION = 4
+
+# The image whose pixels the keypoints count: its (H, W), or DeepFashion's 256x256 frame, of which the photo
+# is the middle 176 columns.
+Frame = Size | Literal["deepfashion"]
 
 
 def from_json(content: Any) -> Any:
@@ -44,6 +51,24 @@ def from_json(content: Any) -> Any:
     return content
 
 
+def stated_canvas(content: Any) -> Size | None:
+    """The (H, W) of the image that the detector or the pose editor worked on, if the JSON gives it."""
+    match content:
+        case [{} as only_image]:
+            return stated_canvas(only_image)
+        case {"canvas_height": height, "canvas_width": width}:  # ControlNet's OpenPose and DWPose
+            pass
+        case {"height": height, "width": width, "keypoints": _} if (
+            "x" not in content
+        ):  # with x, it is a box
+            pass
+        case _:
+            return None
+    if not (1 <= float(height) <= MAX_COORDINATE and 1 <= float(width) <= MAX_COORDINATE):
+        raise ValueError(f"its canvas must have a height and a width of 1 to {MAX_COORDINATE:,.0f} pixels")
+    return round(float(height)), round(float(width))
+
+
 def from_text(text: str) -> list[list[float]]:
     """Parse lines of x, y and an optional confidence. Leading lines with words are skipped as a header."""
     lines = [line.strip(" \t,;") for line in text.split("\n") if line.strip(" \t,;")]
@@ -57,11 +82,16 @@ def from_text(text: str) -> list[list[float]]:
     return points
 
 
-def parse_keypoints(text: str) -> np.ndarray:
-    """Joints (18, 2) as x and y in pixels, with NaN for a missing joint. Bad input is a ValueError."""
-    is_json = text.lstrip().startswith(("{", "["))
+def parse_pose(text: str) -> tuple[np.ndarray, Size | None]:
+    """Joints (18, 2) as the file's x and y, NaN if missing, and its canvas. Bad input is a ValueError."""
+    canvas = None
     try:
-        points = np.array(from_json(json.loads(text)) if is_json else from_text(text), dtype=float)
+        if text.lstrip().startswith(("{", "[")):
+            content = json.loads(text)
+            canvas = stated_canvas(content)
+            points = np.array(from_json(content), dtype=float)
+        else:
+            points = np.array(from_text(text), dtype=float)
     except (TypeError, RecursionError, OverflowError):
         points = np.zeros(0)  # refused below
     if points.ndim == 1 and len(points) % 3 == 0:  # a flat list of x, y and confidence
@@ -76,28 +106,41 @@ def parse_keypoints(text: str) -> np.ndarray:
     if (np.abs(joints) > MAX_COORDINATE).any():
         raise ValueError(f"a joint lies beyond {MAX_COORDINATE:,.0f} pixels")
     joints = joints[JOINT_ORDERS[len(points)]].mean(1)
-    if np.isnan(joints).all():
+    if not np.nan_to_num(joints).any():  # some detectors write zeros when they find nobody
         raise ValueError("it has no person")
-    if np.nanmax(np.abs(joints)) <= 1:
-        raise ValueError("its points lie within 0 to 1, but must be in pixels")
+    return joints, canvas
+
+
+def are_fractions(joints: np.ndarray) -> bool:
+    return bool(np.nanmax(np.abs(joints)) <= MAX_FRACTION)
+
+
+def parse_keypoints(text: str) -> np.ndarray:
+    """Joints (18, 2) as x and y in pixels, with NaN for a missing joint. Bad input is a ValueError."""
+    joints, _ = parse_pose(text)
+    if are_fractions(joints):
+        raise ValueError("its points are fractions, and not pixels: read_keypoints takes both")
     return joints
 
 
-def read_keypoints(path: Path, size: tuple[int, int] | None) -> np.ndarray:
-    """Joints (18, 2) as fractions of the width and height of an image of `size` (H, W).
+def read_keypoints(path: Path, size: Size | None, frame: Frame | None = None) -> np.ndarray:
+    """Joints (18, 2) as fractions of the photo's width and height.
 
-    Without `size`, the file is DeepFashion's. Its coordinates are in a 256x256 frame, of which the image is
-    the middle 176 columns.
+    A file holds such fractions, or pixels. Pixels count in `frame` (--pose-frame), else in the canvas that
+    the file states, else in a photo of `size` (H, W), else in DeepFashion's frame.
     """
     try:
-        joints = parse_keypoints(read_text(path))
+        joints, canvas = parse_pose(read_text(path))
     except (InputError, OSError) as error:
         raise UnreadableError(path, f"its keypoints cannot be read: {error}") from None
     except ValueError as error:
         raise UnreadableError(path, f"unusable keypoints: {path.name}: {error}") from None
-    if size:
-        return joints / size[::-1]
-    return (joints - (40, 0)) / (176, 256)
+    if are_fractions(joints):
+        return joints
+    frame = frame or canvas or size or "deepfashion"
+    if frame == "deepfashion":
+        return (joints - (40, 0)) / (176, 256)
+    return joints / frame[::-1]
 
 
 # fmt: off

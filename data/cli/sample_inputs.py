@@ -16,7 +16,7 @@ from data.formats.images import STILL_SUFFIXES
 from data.formats.manifest import find_path
 from data.formats.media import Resize, as_unreadable, probe, read_window
 from data.formats.parsers import MAX_CAPTION, MAX_PROMPTS_BYTES, read_text
-from data.keypoints import PoseMap, read_keypoints
+from data.keypoints import Frame, PoseMap, read_keypoints
 from models.runtime.console import InputError
 from models.text_to_video import Paste, parse_mask_strategy, prompt_for_loop
 
@@ -110,11 +110,21 @@ def read_cond_frames(path: Path, size: Size, frames: int, resize: Resize) -> Ten
     return torch.from_numpy(read_window(path, info, indices, size, resize)).permute(3, 0, 1, 2)[None]
 
 
+def pose_frame(text: str) -> Frame:
+    """The argparse type of --pose-frame."""
+    if text == "deepfashion":
+        return "deepfashion"
+    try:
+        return flags.size(text)
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"{error}, nor deepfashion") from None
+
+
 def read_pose_map(path: Path, frame: str | None, photo: Path, size: Size, pose_map: PoseMap) -> Tensor:
     """A pose map (20, H, W) in [0, 1], drawn from a keypoints file or loaded from .npy.
 
-    Keypoints are pixels of an image whose size `frame` (--pose-frame) gives. Without it, that image is the
-    one beside the keypoints file, else DeepFashion's frame if the file is in that dataset, else `photo`.
+    `frame` is --pose-frame. Pixels whose frame neither it nor the file states are those of the photo beside
+    the keypoints file, else of DeepFashion's frame if the file is in that dataset, else of `photo`.
     """
     if path.suffix == ".npy":  # a ready-made map, as in PIDM's demo
         with as_unreadable(path):
@@ -133,15 +143,13 @@ def read_pose_map(path: Path, frame: str | None, photo: Path, size: Size, pose_m
         parent.name == "pose" and find_path(parent.with_name("train_pairs.txt")).exists()
         for parent in path.absolute().parents
     )
-    if frame == "deepfashion" or (in_deepfashion and not frame and not own_photos):
-        image_size = None
-    elif frame:
-        try:
-            image_size = flags.size(frame)
-        except argparse.ArgumentTypeError as error:
-            raise InputError(f"--pose-frame: {error}, nor deepfashion") from None
-    else:
+    try:
+        stated_frame = pose_frame(frame) if frame else None
+    except argparse.ArgumentTypeError as error:
+        raise InputError(f"--pose-frame: {error}") from None
+    image_size = None
+    if own_photos or not in_deepfashion:
         info = probe(own_photos[0] if own_photos else photo)
         image_size = (info.height, info.width)
-    joints = read_keypoints(path, image_size) * size[::-1]  # (18, 2) as x, y in output pixels
+    joints = read_keypoints(path, image_size, stated_frame) * size[::-1]  # (18, 2) as x, y in output pixels
     return torch.from_numpy(pose_map(joints, size)) / 255

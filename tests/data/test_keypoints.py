@@ -1,0 +1,84 @@
+"""Keypoints land on the person, whatever their units, in training and in sample.py's inputs."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from data.cli.sample_inputs import read_pose_map
+from data.keypoints import PoseMap, read_keypoints
+from data.people import scan_people
+from models.runtime.console import InputError
+from tests.launch import lines, refuse, run  # noqa: F401
+
+# x and y as fractions of the photo. The nose is first, and the ankles are below the photo's edge.
+POSE = np.array(
+    [
+        [0.5, 0.5, 0.35, 0.25, 0.2, 0.65, 0.75, 0.8, 0.42, 0.42, 0.42, 0.58, 0.58, 0.58, 0.47, 0.53, 0.44, 0.56],
+        [0.1, 0.2, 0.2, 0.35, 0.5, 0.2, 0.35, 0.5, 0.52, 0.72, 1.08, 0.52, 0.72, 1.08, 0.08, 0.08, 0.09, 0.09],
+    ]
+).T
+CANVAS = {"canvas_width": 384, "canvas_height": 512}
+
+
+def openpose(joints, **canvas):
+    return {"people": [{"pose_keypoints_2d": [value for x, y in joints for value in (x, y, 1)]}], **canvas}
+
+
+def as_text(joints):
+    return "".join(f"{x} {y}\n" for x, y in joints)
+
+
+def person(folder, text, size=(256, 192), suffix=".json"):
+    folder.mkdir(parents=True)
+    for name in "ab":
+        Image.new("RGB", size[::-1]).save(folder / f"{name}.png")
+        (folder / f"{name}{suffix}").write_text(text)
+    return folder
+
+
+def scanned(root, out, val_root=None, **options):
+    return scan_people(root, val_root, (64, 48), 2, PoseMap(1), out, thorough=False, **options)
+
+
+def assert_sample_draws_the_pose(path, frame, photo):
+    size = (67, 53)  # no joint falls on the edge of a pixel
+    want = torch.from_numpy(PoseMap(1)(POSE * size[::-1], size)) / 255
+    assert torch.equal(read_pose_map(path, frame, photo, size, PoseMap(1)), want)
+
+
+FORMS = {
+    "pixels": json.dumps(openpose(POSE * (192, 256))),
+    "fractions": json.dumps(openpose(POSE)),
+    "fractions as text": as_text(POSE),
+    "fractions on a canvas": json.dumps([openpose(POSE, **CANVAS)]),
+    "a canvas": json.dumps(openpose(POSE * (384, 512), **CANVAS)),
+    "a canvas in a list": json.dumps([openpose(POSE * (384, 512), **CANVAS)]),
+    "an editor's canvas": json.dumps({"width": 64, "height": 128, "keypoints": (POSE * (64, 128)).tolist()}),
+    "a box": json.dumps({"x": 9, "y": 9, "width": 64, "height": 128, "keypoints": (POSE * (192, 256)).tolist()}),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_keypoints_are_scaled_to_the_photo(tmp_path, form):
+    folder = person(tmp_path / "data/person", FORMS[form])
+    train, _ = scanned(tmp_path / "data", tmp_path)
+    assert train.photos[0].joints[0] * (192, 256) == pytest.approx((96, 25.6))
+    np.testing.assert_allclose(train.photos[0].joints, POSE)
+    assert_sample_draws_the_pose(folder / "a.json", None, folder / "b.png")
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        (json.dumps(openpose(POSE * 99, canvas_width=0, canvas_height=512)), "its canvas"),
+        (as_text(0 * POSE), "no person"),
+    ],
+    ids=["canvas", "zeros"],
+)
+def test_unusable_keypoints_name_the_cause(tmp_path, text, cause):
+    (tmp_path / "a.txt").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        read_keypoints(tmp_path / "a.txt", (256, 192))
