@@ -28,6 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from data.cli import flags, saved_flags
 from data.cli.log import EpochTimes, RunLog, open_run_dir
+from data.cli.sample_inputs import pose_frame
 from data.keypoints import PoseMap
 from data.loader import (
     Batch,
@@ -132,6 +133,9 @@ def parse_args() -> argparse.Namespace:
              "(default: the built-in figures)")
     add("--val-data", type=Path,
         help="validation photos, laid out like --data (default: test_pairs.txt, or a few people held out)")
+    add("--pose-frame", type=pose_frame,
+        help="image size that the keypoints refer to: HxW or deepfashion "
+             "(default: the file's canvas, else deepfashion for its pose/ files, else their photo's)")
     add("--size", type=flags.size, help="training resolution in pixels, as N or HxW")
     add("--workers", type=flags.workers, help="data loader processes for each rank")
 
@@ -246,8 +250,9 @@ def build_data(args: argparse.Namespace, pose_map: PoseMap, cpu_group: dist.Proc
     datasets = None
     if dist.get_rank() == 0:
         datasets = scan_people(
-            args.data, args.val_data, args.size, args.batch_size, pose_map, args.out, thorough=args.dry_run
-        )
+            args.data, args.val_data, args.size, args.batch_size, pose_map, args.out,
+            thorough=args.dry_run, pose_frame=args.pose_frame,
+        )  # fmt: skip
     train_set, val_set = broadcast_object(datasets, cpu_group)
     print0(describe_plan(train_set, val_set, args.seed, dist.get_world_size(), args.grad_accum))
     return DataShard(train_set, val_set, dist.get_rank(), dist.get_world_size(), args.grad_accum)

@@ -30,13 +30,18 @@ from data.formats.media import as_unreadable
 from data.formats.parsers import csv_reader, iter_lines
 from data.formats.probe import UnreadableError
 from data.formats.records import records_file
-from data.keypoints import SUFFIXES, PoseMap, read_keypoints
+from data.keypoints import SUFFIXES, Frame, PoseMap, read_keypoints
 from data.scan import HOLD_OUT_FROM, ScanSummary, manifest_record
 from models.compat import keep_old_names
 from models.runtime.console import InputError, import_extra, print0, progress_bar
 
 _MAX_ZOOM = 1.05
 _EXIF_ORIENTATION = 0x0112  # its values above 4 swap width and height
+# DeepFashion is also distributed padded to a square, and only the pixels tell that from a stretched photo.
+_SQUARE_NOTE = (
+    "square, but its keypoints are read for a photo without margins; if it has white margins, "
+    "give --pose-frame 256x256, here and to sample.py"
+)
 
 # Each entry holds the names of target photos, and of the photos that may be their source.
 Pairs = list[tuple[list[str], list[str]]]
@@ -83,6 +88,7 @@ class PeopleDataset:
     out: Path  # the run's folder, where unreadable photos are reported
     fingerprint: str
     augment: bool
+    pose_frame: Frame | None = None  # --pose-frame
     noun = "pairs"
     fps = 1.0
 
@@ -170,7 +176,7 @@ def find_lmdb(root: Path, size: Size) -> Path | None:
 
 
 def probe_photo(
-    root: Path, name: str, listed: bool, lmdb: Path | None, thorough: bool
+    root: Path, name: str, listed: bool, lmdb: Path | None, thorough: bool, pose_frame: Frame | None = None
 ) -> tuple[dict[str, Any], Photo | None]:
     """A photo's record for data.jsonl, and the Photo if it is usable.
 
@@ -188,13 +194,15 @@ def probe_photo(
         record.update(frames=1, height=height, width=width)
         deepfashion_file = find_path(root / "pose" / Path(name.removeprefix("img/")).with_suffix(".txt"))
         if listed and deepfashion_file.is_file():
-            return record, Photo(path, read_keypoints(deepfashion_file, size=None), key)
+            if height == width and not pose_frame:
+                record["reason"] = _SQUARE_NOTE
+            return record, Photo(path, read_keypoints(deepfashion_file, size=None, frame=pose_frame), key)
         keypoints_file = keypoints_beside(path)
         if not keypoints_file:
             names_beside = " or ".join(path.stem + suffix for suffix in SUFFIXES)
             expected = deepfashion_file if listed else names_beside
             raise UnreadableError(path, f"no keypoints: it needs {expected}")
-        return record, Photo(path, read_keypoints(keypoints_file, (height, width)), key)
+        return record, Photo(path, read_keypoints(keypoints_file, (height, width), pose_frame), key)
     except UnreadableError as error:
         return record | {"status": "skipped", "reason": error.reason}, None
 
@@ -248,13 +256,16 @@ def list_people(
         open_lmdb(lmdb)  # open it now, because threads that race to open it would be refused
 
     names = list(dict.fromkeys(name for targets, sources in pairs for name in targets + sources))
+    probe = functools.partial(
+        probe_photo, root, listed=listed, lmdb=lmdb, thorough=thorough, pose_frame=blank.pose_frame
+    )
     records = []
     photos: list[Any] = []  # None for an unusable photo, which no row refers to
     with (
         ThreadPoolExecutor(8) as pool,
         progress_bar("checking photos", len(names), unit="photo", delay=1) as bar,
     ):
-        for record, photo in pool.map(lambda name: probe_photo(root, name, listed, lmdb, thorough), names):
+        for record, photo in pool.map(probe, names):
             records.append(record)
             photos.append(photo)
             bar.update()
@@ -283,11 +294,16 @@ def scan_people(
     pose_map: PoseMap,
     out: Path,
     thorough: bool,
+    pose_frame: Frame | None = None,
 ) -> tuple[PeopleDataset | FiguresDataset, PeopleDataset | FiguresDataset]:
     """The training and validation datasets. Without `root`, training uses the built-in stick figures.
 
     Validation uses `val_root`, else test_pairs.txt, else a few held-out people, else the training pairs.
     """
+    if pose_frame and not (root or val_root):
+        raise InputError(
+            "--pose-frame describes the keypoint files of --data or --val-data: give one of those"
+        )
     records_path = records_file(out, dry_run=thorough)
     blank = PeopleDataset(
         photos=[],
@@ -299,6 +315,7 @@ def scan_people(
         out=out,
         fingerprint="",
         augment=False,
+        pose_frame=pose_frame,
     )
     if root and not val_root and find_path(root / "test_pairs.txt").is_file():
         val_root = root

@@ -11,7 +11,7 @@ from data.cli.sample_inputs import read_pose_map
 from data.keypoints import PoseMap, read_keypoints
 from data.people import scan_people
 from models.runtime.console import InputError
-from tests.launch import lines, refuse, run  # noqa: F401
+from tests.launch import lines, refuse, run
 
 # x and y as fractions of the photo. The nose is first, and the ankles are below the photo's edge.
 POSE = np.array(
@@ -82,3 +82,37 @@ def test_unusable_keypoints_name_the_cause(tmp_path, text, cause):
     (tmp_path / "a.txt").write_text(text)
     with pytest.raises(InputError, match=cause):
         read_keypoints(tmp_path / "a.txt", (256, 192))
+
+
+def deepfashion(root, size, joints):
+    person(root / "img/id", "", size, suffix=".unused")
+    (root / "pose/id").mkdir(parents=True)
+    for name in "ab":
+        (root / f"pose/id/{name}.txt").write_text(as_text(joints))
+    (root / "train_pairs.txt").write_text("img/id/a.png,img/id/b.png\n")
+    return root
+
+
+def test_pose_frame_means_the_same_in_training_and_sampling(tmp_path):
+    padded = deepfashion(tmp_path / "padded", (512, 512), POSE * 256)
+    narrow = person(tmp_path / "narrow", as_text(POSE * (176, 256) + (40, 0)), suffix=".txt")
+    wrong_canvas = person(tmp_path / "canvas", json.dumps(openpose(POSE * (50, 70), **CANVAS)))
+    for root, keypoints, frame, flag in [
+        (padded, "pose/id/a.txt", (256, 256), "256x256"),
+        (narrow, "a.txt", "deepfashion", "deepfashion"),
+        (wrong_canvas, "a.json", (70, 50), "70x50"),
+    ]:
+        train, val = scanned(root, tmp_path, pose_frame=frame)
+        np.testing.assert_allclose([train.photos[0].joints, val.photos[0].joints], [POSE, POSE])
+        assert_sample_draws_the_pose(root / keypoints, flag, train.photos[0].path)
+
+
+def test_the_plan_mentions_pose_frame_for_square_photos(tmp_path):
+    flags = ["train_pose.py", "--dry-run", "--out", tmp_path / "run"]
+    square = deepfashion(tmp_path / "square", (256, 256), POSE * 256)
+    assert "--pose-frame 256x256" in run(*flags, "--data", square)
+    assert "--pose-frame" not in run(*flags, "--data", square, "--pose-frame", "256x256")
+    assert "--data" in refuse(*flags, "--pose-frame", 256)
+    assert "nor deepfashion" in refuse(*flags, "--data", square, "--pose-frame", "square")
+    scanned(deepfashion(tmp_path / "narrow", (256, 176), POSE * 256), tmp_path)
+    assert [record["reason"] for record in lines(tmp_path / "data.jsonl")] == ["", ""]
