@@ -37,11 +37,6 @@ from models.runtime.console import InputError, import_extra, print0, progress_ba
 
 _MAX_ZOOM = 1.05
 _EXIF_ORIENTATION = 0x0112  # its values above 4 swap width and height
-# DeepFashion is also distributed padded to a square, and only the pixels tell that from a stretched photo.
-_SQUARE_NOTE = (
-    "square, but its keypoints are read for a photo without margins; if it has white margins, "
-    "give --pose-frame 256x256, here and to sample.py"
-)
 
 # Each entry holds the names of target photos, and of the photos that may be their source.
 Pairs = list[tuple[list[str], list[str]]]
@@ -194,8 +189,6 @@ def probe_photo(
         record.update(frames=1, height=height, width=width)
         deepfashion_file = find_path(root / "pose" / Path(name.removeprefix("img/")).with_suffix(".txt"))
         if listed and deepfashion_file.is_file():
-            if height == width and not pose_frame:
-                record["reason"] = _SQUARE_NOTE
             return record, Photo(path, read_keypoints(deepfashion_file, size=None, frame=pose_frame), key)
         keypoints_file = keypoints_beside(path)
         if not keypoints_file:
@@ -286,6 +279,14 @@ def subset(people: PeopleDataset, targets: Collection[int]) -> PeopleDataset:
     return replace(people, rows=rows, sizes=np.ones((len(rows), 3), int))
 
 
+def has_square_deepfashion_photos(root: Path, records: list[dict[str, Any]]) -> bool:
+    """Some copies are padded to a square and others are stretched, and their sizes do not say which."""
+    any_square = any(
+        record["status"] == "used" and record["height"] == record["width"] for record in records
+    )
+    return any_square and find_path(root / "pose").is_dir()
+
+
 def scan_people(
     root: Path | None,
     val_root: Path | None,
@@ -342,6 +343,13 @@ def scan_people(
             split = "valid" if index in val_indices else "train"
             lines.append(json.dumps(record | {"split": split}) + "\n")
         print0(str(summary))
+    if not pose_frame and any(
+        has_square_deepfashion_photos(folder, records) for folder, records, _ in scans
+    ):
+        print0(
+            "photos are square, but the keypoints in pose/ are read for photos without margins. "
+            "If they have white margins, give --pose-frame 256x256, here and to sample.py"
+        )
     records_path.write_text("".join(lines))
     for summary in summaries:
         if not summary.used:

@@ -11,7 +11,7 @@ from data.cli.sample_inputs import read_pose_map
 from data.keypoints import PoseMap, read_keypoints
 from data.people import scan_people
 from models.runtime.console import InputError
-from tests.launch import lines, refuse, run
+from tests.launch import refuse, run
 
 # x and y as fractions of the photo. The nose is first, and the ankles are below the photo's edge.
 POSE = np.array(
@@ -107,12 +107,13 @@ def test_pose_frame_means_the_same_in_training_and_sampling(tmp_path):
         assert_sample_draws_the_pose(root / keypoints, flag, train.photos[0].path)
 
 
-def test_the_plan_mentions_pose_frame_for_square_photos(tmp_path):
+def test_the_plan_mentions_pose_frame_for_square_photos(tmp_path, capsys):
     flags = ["train_pose.py", "--dry-run", "--out", tmp_path / "run"]
     square = deepfashion(tmp_path / "square", (256, 256), POSE * 256)
-    assert "--pose-frame 256x256" in run(*flags, "--data", square)
+    assert run(*flags, "--data", square).count("--pose-frame 256x256") == 1
     assert "--pose-frame" not in run(*flags, "--data", square, "--pose-frame", "256x256")
     assert "--data" in refuse(*flags, "--pose-frame", 256)
     assert "nor deepfashion" in refuse(*flags, "--data", square, "--pose-frame", "square")
     scanned(deepfashion(tmp_path / "narrow", (256, 176), POSE * 256), tmp_path)
-    assert [record["reason"] for record in lines(tmp_path / "data.jsonl")] == ["", ""]
+    scanned(person(tmp_path / "own", FORMS["fractions"], (64, 64)), tmp_path)
+    assert "--pose-frame" not in capsys.readouterr().out
