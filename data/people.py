@@ -26,14 +26,14 @@ from data.clips import report_problem
 from data.figures import FiguresDataset
 from data.formats.images import STILL_SUFFIXES, open_picture, to_display_rgb
 from data.formats.manifest import Row, find_path, walk_folders
-from data.formats.media import as_unreadable
+from data.formats.media import MEDIA_SUFFIXES, as_unreadable
 from data.formats.parsers import csv_reader, iter_lines
 from data.formats.probe import UnreadableError
 from data.formats.records import records_file
 from data.keypoints import SUFFIXES, Frame, PoseMap, read_keypoints
 from data.scan import HOLD_OUT_FROM, ScanSummary, manifest_record
 from models.compat import keep_old_names
-from models.runtime.console import InputError, import_extra, print0, progress_bar
+from models.runtime.console import InputError, import_extra, pluralize, print0, progress_bar
 
 _MAX_ZOOM = 1.05
 _EXIF_ORIENTATION = 0x0112  # its values above 4 swap width and height
@@ -84,6 +84,7 @@ class PeopleDataset:
     fingerprint: str
     augment: bool
     pose_frame: Frame | None = None  # --pose-frame
+    held_out: bool = True  # of a validation set: none of its photos is trained on
     noun = "pairs"
     fps = 1.0
 
@@ -133,6 +134,10 @@ def keypoints_beside(photo: Path) -> Path | None:
     return None
 
 
+def not_a_photo(path: Path) -> str:
+    return f"a {path.suffix.lower()} file; the pose model needs still photos, such as .jpg or .png"
+
+
 def listed_pairs(path: Path) -> Pairs:
     """Read lines of `target,source[,source...]`. Headers and remarks name no image, and are ignored."""
     lines = [line for line in iter_lines(path) if re.search(r"\.\w{3,4}\b", line)]
@@ -141,7 +146,7 @@ def listed_pairs(path: Path) -> Pairs:
     try:
         for cells in csv_reader(lines, separator):
             names = [cell.strip().replace("\\", "/") for cell in cells]
-            names = [name for name in names if os.path.splitext(name)[1].lower() in STILL_SUFFIXES]
+            names = [name for name in names if os.path.splitext(name)[1].lower() in MEDIA_SUFFIXES]
             if names:
                 pairs.append((names[:1], names[1:]))
     except csv.Error as error:
@@ -149,13 +154,25 @@ def listed_pairs(path: Path) -> Pairs:
     return pairs
 
 
-def folder_pairs(root: Path) -> Pairs:
-    """Pair each photo with the others in its folder."""
+def folder_pairs(root: Path, left_out: dict[str, str] | None = None) -> Pairs:
+    """Pair each photo with the others in its folder.
+
+    Other media files and unreadable folders go to `left_out`, which maps their names to the reason.
+    """
+    left_out = {} if left_out is None else left_out
     pairs = []
-    for folder, files in walk_folders(root, errors=[]):
-        paths = [folder.relative_to(root) / name for name in files]
-        names = [path.as_posix() for path in paths if path.suffix.lower() in STILL_SUFFIXES]
+    errors: list[OSError] = []
+    for folder, files in walk_folders(root, errors):
+        names = []
+        for name in files:
+            path = folder.relative_to(root) / name
+            if path.suffix.lower() in STILL_SUFFIXES:
+                names.append(path.as_posix())
+            elif path.suffix.lower() in MEDIA_SUFFIXES:
+                left_out[path.as_posix()] = not_a_photo(path)
         pairs.append((names, names))
+    for error in errors:
+        left_out[os.path.relpath(error.filename, root)] = f"cannot be read: {error.strerror}"
     return pairs
 
 
@@ -181,6 +198,8 @@ def probe_photo(
     key = os.path.splitext(name)[0].encode(errors="replace") + b".png"
     record = manifest_record(Row(name, str(path), ""))
     try:
+        if path.suffix.lower() not in STILL_SUFFIXES:
+            raise UnreadableError(path, not_a_photo(path))
         with as_unreadable(path), open_photo(path, key, lmdb) as image:
             if thorough:
                 image.load()
@@ -243,12 +262,17 @@ def list_people(
     bucket_sizes = blank.buckets[0].sizes
     pairs_file = find_path(root / pairs_name)
     listed = pairs_file.is_file()
-    pairs = listed_pairs(pairs_file) if listed else folder_pairs(root)
+    left_out: dict[str, str] = {}
+    pairs = listed_pairs(pairs_file) if listed else folder_pairs(root, left_out)
+    names = list(dict.fromkeys(name for targets, sources in pairs for name in targets + sources))
+    if listed and not names:
+        raise InputError(f"{pairs_file} names no photo: each line must be like img/a.jpg,img/b.jpg")
+    if not names and not left_out:
+        raise InputError(f"{root} has no photos: it needs a folder of .jpg or .png files for each person")
     lmdb = find_lmdb(root, size=bucket_sizes[0][1]) if listed else None
     if lmdb:
         open_lmdb(lmdb)  # open it now, because threads that race to open it would be refused
 
-    names = list(dict.fromkeys(name for targets, sources in pairs for name in targets + sources))
     probe = functools.partial(
         probe_photo, root, listed=listed, lmdb=lmdb, thorough=thorough, pose_frame=blank.pose_frame
     )
@@ -267,6 +291,9 @@ def list_people(
     for index in set(usable.values()) - paired:
         reason = "no partner: it is the only usable photo of its person"
         records[index].update(status="skipped", reason=reason)
+    for name, reason in left_out.items():
+        names.append(name)
+        records.append(manifest_record(Row(name, str(root / name), "", problem=reason)))
 
     fingerprint = hashlib.sha256(ascii((pairs, sorted(paired), bucket_sizes)).encode()).hexdigest()[:16]
     sizes = np.ones((len(rows), 3), int)
@@ -277,6 +304,14 @@ def list_people(
 def subset(people: PeopleDataset, targets: Collection[int]) -> PeopleDataset:
     rows = [(target, sources) for target, sources in people.rows if target in targets]
     return replace(people, rows=rows, sizes=np.ones((len(rows), 3), int))
+
+
+def paired_files(people: PeopleDataset) -> set[str]:
+    """The real paths of the photos that the rows use, as targets or as sources."""
+    indices = {target for target, _ in people.rows}
+    source_lists = {id(sources): sources for _, sources in people.rows}  # a person's rows share one list
+    indices.update(*source_lists.values())
+    return {os.path.realpath(people.photos[index].path) for index in indices}
 
 
 def has_square_deepfashion_photos(root: Path, records: list[dict[str, Any]]) -> bool:
@@ -329,11 +364,16 @@ def scan_people(
         targets = {target: names[target] for target, _ in people.rows}
         held_out = set() if val_root else held_out_photos(targets)
         train = replace(subset(people, targets.keys() - held_out), augment=True)
-        val = subset(people, held_out) if held_out else people
+        val = subset(people, held_out) if held_out else replace(train, augment=False, held_out=False)
         scans.append((root, records, held_out))
     if val_root:
         val, records, names = list_people(val_root, "test_pairs.txt", blank, thorough)
         scans.append((val_root, records, range(len(names))))
+        if isinstance(train, PeopleDataset) and (shared := paired_files(train) & paired_files(val)):
+            val.held_out = False
+            print0(
+                f"validation shares {pluralize(len(shared), 'photo')} with training, such as {min(shared)}"
+            )
 
     lines = []
     summaries = [ScanSummary(folder, captioned=False) for folder, _, _ in scans]

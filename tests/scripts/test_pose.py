@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -18,12 +19,14 @@ from PIL import Image
 
 from data import figures
 from data.keypoints import PoseMap, l1_distance_transform, parse_keypoints
+from data.loader import describe_plan
 from data.people import scan_people
 from models.diffusion import space_timesteps
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.runtime.checkpoint import read_model
+from models.runtime.console import InputError
 from models.runtime.rng import BatchRNG
-from tests.footage import people_folder
+from tests.footage import gif_folder, people_folder
 from tests.launch import lines, logged, refuse, run
 from tests.models.test_parity import pose_of
 from tests.reference import Case
@@ -108,6 +111,53 @@ def test_held_out_people_are_not_trained_on(tmp_path):
         for side in (train, val)
     )
     assert (len(seen), len(held)) == (24, 1) and not seen & held
+    assert "3 held-out samples" in describe_plan(train, val, 0, 1, 1)
+
+
+def test_validation_on_training_photos_is_called_that(tmp_path, capsys):
+    data = people_folder(tmp_path / "data", people=2)
+    train, val, _ = scanned(data, tmp_path / "out")
+    assert "validation on training files" in describe_plan(train, val, 0, 1, 1)
+    (tmp_path / "link").symlink_to(data / "1")
+    for val_root, held_out in [(tmp_path / "link", False), (people_folder(tmp_path / "others", people=1), True)]:
+        _, val = scan_people(data, val_root, (32, 24), 2, PoseMap(1), tmp_path / "out", thorough=False)
+        assert val.held_out == held_out == ("shares 3 photos with training" not in capsys.readouterr().out)
+
+
+def test_links_add_no_photos(tmp_path):
+    data = people_folder(tmp_path / "data", people=2)
+    for path in data.glob("*/2.*"):
+        path.unlink()
+    (data / "0/loop").symlink_to(data)
+    (data / "alias").symlink_to(data / "1")
+    train, _, _ = scanned(data, tmp_path / "out")
+    assert len(train.rows) == len(lines(tmp_path / "out/data.jsonl")) == 4
+
+
+def test_an_unreadable_folder_is_reported(tmp_path, monkeypatch):
+    data, scandir = people_folder(tmp_path / "data", people=2), os.scandir
+
+    def deny_one(path):  # permissions do not stop root
+        if Path(path) == data / "1":
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", deny_one)
+    assert scanned(data, tmp_path / "out")[2]["data/1"]["reason"] == "cannot be read: Permission denied"
+
+
+def test_data_without_photos_names_the_cause(tmp_path):
+    gifs = gif_folder(tmp_path / "gifs", clips=2)
+    assert "a .gif file; the pose model needs still photos" in refuse(
+        "train_pose.py", "--data", gifs, "--out", tmp_path / "run"
+    )
+    for pairs, cause in {"clip0x.gif,clip1x.gif": "needs still photos", "clip0x,clip1x": "names no photo"}.items():
+        (gifs / "train_pairs.txt").write_text(pairs)
+        with pytest.raises(InputError, match=cause):
+            scanned(gifs, tmp_path / "out")
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(InputError, match="has no photos"):
+        scanned(tmp_path / "empty", tmp_path / "out")
 
 
 def test_the_map_stays_on_the_person_through_zoom_and_flip(tmp_path):
