@@ -24,7 +24,7 @@ from torch.utils.data import IterableDataset
 
 from data.buckets import Shape, parse_bucket_table, parse_buckets, read_buckets, single_size_buckets
 from data.clips import Source
-from data.formats.parsers import read_settings, read_text
+from data.formats.parsers import read_settings, read_text, unique_dict
 from data.formats.probe import DEFAULT_FPS
 from data.loader import Dataset, DataShard, describe_plan
 from data.scan import scan
@@ -217,6 +217,8 @@ DATASET_KEYS = {"data", "bucket_configs", "root", "frame_folders", "frame_interv
 LOADER_KEYS = {"num_workers", "prefetch_factor", "timeout", "multiprocessing_context", "batch_size"}
 # These are accepted but have no effect, because our sampler and loader decide them.
 FIXED_LOADER_KEYS = {"shuffle", "drop_last", "pin_memory", "persistent_workers"}
+# These hold names, which YAML would turn into other things: 2024_01 into 202401, and `no` into False.
+TEXT_KEYS = {"data", "root", "caption_column"}
 
 
 def check_mapping(value: Any, name: str, keys: set[str] | None = None) -> dict[str, Any]:
@@ -322,9 +324,26 @@ def parse_mix_dataset(setting: dict[str, Any], folder: Path, default: Source) ->
 
 
 def read_yaml(path: Path) -> Any:
+    """Like yaml.safe_load, but a repeated key is an error, as in our JSON, and TEXT_KEYS hold text."""
     yaml = import_extra("yaml", "yaml", f"reading {path.name}")
+
+    class Loader(yaml.SafeLoader):  # type: ignore[name-defined]
+        def compose_mapping_node(self, anchor: str | None) -> Any:
+            # This runs before `<<` is merged, so a mapping may still override the keys that it inherits.
+            mapping = super().compose_mapping_node(anchor)
+            pairs = [(key.value, value) for key, value in mapping.value if key.id == "scalar"]
+            for key, value in unique_dict(pairs).items():
+                if key in TEXT_KEYS and value.id == "scalar" and not value.tag.endswith(":null"):
+                    value.tag = self.DEFAULT_SCALAR_TAG
+            return mapping
+
+    text = read_text(path)
     try:
-        return yaml.safe_load(read_text(path))
+        return yaml.load(text, Loader)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except ValueError as error:
+        raise InputError(f"{path} has a bad date or number ({error}): put quotes around text") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 

@@ -182,3 +182,36 @@ def test_what_would_be_ignored_or_crash_is_refused(clips, tmp_path):
     for cause, (setting, flags) in mistakes.items():
         mix = write_mix(tmp_path, [0], setting)
         assert cause in refuse("train_dit.py", "--mix", mix, "--out", tmp_path / "run", "--dry-run", *flags)
+
+
+def read_entries(folder, entries):
+    (folder / "mine.py").write_text(MODULE)
+    (folder / "mix.yaml").write_text(f"rank_index_map: [0]\ndataset_setting: [{entries}]\n")
+    return read_mix(folder / "mix.yaml", SOURCE).parts
+
+
+@pytest.mark.parametrize("name", ["2024-13-01", "2024_01", "010", "1.10", "no", "0", "12:30"])
+def test_a_name_in_yaml_is_text(tmp_path, name):
+    [part] = read_entries(tmp_path, f"{{dataset_kwargs: {{data: {name}, root: {name}, caption_column: {name}}}}}")
+    assert part.source.path == part.source.layout.root == tmp_path / name
+    assert part.source.layout.caption_column == name
+
+
+@pytest.mark.parametrize(
+    "entry, cause",
+    [
+        ("{dataset_kwargs: {data: a}, dataset_kwargs: {data: b}}", "mix.yaml: 'dataset_kwargs' is there twice"),
+        ("{dataset_kwargs: {data: a, bucket_configs: {8x8: {2: [1, 2]}, 8x8: {4: [1, 1]}}}}", "'8x8' is there twice"),
+        ("{dataset_kwargs: {data: a, bucket_configs: {8x8: {2: [1, 2], 2: [1, 1]}}}}", "'2' is there twice"),
+        ("{dataset_target: mine.Streamed, dataset_kwargs: {day: 2024-13-01}}", "quotes"),
+        ("{dataset_kwargs: {data: }}", "needs data"),
+    ],
+)
+def test_mistakes_in_yaml(tmp_path, entry, cause):
+    with pytest.raises(InputError, match=cause):
+        read_entries(tmp_path, entry)
+
+
+def test_a_yaml_merge_may_override_a_key(tmp_path):
+    parts = read_entries(tmp_path, "&first {dataset_kwargs: {data: 01}, loss_weight: 2}, {<<: *first, loss_weight: 3}")
+    assert [(part.source.path.name, part.loss_weight) for part in parts] == [("01", 2), ("01", 3)]
