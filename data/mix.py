@@ -302,7 +302,11 @@ def parse_mix_dataset(setting: dict[str, Any], folder: Path, default: Source) ->
             buckets = read_buckets(folder / bucket_config)
         else:
             buckets = parse_buckets(parse_bucket_table(bucket_config))
-    elif batch_size and (len(default.buckets) > 1 or default.buckets[0].min_area):
+        if batch_size:
+            print0(
+                f"{kwargs['data']}: batch_size is ignored, because bucket_configs has one for each bucket"
+            )
+    elif batch_size and default.buckets[0].min_area:  # only the buckets of a bucket file have one
         raise InputError(
             "--buckets has a batch size for each bucket, so batch_size has no place in dataloader_kwargs"
         )

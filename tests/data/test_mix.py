@@ -171,17 +171,30 @@ def test_a_stream_starts_again_and_says_that_a_resume_is_not_exact(tmp_path):
 
 
 def test_what_would_be_ignored_or_crash_is_refused(clips, tmp_path):
-    (tmp_path / "buckets.json").write_text('{"16x16": {"1": [1, 2], "2": [1, 2]}}')
     own, files = {"dataset_target": "mine.Streamed"}, {"dataset_kwargs": {"data": str(clips)}}
     mistakes = {
         "unexpected keyword": ({"dataset_target": "textwrap.TextWrapper"}, []),
         "--val-data": (own, ["--val-data", clips]),
         "multiprocessing_context": (files | {"dataloader_kwargs": {"multiprocessing_context": "threads"}}, []),
-        "--buckets": (files | {"dataloader_kwargs": {"batch_size": 2}}, ["--buckets", tmp_path / "buckets.json"]),
     }
     for cause, (setting, flags) in mistakes.items():
         mix = write_mix(tmp_path, [0], setting)
         assert cause in refuse("train_dit.py", "--mix", mix, "--out", tmp_path / "run", "--dry-run", *flags)
+
+
+def test_a_datasets_batch_size_holds_unless_buckets_have_their_own(tmp_path, capsys):
+    gif_folder(tmp_path / "data", clips=4, stills=4)
+    setting = FILES | {"dataloader_kwargs": {"batch_size": 4}}
+    flags = ["train_dit.py", "--mix", write_mix(tmp_path, [0], setting), "--out", tmp_path / "run", "--dry-run"]
+    plan = run(*flags, *SMALL)
+    assert "4 clips of 2 frames, batch size 4" in plan and "4 stills, batch size 4" in plan
+
+    (tmp_path / "buckets.json").write_text('{"16x16": {"2": [1, 3]}}')
+    assert "batch_size has no place" in refuse(*flags, "--buckets", tmp_path / "buckets.json")
+
+    setting["dataset_kwargs"] = {"data": "data", "bucket_configs": "buckets.json"}
+    [part] = read_mix(write_mix(tmp_path, [0], setting), SOURCE).parts
+    assert part.source.buckets[0].batch_size == 3 and "batch_size is ignored" in capsys.readouterr().out
 
 
 def read_entries(folder, entries):
