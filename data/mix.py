@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import random
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -139,11 +140,13 @@ class Mix:
                 "Launch more ranks, or change rank_index_map"
             )
         mean_weight = sum(self.parts[index].loss_weight for index in indices) / ranks
+        partitions = Counter(indices)
+        assigned = Counter[int]()
         assignments = []
-        for rank, index in enumerate(indices):
-            partition = indices[:rank].count(index)
+        for index in indices:
             weight = self.parts[index].loss_weight / mean_weight
-            assignments.append(RankAssignment(index, partition, indices.count(index), weight))
+            assignments.append(RankAssignment(index, assigned[index], partitions[index], weight))
+            assigned[index] += 1
         return assignments
 
     def table(self, ranks: int, sp_size: int) -> str:
@@ -181,10 +184,10 @@ class Mix:
         scanned = scan(list(sources.values()), val, out, thorough) if dist.get_rank() == 0 else None
         splits = dict(zip(sources, broadcast_object(scanned, group), strict=True))
         if dist.get_rank() == 0:
+            readers = Counter(assignment.dataset for assignment in assignments)
             for index, (train_set, val_set) in splits.items():
-                readers = sum(assignment.dataset == index for assignment in assignments)
                 heading = f"dataset {index}:\n" if len(self.parts) > 1 else ""
-                print0(heading + describe_plan(train_set, val_set, seed, readers, accumulate))
+                print0(heading + describe_plan(train_set, val_set, seed, readers[index], accumulate))
 
         local = assignments[rank]
         part = self.parts[local.dataset]

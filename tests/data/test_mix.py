@@ -72,6 +72,20 @@ def test_the_table_of_ranks(index_map, weights, world, group, ranks, want):
         assert [float(row[3]) for row in rows] == pytest.approx([want[int(row[1])] for row in rows], abs=1e-4)
 
 
+def test_assigning_ranks_is_linear():
+    comparisons = []
+
+    class Index(int):
+        __hash__ = int.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(other)
+            return int(self) == int(other)
+
+    shares = Mix([MixDataset(SOURCE)] * 2, (Index(0), Index(1))).shares(1000)
+    assert (shares[-1].partition, shares[-1].partitions) == (499, 500) and len(comparisons) < 10_000
+
+
 def write_mix(folder, index_map, *settings, name="mix.json"):
     content = {"rank_index_map": index_map, "dataset_setting": list(settings)}
     (folder / "mine.py").write_text(MODULE)
