@@ -35,6 +35,7 @@ from data.cli.bucket_search import (
     Trial,
     add_trial,
     best_throughput_size,
+    check_replaceable,
     choose_base,
     idle_fraction,
     memory_margin,
@@ -139,7 +140,7 @@ def parse_args() -> argparse.Namespace:
     add("config", type=Path,
         help="bucket file or Open-Sora config, in which a batch size may be a range [low, end] (required)")
     add("-o", "--output", type=Path, default=Path("found-buckets.json"),
-        help="bucket file to write, as .json or .py")
+        help="bucket file to write or replace, as .json or .py")
     add("--step-time", "--base-step-time", type=flags.amount,
         help="seconds that a step should take (default: the time of the base bucket at its best throughput)")
     add("--base-resolution", help="resolution of the base bucket (default: 240p, else the largest)")
@@ -204,6 +205,7 @@ def parse_args() -> argparse.Namespace:
         parser.error(
             f"-o {args.output} must be a file in a folder that exists, and not the one that is read"
         )
+    check_replaceable(args.output)
     if (world_size := int(os.environ.get("WORLD_SIZE", "1"))) % args.sp_size:
         parser.error(f"--sp-size {args.sp_size} must divide the number of ranks, {world_size}")
     return args

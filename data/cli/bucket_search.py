@@ -167,6 +167,16 @@ def choose_base(entries: list[Entry], resolution: str | None, frames: int | None
     return max(preferred or allowed, key=lambda entry: math.prod(entry.shape))
 
 
+def check_replaceable(path: Path) -> None:
+    """The output may be a new or empty file, or a bucket file such as an earlier search wrote."""
+    if not path.exists() or (path.is_file() and path.stat().st_size == 0):
+        return
+    try:
+        read_entries(path, low=1, end=MAX_BATCH, guesses=False)
+    except InputError:
+        raise InputError(f"-o {path} exists and is not a bucket file: give another name") from None
+
+
 def write_entries(path: Path, entries: list[Entry], source: Path) -> None:
     """Write a bucket file, in which an entry without a batch size gets probability 0.
 

@@ -11,12 +11,14 @@ from data.buckets import read_buckets
 from data.cli.bucket_search import (
     Trial,
     best_throughput_size,
+    check_replaceable,
     memory_margin,
     nearest_time_size,
     read_entries,
     search_batch_sizes,
+    write_entries,
 )
-from models.runtime.console import is_out_of_memory
+from models.runtime.console import InputError, is_out_of_memory
 from tests.launch import Job, logged, refuse, run
 from tests.scripts.test_contract import KILL, on_call
 
@@ -64,6 +66,26 @@ def test_forms_of_a_range(tmp_path):
     assert [entry.sizes for entry in read_entries(tmp_path / "a.py", 2, 256, False)] == [(2, 7), (4, 8), (2, 255), None]
     (tmp_path / "b.json").write_text('{"256": {"1": [100, 50], "2s": [3, 5], "4s": [2, 0]}}')
     assert [entry.sizes for entry in read_entries(tmp_path / "b.json", 2, 256, False)] == [(50, 150), (1, 8), None]
+
+
+def test_only_a_bucket_file_is_replaced(tmp_path):
+    source, model = tmp_path / "buckets.json", tmp_path / "model.pt"
+    source.write_text('{"16x16": {"1": [1.0, 2], "2": [0.5, [2, 4]]}}')
+    torch.save({"model": torch.rand(99)}, model)
+    saved = model.read_bytes()
+    no_work = on_call("torch.distributed.init_process_group", [1], "raise KeyError")
+    assert "not a bucket file" in refuse("bench_buckets.py", source, "-o", model, before=no_work)
+    assert model.read_bytes() == saved
+
+    others = {"state.json": '{"step": 1}', "a.py": "import torch", "a.csv": "path,text\na,b", "b.json": "[1]"}
+    for name, text in (others | {"c.json": '{"model": {"width": 64}}', "a.jsonl": "{}\n{}\n"}).items():
+        (tmp_path / name).write_text(text)
+        with pytest.raises(InputError, match="not a bucket file"):
+            check_replaceable(tmp_path / name)
+    for name in ("found.json", "found.py"):
+        check_replaceable(tmp_path / name)
+        write_entries(tmp_path / name, read_entries(source, 1, 8, False), source)
+        check_replaceable(tmp_path / name)
 
 
 def test_the_margin_makes_the_cpu_refuse():
