@@ -9,7 +9,7 @@ import html
 import re
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
 
@@ -147,6 +147,7 @@ class Sampling:
     loop: int = 1  # the number of clips, each of which continues the one before
     condition_frame_length: int | None = None  # the latent frames that consecutive loops share
     align: int | None = None  # pastes start at multiples of this; by default, at the VAE's chunks
+    loop_syntax: bool = True  # whether "|0|a cat|2|a dog" changes the prompt between loops, or is only text
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "Sampling":
@@ -154,7 +155,8 @@ class Sampling:
         return cls(**{field.name: settings[field.name] for field in fields(cls) if field.name in settings})
 
     def caption(self, prompt: str, loop: int) -> str:
-        text = append_scores(prompt_for_loop(prompt, loop), self.aes, self.flow, self.camera_motion)
+        text = prompt_for_loop(prompt, loop) if self.loop_syntax else prompt
+        text = append_scores(text, self.aes, self.flow, self.camera_motion)
         return clean_caption(clean_caption(text)) if self.clean else text
 
 
@@ -266,9 +268,13 @@ class TextToVideo:
             tail = video[:, :, sampling.frames - overlap :]
 
     def previews(
-        self, prompts: list[str], seed: int, sampling: Sampling, batch_size: int
+        self, prompts: list[str], seed: int, sampling: Sampling, batch_size: int, loop_syntax: bool = False
     ) -> list[np.ndarray]:
-        """The first loop's clip for each prompt, as uint8 (T, H, W, 3)."""
+        """The first loop's clip for each prompt, as uint8 (T, H, W, 3).
+
+        The prompts are only text, as the data's captions are. Set `loop_syntax` for those that a user wrote.
+        """
+        sampling = replace(sampling, loop_syntax=loop_syntax)
         clips: list[np.ndarray] = []
         for start in range(0, len(prompts), batch_size):
             batch = prompts[start : start + batch_size]
