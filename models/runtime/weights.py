@@ -1,9 +1,12 @@
 """State dicts in files: writing them, reading them without running code, strict loading and fingerprints."""
 
 import hashlib
+import io
 import os
+import pickle
 import threading
 import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -61,13 +64,52 @@ def is_intact(path: Path) -> bool:
 
 
 class PickleStub:
-    """Replaces every class that a pickle names, such as a config. It ignores its arguments and state."""
+    """Replaces a class that a pickle names, such as a config. It ignores its arguments and state."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
     def __setstate__(self, state: object) -> None:
         pass
+
+
+class ContainerFinder(pickle._Unpickler):  # The C version allocates whatever memo size a file asks for.
+    """Finds the classes that a pickle fills like a dict or a list, by loading it with nothing but stubs."""
+
+    def __init__(self, pickled: bytes) -> None:
+        super().__init__(io.BytesIO(pickled), encoding="utf-8")
+        self.containers: dict[str, type] = {}
+
+    def persistent_load(self, storage: object) -> None:
+        return None
+
+    def find_class(self, module: str, name: str) -> type:
+        containers = self.containers
+
+        class Recorder(PickleStub):
+            def __setitem__(self, key: object, value: object) -> None:
+                containers[f"{module}.{name}"] = OrderedDict  # Unlike a dict, it also takes attributes.
+
+            def append(self, item: object) -> None:
+                containers[f"{module}.{name}"] = list
+
+        return Recorder
+
+
+def container_stub(container: type) -> type:
+    """A class whose instances are plain, empty containers, since torch's unpickler fills no subclass."""
+    return type("ContainerStub", (), {"__new__": lambda *_: container()})
+
+
+def pickle_stubs(path: Path) -> list[Any]:
+    """A (stub, name) pair for each class or function that a torch file names and torch does not allow."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    if not names:
+        return []
+    finder = ContainerFinder(torch._C.PyTorchFileReader(str(path)).get_record("data.pkl"))
+    finder.load()
+    stubs = {name: container_stub(container) for name, container in finder.containers.items()}
+    return [(stubs.get(name, PickleStub), name) for name in names]
 
 
 def read_file(path: Path) -> Any:
@@ -88,12 +130,7 @@ def read_file(path: Path) -> Any:
             return safetensors.load_file(path)
         if not is_zip:  # This is torch's format before 1.6, which the LPIPS files have.
             return torch.load(path, map_location="cpu", weights_only=True)
-        # torch's restricted unpickler stays in use. It fills only plain dicts, so a defaultdict becomes one.
-        stubs: list[Any] = []
-        for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
-            stub = (lambda *_: {}) if name == "collections.defaultdict" else PickleStub
-            stubs.append((stub, name))
-        with torch.serialization.safe_globals(stubs):
+        with torch.serialization.safe_globals(pickle_stubs(path)):  # torch's restricted unpickler stays in use.
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # A damaged pickle can raise anything.
         message = f"{path} is damaged, or holds something other than weights ({type(error).__name__})"

@@ -1,17 +1,19 @@
 """Finding and reading weights: damaged files, paths and hub names, and other programs' pickles."""
 
 import shutil
+from collections import OrderedDict, defaultdict, deque
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from data.cache import read_entry, write_entry
 from models.runtime.console import InputError
 from models.runtime.pretrained import absolute_name, check_exists, read_weights
-from models.runtime.weights import is_intact
+from models.runtime.weights import is_intact, read_file
 from tests.footage import gif_folder
-from tests.launch import logged, run
+from tests.launch import INPUTS, logged, run
 
 
 def zero_some(path, tensor):
@@ -101,3 +103,41 @@ def test_checking_a_name_downloads_no_weights(hub):
     with pytest.raises(InputError, match="google/flan-t5-smal: .* the hub does not give it"):
         check_exists("google/flan-t5-smal")
     assert [patterns for _, patterns in hub] == [["config.json"]] * 2
+
+
+def test_pidms_own_config_classes():
+    """The file was written with PIDM's and tensorfn's classes, around a stand-in network."""
+    content, weights = read_file(INPUTS / "pidm_conf.pt"), read_weights(str(INPUTS / "pidm_conf.pt")).weights
+    assert len(weights) == 2 and all(torch.equal(weights[key], value) for key, value in content["ema"].items())
+
+
+class Settings(dict):
+    pass
+
+
+class OrderedSettings(OrderedDict):
+    pass
+
+
+class Layers(list):
+    pass
+
+
+class Touch:
+    """Pickles as a call that would create a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_subclasses_of_dict_and_list_load_and_nothing_runs(tmp_path):
+    settings = Settings(layers=Layers([1, Layers([2]), Layers()]), inner=OrderedSettings(a=1), empty=Settings())
+    settings.frozen = True
+    others = [defaultdict(list, a=[1]), defaultdict(dict), deque([1]), np.ones(2), Touch(tmp_path / "ran")]
+    torch.save(Settings(ema=Settings(weight=torch.ones(2)), conf=settings, others=others), tmp_path / "last.pt")
+    assert read_file(tmp_path / "last.pt")["conf"] == {"layers": [1, [2], []], "inner": {"a": 1}, "empty": {}}
+    assert read_weights(str(tmp_path / "last.pt")).weights["weight"].tolist() == [1, 1]
+    assert not (tmp_path / "ran").exists()

@@ -232,8 +232,13 @@ def test_v_prediction_is_the_same_process():
     assert all(term.abs().max() < 1e-4 for term in objective.losses(ideal, x, x_t, noise, t))
 
 
+class Instance(dict):
+    """As in tensorfn. PIDM's config holds its noise schedule in one."""
+
+
 def test_the_originals_command_line_and_checkpoint(tmp_path):
-    torch.save({"model": {}, "ema": CASE.weights(), "conf": argparse.Namespace(a=1)}, tmp_path / "last.pt")
+    conf = argparse.Namespace(beta_schedule=Instance(schedule="linear", n_timestep=1000))
+    torch.save({"model": {}, "ema": CASE.weights(), "conf": conf}, tmp_path / "last.pt")
     data = people_folder(tmp_path / "data", people=2)
     flags = ["train_pose.py", "--data_path", data, "--height", 64, "--init", tmp_path / "last.pt", *QUIET]
     keep = on_call("models.pose_unet.PoseUNet.forward", [2], f"torch.save(args[1:], '{tmp_path}/inputs.pt')")
