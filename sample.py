@@ -35,6 +35,7 @@ from data.cli.sample_inputs import (
     read_reference,
 )
 from data.formats.media import Resize
+from data.formats.videos import import_av
 from data.formats.writer import FORMATS, ClipWriter, clip_name, clip_path, write_clip
 from data.keypoints import PoseMap
 from data.loader import to_video
@@ -47,7 +48,7 @@ from models.presets.mar import build_mar, choose_autoencoder, image_stage, read_
 from models.presets.pose import read_pose
 from models.presets.vae import autoencoder_from_checkpoint
 from models.runtime.checkpoint import Checkpoint
-from models.runtime.console import InputError, import_extra, print0, progress_bar, short_errors
+from models.runtime.console import InputError, print0, progress_bar, short_errors
 from models.runtime.distributed import (
     DTYPES,
     all_gather_dict,
@@ -156,7 +157,7 @@ def parse_args() -> argparse.Namespace:
     if (args.size and args.resolution and not args.config) or (args.aspect_ratio and not args.resolution):
         parser.error("give either --size, or --resolution with an --aspect-ratio")
     if args.format == "mp4":
-        import_extra("av", "video", "--format mp4")
+        import_av("--format mp4")
     return args
 
 

@@ -119,7 +119,8 @@ MOVED_NAMES = {
     "data.keypoints": "ORDERS=JOINT_ORDERS FAR=MAX_COORDINATE",
     "data.loader": (
         "Order=BatchSpec fixed_orders=fixed_batch_specs orders=batch_specs send=to_device "
-        "generator=make_generator some=list_some first_videos=preview_videos fitting_clips=clips_for_pca"
+        "generator=make_generator some=list_some first_videos=preview_videos fitting_clips=clips_for_pca "
+        "contextlib=contextlib."
     ),
     "data.manifest": (
         "kind_of=media_kind numbered=numbered_frames lines_of=iter_lines say=print0 some=list_some "
@@ -203,7 +204,7 @@ MOVED_NAMES = {
         "stamps_from_packets=timestamps_from_packets"
     ),
     "data.windows": "reachable=reachable_shapes Clips=ClipDataset Shapes=ShapesDataset",
-    "data.writer": "require=import_extra",
+    "data.writer": "require=models.runtime.console.import_extra",
     "models.autoencoder": "Draws=BatchRNG joined=concat_in_time",
     "models.batch_search": (
         "TIE=THROUGHPUT_TIE explore=search_batch_sizes fastest=best_throughput_size "
@@ -212,7 +213,7 @@ MOVED_NAMES = {
     "models.checkpoint": (
         "merged=merge_lora say=print0 split_like=shard_like whole=full_tensor Weights=StateDict "
         "own_storage=compact_cpu_copy Saved=Checkpoint checkpoints=list_checkpoints "
-        "damage=find_corrupt_file sync=fsync_paths"
+        "damage=find_corrupt_file sync=fsync_paths zipfile=zipfile."
     ),
     "models.conditioning": "parse_strategy=parse_mask_strategy aligned=align_start",
     "models.devices": "send=to_device",

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 from PIL import GifImagePlugin, Image
 
-from models.runtime.console import import_extra
-
 FORMATS = ("gif", "mp4", "png")
 
 
@@ -55,7 +53,7 @@ class ClipWriter:
         self.file.writelines(GifImagePlugin.getdata(image, duration=delay_ms, include_color_table=True))
 
     def write_mp4(self, frame: np.ndarray) -> None:
-        av = import_extra("av", "video", "writing MP4")
+        av = import_av("writing MP4")
         if self.file is None:
             self.file = av.open(str(self.path.absolute()), "w")
             rate = Fraction(self.fps).limit_denominator(1001)
