@@ -232,8 +232,8 @@ def parse_args() -> argparse.Namespace:
 
     add = parser.add_argument_group(
         "UVA's GIF script",
-        "These flags, and the second spellings above, also bring that script's defaults:\n"
-        "--preset base, --condition first, and the run folder checkpoints/simple_uva_rtx_dist.",
+        "These flags, and the second spellings above, also bring that script's defaults, which\n"
+        "are --preset base, --condition first, and the run folder checkpoints/simple_uva_rtx_dist.",
     ).add_argument
     add("--vae-ckpt", help="autoencoder to use if --init does not include one")
     add("--checkpoint-dir", type=Path, help="folder that holds the run folder (default: checkpoints)")

@@ -10,6 +10,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 from copy import copy as duplicate
 
 import pytest
@@ -18,6 +19,7 @@ import torch
 from models.runtime.checkpoint import list_checkpoints, read_model, read_shards, read_state
 from tests.footage import gif_folder, people_folder
 from tests.launch import ROOT, Job, lines, logged, refuse, run, torchrun, wait_for_step, without
+from tests.models.test_weights import zero_some
 from tests.reference import error
 
 POSE = ROOT / "tests/inputs/pose.txt"
@@ -162,7 +164,7 @@ def processes_of(out):
     return [int(line.split()[0]) for line in found.splitlines() if str(out) in line and line.split()[1][0] != "Z"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_to_one_rank_saves_on_all(trainer, tmp_path, number):
     send = at_steps([3], f"os.killpg(0, {int(number)}); time.sleep(0.3)", (1,))  # to its group, as torchrun does
     assert "stopped at step 3" in run(*trainer.command(tmp_path, "--steps", 99, "--workers", 1), ranks=2, before=send)
@@ -222,9 +224,7 @@ def test_two_ranks_give_one_process_gradients(trainer, reference, tmp_path, accu
 def test_another_model_or_task_is_refused(trainer, copy):
     before = contents(copy)
     message = refuse(*trainer.command(copy, "--steps", 12, *trainer.other_model))
-    assert (
-        "another model" in message and " was " in message and contents(copy / "checkpoints").items() <= before.items()
-    )
+    assert "another model" in message and " was " in message and contents(copy) == before
     frozen = torch.load(copy / "checkpoints/step-10/frozen.pt")
     torch.save(frozen | {"task": "other"}, copy / "checkpoints/step-10/frozen.pt")
     assert "'other'" in refuse(*trainer.command(copy, "--steps", 12))
@@ -281,8 +281,13 @@ def test_a_full_disk_leaves_checkpoints_whole(trainer, copy):
     assert before.items() <= contents(copy).items() and list(list_checkpoints(copy)) == [4, 8, 10]
 
 
-def test_a_lost_model_pt_comes_back(trainer, reference, copy):
-    (copy / "model.pt").unlink()
+@pytest.mark.parametrize("harm", ["remove", "zero"])
+def test_a_lost_model_pt_comes_back(trainer, reference, copy, harm):
+    if harm == "zero":
+        zero_some(copy / "model.pt", max(read_model(copy)["model"].values(), key=torch.count_nonzero))
+        assert "damaged" in refuse(*trainer.use(copy), "--out", copy.parent / "used")
+    else:
+        (copy / "model.pt").unlink()
     assert "finished" in run(*trainer.command(copy, "--steps", 10))
     assert_same_run(reference, copy)
 
@@ -292,6 +297,129 @@ def test_which_checkpoints_stay(trainer, copy):
     assert sorted(os.listdir(copy / "checkpoints")) == ["step-13", "step-14", "step-15", "step-8"]
     output = run(*trainer.command(copy, "--steps", 17, "--save-every", 0, "--keep-every", 8, "--init", "other.pt"))
     assert sorted(list_checkpoints(copy)) == [8, 15, 16, 17] and "continues from its own weights" in output
+
+
+@pytest.mark.parametrize("release", ["this", "0.1"])
+def test_once_kept_always_kept(trainer, copy, release):
+    run(*trainer.command(copy, "--steps", 12, "--save-every", 0, "--keep-every", 4))
+    if release == "0.1":
+        for marker in copy.glob("checkpoints/*/keep"):
+            marker.unlink()
+    run(*trainer.command(copy, "--steps", 17, "--save-every", 1))
+    assert list(list_checkpoints(copy)) == [4, 8, 12, 15, 16, 17]
+
+
+@pytest.mark.each_trainer
+def test_resume_needs_only_the_run_folder(trainer, reference, tmp_path):
+    """The run is launched with relative paths, and continued from another working directory."""
+    shutil.copytree(trainer.clips, tmp_path / "clips")
+    launch = [trainer.script, "--data", "clips", "--out", "run", *trainer.small, *QUIET, "--steps", 4]
+    run(*launch, before=f"import os; os.chdir({str(tmp_path)!r})")
+    output = run(trainer.script, "--resume", tmp_path / "run", "--steps", 7)
+    assert re.findall(r"--\S+(?= changed)", output) == ["--steps"]
+    assert "saved flags" in run(trainer.script, "--out", tmp_path / "run", "--steps", 10)
+    assert_same_run(reference, tmp_path / "run")
+    assert "finished" in run(trainer.script, "--resume", tmp_path / "run")
+
+    (tmp_path / "clips").rename(tmp_path / "moved")
+    assert "--data" in refuse(trainer.script, "--resume", tmp_path / "run", "--steps", 11)
+    run(trainer.script, "--resume", tmp_path / "run", "--steps", 11, "--data", tmp_path / "moved")
+    assert "--resume" in refuse(trainer.script, "--resume", tmp_path / "mistyped")
+    assert not (tmp_path / "mistyped").exists()
+
+
+@pytest.mark.each_trainer
+def test_a_launch_that_trains_nothing_changes_nothing(trainer, copy, tmp_path):
+    other = shutil.copytree(trainer.clips, tmp_path / "other")
+    min([*other.rglob("*.gif"), *other.rglob("*.jpg")]).write_bytes(b"broken")
+    before = contents(copy)
+    assert "finished" in run(*trainer.command(copy, "--steps", 10, "--data", other))
+    refuse(*trainer.command(copy, "--steps", 12, "--data", other, *trainer.other_model))
+    refuse(*trainer.command(copy, "--steps", 12, "--data", ROOT / ".ci"))
+    assert contents(copy) == before
+    run(*trainer.command(copy, "--steps", 12, "--data", other, "--dry-run"))
+    after = contents(copy)
+    assert after.pop(copy / "dry-run.jsonl") and after == before
+
+
+@pytest.mark.each_trainer
+@pytest.mark.parametrize("steps", [11, 18])
+def test_weights_that_blew_up_replace_nothing(trainer, copy, steps):
+    """After one step at this rate, no training loss has yet shown that anything is wrong."""
+    before = contents(copy / "checkpoints") | {copy / "model.pt": (copy / "model.pt").read_bytes()}
+    refuse(*trainer.command(copy, "--steps", steps, "--lr", 1e12, "--save-every", 1))
+    assert before.items() <= contents(copy).items() and list(list_checkpoints(copy)) == [4, 8, 10]
+
+
+def test_skipped_steps_in_fp16_are_no_error(trainer, tmp_path):
+    output = run(*trainer.command(tmp_path, "--steps", 4, "--precision", "fp16"), before=at_steps([2, 3, 4], POISON))
+    assert "finished at step 4" in output and list(list_checkpoints(tmp_path)) == [4]
+
+
+@pytest.mark.each_trainer
+def test_failed_previews_reports_and_prints_cost_no_steps(trainer, reference, tmp_path):
+    fail = "raise KeyError('mine')"
+    failures = "".join(on_call(f"data.cli.log.{name}", range(99), fail) for name in ("write_clip", "write_report"))
+    output = run(*trainer.command(tmp_path / "a", "--steps", 10, "--sample-every", 6), before=failures)
+    assert "the preview" in output and "the report" in output and "Traceback" not in output
+    assert_same_run(reference, tmp_path / "a")
+
+    closed_pipe = at_steps([2], "read, write = os.pipe(); os.close(read); os.dup2(write, 1); os.dup2(write, 2)")
+    run(*trainer.command(tmp_path / "b", "--steps", 10, "--val-every", 6), before=closed_pipe)
+    assert_same_run(reference, tmp_path / "b")
+
+
+def test_the_save_comes_before_the_preview(trainer, tmp_path):
+    kill = on_call("data.cli.log.write_clip", [1], KILL)
+    assert Job(*trainer.command(tmp_path, "--steps", 2, "--sample-every", 2), before=kill).wait() != 0
+    assert list(list_checkpoints(tmp_path)) == [2]
+
+
+def test_nohup_is_respected(trainer, tmp_path):
+    nohup = "import signal; signal.signal(signal.SIGHUP, signal.SIG_IGN)\n"
+    hang_up = at_steps([2], "os.killpg(0, signal.SIGHUP)")
+    assert "finished at step 4" in run(*trainer.command(tmp_path, "--steps", 4), before=nohup + hang_up)
+
+
+def test_a_second_interrupt_ends_a_hang(trainer, tmp_path):
+    job = Job(*trainer.command(tmp_path, "--steps", 9), ranks=2, before=at_steps([2], "time.sleep(600)", (1,)))
+    wait_for_step(tmp_path, 1)
+    for _ in range(2):  # rank 0 waits inside a collective, where Python runs no handler
+        time.sleep(0.7)
+        os.kill(job.ranks[0].pid, signal.SIGINT)
+    assert job.wait(30) == 128 + signal.SIGINT
+
+
+def test_a_killed_worker_costs_no_steps(trainer, reference, tmp_path):
+    kill = at_steps([3], "[worker.kill() for worker in torch.multiprocessing.active_children()]", (0,))
+    message = refuse(*trainer.command(tmp_path, "--steps", 10, "--workers", 1), before=kill)
+    [saved] = list_checkpoints(tmp_path)
+    assert "--workers" in message and f"saved at step {saved}" in message and 3 <= saved == len(logged(tmp_path))
+    run(*trainer.command(tmp_path, "--steps", 10))
+    assert_same_run(reference, tmp_path)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_data_that_vanishes_stops_the_run(trainer, tmp_path, ranks):
+    clips = shutil.copytree(trainer.clips, tmp_path / "clips")
+    vanish = at_steps([1], f"__import__('shutil').rmtree({str(clips)!r})")
+    command = trainer.command(tmp_path / "run", "--steps", 99, "--data", clips, "--batch-size", 1)
+    assert "could not be read" in refuse(*command, ranks=ranks, before=vanish)
+    assert list(list_checkpoints(tmp_path / "run")) == logged(tmp_path / "run", "step")[-1:]
+
+
+def test_the_log_survives_an_editor(trainer, reference, copy):
+    (copy / "metrics.jsonl").write_bytes((copy / "metrics.jsonl").read_bytes().replace(b"\n", b"\r\n"))
+    run(*trainer.command(copy, "--steps", 11))
+    assert logged(copy)[:10] == logged(reference)
+
+
+def test_torchs_own_generator_differs_by_rank_and_step(trainer, tmp_path):
+    draw = at_steps([1, 2], "print('drew', torch.rand(()).item())", (0, 1))
+    whole = re.findall(r"drew (\S+)", run(*trainer.command(tmp_path / "a", "--steps", 2), ranks=2, before=draw))
+    run(*trainer.command(tmp_path / "b", "--steps", 1), ranks=2)
+    resumed = re.findall(r"drew (\S+)", run(*trainer.command(tmp_path / "b", "--steps", 2), ranks=2, before=draw))
+    assert len(set(whole)) == 4 and set(resumed) == set(whole[2:])
 
 
 def test_a_newer_format_is_refused(trainer, copy):
@@ -324,6 +452,15 @@ def test_low_precision(trainer, reference, tmp_path, precision):
     run(*trainer.command(tmp_path, "--steps", 10, "--precision", precision), before=small_scale)
     assert logged(tmp_path) == pytest.approx(logged(reference), rel=0.02) and logged(tmp_path) != logged(reference)
     assert logged(tmp_path, "grad_norm")[0] == pytest.approx(logged(reference, "grad_norm")[0], rel=0.1)
+
+
+def test_init_from_a_model_of_an_unknown_preset(trainer, reference, tmp_path):
+    ckpt = read_model(reference)
+    torch.save(ckpt | {"config": ckpt["config"] | {"preset": "theirs"}}, tmp_path / "model.pt")
+    run(*trainer.command(tmp_path / "known", "--steps", 1, "--init", reference))
+    run(*trainer.command(tmp_path / "unknown", "--steps", 1, "--init", tmp_path / "model.pt"))
+    run(trainer.script, "--resume", tmp_path / "unknown", "--steps", 2)
+    assert logged(tmp_path / "unknown")[:1] == logged(tmp_path / "known")
 
 
 def test_one_rank_fails(trainer, tmp_path):
@@ -419,6 +556,8 @@ def test_wandb_offline(trainer, tmp_path):
         (["--device", "npu"], "torch_npu"),
         (["--wandb"], "pip install wandb"),
         (["--stepz", "1"], "--stepz"),
+        (["--workers", "1000000000"], "--workers"),
+        (["--init", "absent.pt", "--dry-run"], "absent.pt"),
         *[(["--device", "cuda"], "--device cuda")] * (not torch.cuda.is_available()),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
