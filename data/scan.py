@@ -156,7 +156,9 @@ def fill_from_file(
     details = asdict(info)
     for key in ("frames", "height", "width", "fps"):
         record[key] = details.pop(key)
-    record["probe"] = {"stamp": stamp} | {key: value for key, value in details.items() if any(value)}
+    defaults = vars(Probe(frames=0, height=0, width=0))  # left out, to keep records short
+    details = {key: value for key, value in details.items() if value != defaults[key]}
+    record["probe"] = {"stamp": stamp} | details
     mismatch = "" if row.cut or row.crop else describe_mismatch(row.stated, info)
     record["reason"] = _join_reasons(info.note, mismatch)
 

@@ -57,7 +57,8 @@ def test_commands(page, desk):
     for ranks, (script, *flags) in commands(page):
         flags = [SMALLER.get(flag, flag) for flag in flags] + SHORT[script].split()
         output = run(script, *flags, ranks=ranks, before=f"import os; os.chdir({str(desk)!r})")
-        assert re.search("Report: |the samples are in|Wrote | per epoch", output), output
+        last_words = "validation on " if "--dry-run" in flags else "Report: |the samples are in|Wrote "
+        assert re.search(last_words, output), output
 
 
 def test_every_script_has_a_command_in_the_readme():

@@ -13,7 +13,7 @@ import torch
 
 from models.runtime.checkpoint import read_model
 from tests.footage import gif_folder, people_folder
-from tests.launch import ROOT, lines, logged, run
+from tests.launch import ROOT, lines, logged, refuse, run
 
 RELEASE = "9925613"
 QUIET = ["--log-every", 1, "--val-every", 2, "--sample-every", 0, "--warmup-steps", 2, "--workers", 0]
@@ -69,7 +69,10 @@ def sides(release, tmp_path):
 
 
 def assert_same_run(got, want):
-    for key in ("step", "loss", "grad_norm", "lr", "val_loss", "val_psnr"):
+    keys = ["step", "loss", "grad_norm", "lr", "val_psnr"]
+    if read_model(want)["task"] != "mar":  # 0.1 validated MAR at a single mask ratio
+        keys.append("val_loss")
+    for key in keys:
         assert logged(got, key) == logged(want, key), key
     assert [line.keys() for line in lines(got / "metrics.jsonl")] == [x.keys() for x in lines(want / "metrics.jsonl")]
     assert read_model(got)["config"] == read_model(want)["config"]
@@ -122,6 +125,17 @@ def assert_continues(sides, script, *flags, ranks=1):
 @pytest.mark.parametrize("script", TRAINERS)
 def test_a_stored_run_of_two_ranks_continues(sides, script):
     assert_continues(sides, script, *TRAINERS[script], ranks=2)
+
+
+def test_resume_takes_the_flags_of_a_stored_run(sides):
+    """0.1 stored relative paths, and no working directory."""
+    release, _, today = sides
+    release.run("train_dit.py", *TRAINERS["train_dit.py"], "--out", "run", "--steps", 2)
+    shutil.copytree(release.folder, today.folder, dirs_exist_ok=True)
+    assert "--data ../clips" in refuse("train_dit.py", "--resume", today.folder / "run", "--steps", 4)
+    release.run("train_dit.py", *TRAINERS["train_dit.py"], "--out", "run", "--steps", 4)
+    today.run("train_dit.py", "--resume", "run", "--steps", 4)
+    assert_same_run(today.folder / "run", release.folder / "run")
 
 
 def test_a_stored_lora_run_with_buckets_and_a_cache_continues(sides):

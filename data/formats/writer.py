@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import GifImagePlugin, Image
 
+from data.formats.videos import import_av
+
 FORMATS = ("gif", "mp4", "png")
 
 
