@@ -28,7 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from data import shapes
 from data.buckets import read_buckets, single_size_buckets
-from data.cache import Cache, fill_cache
+from data.cache import Cache, check_cache, fill_cache
 from data.cli import flags, saved_flags
 from data.cli.log import RunLog, open_run_dir
 from data.cli.sample_inputs import read_prompts
@@ -335,6 +335,8 @@ def build_data(
         train_sets = [train_set]
     if dist.get_rank() == 0 and not isinstance(data.train, UserDataset):
         print0(describe_captions(train_sets, text_encoder))
+    if args.cache:
+        check_cache(data, args.cache)
     return data, train_sets
 
 

@@ -26,7 +26,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from data.buckets import single_size_buckets
-from data.cache import Cache, fill_cache
+from data.cache import Cache, check_cache, fill_cache
 from data.cli import flags, saved_flags
 from data.cli.log import RunLog, open_run_dir
 from data.clips import Layout, Resize, Source, Stride
@@ -306,7 +306,10 @@ def build_data(args: argparse.Namespace, cpu_group: dist.ProcessGroup) -> DataSh
         [datasets] = scan([source], args.val_data, args.out, thorough=args.dry_run)
     train_set, val_set = broadcast_object(datasets, cpu_group)
     print0(describe_plan(train_set, val_set, args.seed, dist.get_world_size(), args.grad_accum))
-    return DataShard(train_set, val_set, dist.get_rank(), dist.get_world_size(), args.grad_accum)
+    data = DataShard(train_set, val_set, dist.get_rank(), dist.get_world_size(), args.grad_accum)
+    if args.cache:
+        check_cache(data, args.cache)
+    return data
 
 
 def build_vae(

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -167,6 +167,17 @@ def read_entry(path: Path) -> dict[str, Any]:
     raise InputError(f"--cache: {path} is missing or damaged. The same command again makes it anew")
 
 
+def check_cache(data: DataShard, folder: Path) -> None:
+    """Refuse, before any model is built, what `fill_cache` could not do."""
+    if not all(isinstance(dataset, (ClipDataset, ShapesDataset)) for dataset in (data.train, data.val)):
+        raise InputError("--cache cannot tell when the items of a dataset class change: leave it out")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise InputError(f"--cache {folder} must be a folder, but {nearest} is a file")
+    if nearest != folder and not os.access(nearest, os.W_OK):  # a full cache may well be read-only
+        raise InputError(f"--cache {folder} cannot be made, because {nearest} is read-only")
+
+
 def fill_cache(
     data: DataShard,
     cache: Cache,
@@ -180,11 +191,8 @@ def fill_cache(
 
     The ranks that read a dataset, sequence-parallel ones included, divide its entries among them.
     """
-    cacheable = (ClipDataset, ShapesDataset)
-    if not isinstance(data.train, cacheable) or not isinstance(data.val, cacheable):
-        raise InputError("--cache cannot tell when the items of a dataset class change: leave it out")
-    train = CachedDataset(data.train, cache)
-    val = CachedDataset(data.val, cache)
+    check_cache(data, cache.folder)
+    train, val = (CachedDataset(cast(ClipDataset, dataset), cache) for dataset in (data.train, data.val))
     rank = data.rank * sp_size + dist.get_rank() % sp_size
     world_size = data.ranks * sp_size
     datasets = [train] if data.val is data.train else [train, val]

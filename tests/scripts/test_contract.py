@@ -401,9 +401,12 @@ def test_a_killed_worker_costs_no_steps(trainer, reference, tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_data_that_vanishes_stops_the_run(trainer, tmp_path, ranks):
-    clips = shutil.copytree(trainer.clips, tmp_path / "clips")
-    vanish = at_steps([1], f"__import__('shutil').rmtree({str(clips)!r})")
-    command = trainer.command(tmp_path / "run", "--steps", 99, "--data", clips, "--batch-size", 1)
+    """Most of these files have not been read, and so kept in memory, by the first step."""
+    clips = tmp_path / "clips"
+    for copy in range(40):
+        shutil.copytree(trainer.clips, clips / str(copy))
+    vanish = at_steps([1], f"os.rename({str(clips)!r}, {str(tmp_path / 'gone')!r})")
+    command = trainer.command(tmp_path / "run", "--steps", 400, "--data", clips, "--batch-size", 1)
     assert "could not be read" in refuse(*command, ranks=ranks, before=vanish)
     assert list(list_checkpoints(tmp_path / "run")) == logged(tmp_path / "run", "step")[-1:]
 

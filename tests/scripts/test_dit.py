@@ -14,7 +14,8 @@ from data.formats.media import read_frames
 from models.diffusion import RectifiedFlow
 from models.runtime.checkpoint import read_checkpoint
 from tests.footage import gif_folder
-from tests.launch import INPUTS, lines, logged, refuse, run, without
+from tests.launch import INPUTS, Job, lines, logged, refuse, run, without
+from tests.scripts.test_contract import assert_same_run, at_steps
 
 
 def test_the_run_folder(trained):
@@ -115,3 +116,48 @@ def test_steps_turn_a_presets_decay_off(script, trained, tmp_path):
     flags = ["--steps", 1, "--warmup-steps", 0, "--lr", 0.001, "--batch-size", 1, "--sample-every", 0]
     run(script, "--preset", "demo", "--init", trained, "--out", tmp_path, *flags)
     assert logged(tmp_path, "lr") == [0.001]
+
+
+def test_a_line_says_which_of_two_settings_holds(trained, tmp_path):
+    flags = ["--init", trained, "--preset", "small", "--size", 32, "--fps", 8, "--frame-interval", 2, "--dry-run"]
+    output = run("train_dit.py", "--out", tmp_path, *flags)
+    assert "--frame-interval has no effect" in output and "--size 16x16 keeps it" in output
+    assert "keeps the checkpoint's size" in output and "343,372 parameters" in output
+
+
+@pytest.mark.parametrize("flag", ["--vae", "--init", "--text-encoder", "--prompts"])
+def test_a_dry_run_finds_a_mistyped_name(flag, tmp_path):
+    assert "no/such/thing" in refuse("train_dit.py", "--out", tmp_path, "--dry-run", flag, "no/such/thing")
+
+
+@pytest.mark.parametrize("script", ["train_dit.py", "train_mar.py"])
+def test_a_dry_run_finds_a_cache_that_cannot_be_used(script, tmp_path):
+    (tmp_path / "cache").touch()
+    assert "--cache" in refuse(script, "--out", tmp_path / "run", "--dry-run", "--cache", tmp_path / "cache")
+
+
+def test_a_missing_base_is_named(trained, tmp_path):
+    flags = ["--out", tmp_path, "--init", trained, "--lora-rank", 2, "--size", 16, "--frames", 2, "--sample-every", 0]
+    run("train_dit.py", *flags, "--steps", 1)
+    (tmp_path / "base.pt").unlink()
+    assert refuse("train_dit.py", *flags, "--steps", 2).startswith(f"{tmp_path / 'base.pt'} is missing")
+
+
+def test_an_error_starts_its_own_line(tmp_path):
+    fail = at_steps([2], "raise torch.OutOfMemoryError()")
+    job = Job("train_dit.py", "--out", tmp_path, "--size", 16, "--frames", 2, before=fail)
+    assert job.wait() == 1 and re.search(r"(?m)^(\S+ )?error: ", job.output), job.output
+
+
+def test_an_error_under_the_ema_restores_the_weights(tmp_path):
+    """A fork catches an error inside `ema.applied()`, on one rank of two, and trains on."""
+    catch = "    try:\n        with self.applied():\n            if RANK: raise KeyError\n    except KeyError: pass\n"
+    before = (
+        "from models.runtime.checkpoint import EMA\n"
+        f"def update(self, step, original=EMA.update):\n    original(self, step)\n{catch}"
+        "EMA.update = update\n"
+    )
+    flags = ["--size", 16, "--frames", 2, "--steps", 4, "--log-every", 1, "--sample-every", 0, "--val-every", 0]
+    run("train_dit.py", "--out", tmp_path / "plain", *flags, ranks=2)
+    run("train_dit.py", "--out", tmp_path / "fork", *flags, ranks=2, before=before)
+    assert_same_run(tmp_path / "plain", tmp_path / "fork")

@@ -1,6 +1,7 @@
 """What train_mar.py adds to the trainers' contract: its files, its command line and its data."""
 
 import argparse
+import re
 import shutil
 
 import numpy as np
@@ -151,3 +152,11 @@ def test_sampling_flags(clips, tmp_path):
         assert not np.array_equal(made(tmp_path, *flags, *other), plain)
     assert "--guidance" in refuse("sample.py", *flags, "--guidance", 2) and "--image" in refuse("sample.py", *flags[:2])
     assert "positions of 16x16" in refuse("sample.py", *flags, "--size", "8x32")  # as many tokens, on another grid
+
+
+def test_validation_spreads_its_mask_ratios(tmp_path):
+    record = on_call("models.mar.num_masked_tokens", range(99), "print('quantile', args[3])")
+    flags = ["--size", 16, "--frames", 2, *SMALL, "--steps", 1, "--val-every", 1]
+    output = run("train_mar.py", "--out", tmp_path, *flags, before=record)
+    quantiles = [float(number) for number in re.findall(r"quantile (\S+)", output)[-64:]]
+    assert quantiles == pytest.approx((np.arange(64) + 0.5) / 64)

@@ -177,9 +177,10 @@ def test_fine_tuning_keeps_the_keys_and_gives_a_vae(kind, clips, tmp_path, reque
 
     dit = ["train_dit.py", *flags, "--out", tmp_path / "dit", "--sample-every", 0, "--val-every", 0]
     run(*dit, "--vae", tmp_path / "vae", "--steps", 1)
-    assert "vae" not in read_model(tmp_path / "dit")
-    assert "vae.fingerprint" in refuse(*dit, "--vae", start, "--steps", 2)
-    sample = ["sample.py", "--ckpt", tmp_path / "dit", "--prompt", "a", "--steps", 1, "--out", tmp_path / "made"]
+    assert "vae" not in read_model(shutil.copy(tmp_path / "dit/model.pt", tmp_path / "shared.pt"))
+    assert "its own copy" in run(*dit, "--vae", start, "--steps", 2)
+    shared = tmp_path / "shared.pt"
+    sample = ["sample.py", "--ckpt", shared, "--prompt", "a", "--steps", 1, "--out", tmp_path / "made"]
     run(*sample)
     assert read_frames(tmp_path / "made/0000-a.gif").shape == (3, 16, 16, 3)
     assert "--vae" in refuse(*sample, before=f"import os; os.rename('{tmp_path}/vae', '{tmp_path}/moved')")
@@ -187,6 +188,23 @@ def test_fine_tuning_keeps_the_keys_and_gives_a_vae(kind, clips, tmp_path, reque
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("script", ["train_dit.py", "train_mar.py"])
+def test_a_run_outlives_the_autoencoder_run_that_it_used(script, kl, tmp_path):
+    flags = ["--size", 16, "--frames", 2, "--batch-size", 2, "--log-every", 1, "--sample-every", 0, "--val-every", 0]
+    train_vae = ["train_vae.py", *flags, "--workers", 0, "--init", kl, "--out", tmp_path / "vae"]
+    train = [script, *flags, "--vae", tmp_path / "vae"]
+    run(*train_vae, "--steps", 1)
+    run(*train, "--out", tmp_path / "whole", "--steps", 3)
+    run(*train, "--out", tmp_path / "run", "--steps", 1)
+    assert next(tmp_path.glob("run/vae-*.pt")).samefile(tmp_path / "vae/model.pt")
+    run(*train_vae, "--steps", 2)
+    assert "its own copy" in run(*train, "--out", tmp_path / "run", "--steps", 2)
+    shutil.rmtree(tmp_path / "vae")
+    run(script, "--resume", tmp_path / "run", "--steps", 3)
+    assert logged(tmp_path / "run") == logged(tmp_path / "whole")
+    run("eval_vae.py", "--vae", tmp_path / "run", "--size", 16, "--frames", 2, "--out", tmp_path / "scores")
+
+
 def test_each_tile_is_coded_alone():
     vae, x = TileAutoencoder(TileConfig()), torch.rand(2, 3, 2, 70, 100)
     torch.nn.init.normal_(vae.draw[-1].weight)
