@@ -22,7 +22,8 @@ from data.buckets import (
     single_size_buckets,
 )
 from data.formats.probe import Stride
-from data.loader import Epoch, batch_specs
+from data.loader import Epoch, batch_specs, load_batch
+from data.shapes import ShapesDataset
 from models.runtime.console import InputError
 
 CONFIG = {
@@ -190,3 +191,17 @@ def test_no_clip_is_dropped_for_good(count, batch_size, ranks):
     found = steps(np.tile((4, 8, 8), (count, 1)), single_size_buckets((8, 8), 4, batch_size), ranks, 1, 20)
     assert {row for step in found for order in step for row in order.rows} == set(range(count))
     assert {len(order.rows) for step in found for order in step} == {batch_size}
+
+
+def test_seeds_and_streams_shuffle_apart():
+    sizes, buckets = np.tile((4, 8, 8), (50, 1)), single_size_buckets((8, 8), 4, 8)
+    specs = [next(batch_specs(sizes, buckets, seed, stream=stream)) for seed, stream in ((0, 0), (1, 0), (0, 1))]
+    assert len({tuple(spec.rows) for spec in specs}) == 3
+    assert not set(specs[0].positions) & set(specs[2].positions), "two datasets of a mix would share their noise"
+
+
+def test_a_clip_is_augmented_anew_in_each_step():
+    dataset = ShapesDataset("train", 1, single_size_buckets((8, 8), 2, 2))
+    dataset.sample = lambda row, shape, rng: {"drawn": rng.random()}
+    specs = itertools.islice(batch_specs(dataset.sizes, dataset.buckets, seed=0), 3)
+    assert len({drawn for spec in specs for drawn in load_batch(dataset, spec)["drawn"].tolist()}) == 6

@@ -200,6 +200,20 @@ def test_another_cluster(trainer, tmp_path):
     assert "global batch was 6 on 2 ranks, and is now 3 on 1" in output
 
 
+def test_another_batch_size_keeps_the_place_in_the_data(trainer, tmp_path):
+    command = trainer.command(tmp_path / "run", "--data", trainer.without_stills(tmp_path))
+    run(*command, "--steps", 2, "--batch-size", 2)
+    run(*command, "--steps", 3, "--batch-size", 1)
+    assert read_state(tmp_path / "run/checkpoints/step-3")["places"]["0"] == [0, 5]
+
+
+def test_the_ema_warms_up(trainer, tmp_path):
+    run(*trainer.command(tmp_path, "--steps", 2, "--save-every", 1))
+    first, second = map(read_shards, list_checkpoints(tmp_path).values())
+    for name, entry in second.items():
+        torch.testing.assert_close(entry["ema"], entry["weight"].lerp(first[name]["ema"], 2 / 11), rtol=0, atol=1e-6)
+
+
 SAVE_GRADIENTS = "torch.save([p.grad.clone() for p in args[0]], {path!r} + str(RANK))"  # as they reach clipping
 
 
@@ -354,6 +368,9 @@ def test_weights_that_blew_up_replace_nothing(trainer, copy, steps):
 def test_skipped_steps_in_fp16_are_no_error(trainer, tmp_path):
     output = run(*trainer.command(tmp_path, "--steps", 4, "--precision", "fp16"), before=at_steps([2, 3, 4], POISON))
     assert "finished at step 4" in output and list(list_checkpoints(tmp_path)) == [4]
+    run(*trainer.command(tmp_path, "--steps", 5, "--precision", "fp16"))
+    scales = [read_state(checkpoint)["scaler"]["scale"] for checkpoint in list_checkpoints(tmp_path).values()]
+    assert scales[1] <= scales[0] <= 2**13, "the loss scale was halved three times from 2^16, and must resume"
 
 
 @pytest.mark.each_trainer
