@@ -212,13 +212,14 @@ class DataShard:
     val_orders = val_specs
 
     def describe(self) -> dict[str, Any]:
-        """What a resume compares. A DataPosition counts batches, so a new --batch-size converts it."""
+        """For a resume and the report. A DataPosition counts batches, so a new --batch-size converts it."""
         bucket = self.train.buckets[0]
         return {
             "fingerprint": self.train.fingerprint,
             "batch_size": 1 if bucket.min_area else bucket.batch_size,  # 1 with a bucket file
             "global_batch": describe_batch(self.train, self.ranks * self.accumulate),
             "exact": not getattr(self.train, "streamed", False),
+            "val_is_train": self.val.sizes is self.train.sizes,
         }
 
 

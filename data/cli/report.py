@@ -14,6 +14,7 @@ from urllib.parse import quote
 import numpy as np
 
 from data.formats.parsers import read_jsonl
+from models.runtime.checkpoint import readable_states
 
 MAX_POINTS = 300  # in one chart
 MAX_PREVIEWS = 8  # steps whose previews are shown
@@ -167,6 +168,16 @@ def _previews_section(out: Path) -> str:
     return section
 
 
+def _validation_mark(out: Path) -> str:
+    """What to add to a validation score's title, if the newest checkpoint's data had no held-out files."""
+    states = readable_states(out)
+    datasets = states[max(states)]["data"].values() if states else []
+    val_is_train = [dataset.get("val_is_train") for dataset in datasets]
+    if not any(val_is_train):
+        return ""
+    return " (on training files)" if all(val_is_train) else " (partly on training files)"
+
+
 def write_report(out: Path, settings: dict[str, Any]) -> None:
     """Write a training run's page from the files in its directory."""
     curves: dict[str, list[tuple[float, float]]] = {}
@@ -177,15 +188,18 @@ def write_report(out: Path, settings: dict[str, Any]) -> None:
             if isinstance(value, float):
                 curves.setdefault(name, []).append((step, value))
 
+    mark = _validation_mark(out)
+    titles = TITLES | {name: title + mark for name, title in TITLES.items() if name.startswith("val")}
+
     # The headline has the latest validation scores, and the median speed and memory of the last records.
     validation = [name for name in TITLES if name.startswith("val") and name in curves]
-    headline = {TITLES[name]: curves[name][-1][1] for name in validation}
+    headline = {titles[name]: curves[name][-1][1] for name in validation}
     for name in ("samples_per_second", "tokens_per_second", "peak_memory_gb"):
         if name in curves:
             headline[SPEED_TITLES[name]] = float(np.median([value for _, value in curves[name][-100:]]))
 
     learning = [name for name in {**TITLES, **curves} if name in curves and name not in SPEED_TITLES]
     body = tiles(headline) + _previews_section(out)
-    body += charts("Learning", (chart(TITLES.get(name, name), curves[name]) for name in learning))
+    body += charts("Learning", (chart(titles.get(name, name), curves[name]) for name in learning))
     body += charts("Speed", (chart(title, curves.get(name, [])) for name, title in SPEED_TITLES.items()))
     write_page(out, f"Step {step:,} of {settings['steps']:,}", body, settings)

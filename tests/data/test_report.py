@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 from data.cli.report import write_report
+from tests.data.test_mix import write_mix
 from tests.footage import gif_folder, people_folder
 from tests.launch import run
 
@@ -70,3 +71,25 @@ def test_it_stays_small(trained, tmp_path):
     write_report(tmp_path, {"steps": 100_000})
     page = (tmp_path / "report.html").read_text()
     assert len(page) < 100_000 and "samples/step-100/" in page and "samples/step-100000/" in page
+
+
+@pytest.mark.parametrize("script", ["train_dit.py", "train_pose.py"])
+def test_validation_on_training_files_is_marked(script, tmp_path):
+    write_data = people_folder if script == "train_pose.py" else gif_folder
+    flags = [script, "--data", write_data(tmp_path / "data", 1), "--out", tmp_path / "run", "--size", 16]
+    flags += ["--batch-size", 2, "--workers", 0, "--sample-every", 0, "--val-every", 1]
+    flags += ["--frames", 2] * (script == "train_dit.py")
+    assert "validation on training files" in run(*flags, "--steps", 1)
+    page = (tmp_path / "run/report.html").read_text()
+    assert "<dt>Validation loss (on training files)<" in page and "<figcaption>Validation loss (on training" in page
+    run(*flags, "--steps", 2, "--val-data", write_data(tmp_path / "other", 1))
+    page = (tmp_path / "run/report.html").read_text()
+    assert "<dt>Validation loss<" in page and "on training files" not in page
+
+
+def test_a_mix_that_partly_validates_on_training_files_is_marked(tmp_path):
+    gif_folder(tmp_path / "data", clips=2)
+    mix = write_mix(tmp_path, [0, 1], *({"dataset_kwargs": {"data": data}} for data in ("built-in", "data")))
+    flags = ["--size", 16, "--frames", 2, "--batch-size", 2, "--steps", 1, "--sample-every", 0]
+    run("train_dit.py", "--mix", mix, "--out", tmp_path / "run", *flags, ranks=2)
+    assert "<dt>Validation loss (partly on training files)<" in (tmp_path / "run/report.html").read_text()
