@@ -31,7 +31,7 @@ from models.runtime.checkpoint import FORMAT
 from models.runtime.console import InputError, print0, progress_bar
 from models.runtime.rng import BatchRNG
 from models.runtime.weights import compact_cpu_copy, is_intact
-from models.vae.base import Autoencoder
+from models.vae.base import Autoencoder, check_finite
 
 Window = tuple[int, Shape, float]  # a row, a shape, and a start in [0, 1)
 
@@ -136,12 +136,15 @@ class CachedDataset:
                     video = to_video(sample["video"][None], device)
                     rng = BatchRNG(seed=0, purpose=path.name, step=0, positions=[0], device=device)
                     moments = vae.encode(video, rng)[0].contiguous()
+                    check_finite(moments, "--cache: the autoencoder's output")
                     write_entry(path, compact_cpu_copy({"moments": moments}) | {"fps": sample["fps"]})
                     written += 1
                 bar.update()
             for path, text in texts.items():
                 assert text_encoder
-                write_entry(path, compact_cpu_copy({"features": text_encoder([text])[0]}))
+                [features] = text_encoder([text])
+                check_finite(features, "--cache: the text encoder's output")
+                write_entry(path, compact_cpu_copy({"features": features}))
                 bar.update()
         return written + len(texts)
 

@@ -29,8 +29,14 @@ _EMBEDDED_KINDS = ("patch", "tile")  # small enough to be stored in the model.pt
 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
 
 
+def check_finite(values: Tensor, what: str) -> None:
+    if not values.isfinite().all():
+        raise InputError(f"{what} is not finite: check the weights, or try --precision fp32")
+
+
 def to_frames(video: Tensor) -> np.ndarray:
     """(B, 3, T, H, W) in [-1, 1] -> uint8 (B, T, H, W, 3)."""
+    check_finite(video, "the model's output")  # NaN would pass for black
     pixels = (video.clamp(-1, 1) * 127.5 + 127.5).round().to(torch.uint8)
     return pixels.permute(0, 2, 3, 4, 1).cpu().numpy()
 
