@@ -12,8 +12,8 @@ The checkpoint decides the task. Every setting comes from its flag, else from th
 import argparse
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from dataclasses import fields
+from contextlib import ExitStack
+from dataclasses import asdict, fields
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -34,9 +34,10 @@ from data.cli.sample_inputs import (
     read_prompts,
     read_reference,
 )
+from data.cli.sample_outputs import open_sample, sample_paths, tidy_records
 from data.formats.media import Resize
 from data.formats.videos import import_av
-from data.formats.writer import FORMATS, ClipWriter, clip_name, clip_path, write_clip
+from data.formats.writer import FORMATS
 from data.keypoints import PoseMap
 from data.loader import to_video
 from data.people import keypoints_beside
@@ -48,7 +49,7 @@ from models.presets.mar import build_mar, choose_autoencoder, image_stage, read_
 from models.presets.pose import read_pose
 from models.presets.vae import autoencoder_from_checkpoint
 from models.runtime.checkpoint import Checkpoint
-from models.runtime.console import InputError, print0, progress_bar, short_errors
+from models.runtime.console import InputError, at_exit, print0, progress_bar, short_errors
 from models.runtime.distributed import (
     DTYPES,
     all_gather_dict,
@@ -58,9 +59,9 @@ from models.runtime.distributed import (
     keep_freed_memory,
     rendezvous,
 )
-from models.runtime.pretrained import detect_task, read_weights
+from models.runtime.pretrained import absolute_name, detect_task, read_weights
 from models.runtime.rng import BatchRNG
-from models.runtime.weights import build_with_weights
+from models.runtime.weights import build_with_weights, fingerprint
 from models.stdit import STDiTConfig
 from models.text_to_video import Sampling, TextToVideo
 from models.vae.base import check_size, to_frames
@@ -176,6 +177,18 @@ def local_batches(num_samples: int, batch_size: int, sp_size: int = 1) -> Iterat
             bar.update(len(indices))
 
 
+def describe_launch(args: argparse.Namespace, ckpt: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:
+    """The part of a line of samples.jsonl that all samples share. A run's weights change, hence their hash."""
+    model_flags = {"vae": args.vae, "text_encoder": args.text_encoder, "num_heads": args.num_heads}
+    settings = settings | model_flags | {"precision": args.precision}
+    return {
+        "seed": args.seed,
+        "checkpoint": absolute_name(args.ckpt),
+        "fingerprint": fingerprint(ckpt["model"]),
+        "settings": {name: value for name, value in settings.items() if value is not None},
+    }
+
+
 def read_requests(args: argparse.Namespace, trained_on_shapes: bool) -> list[Request]:
     """Each clip's prompt, with the reference files that condition it."""
     prompts = (args.prompt or []) + (read_prompts(args.prompts) if args.prompts else [])
@@ -221,6 +234,7 @@ def sample_dit(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
     if too_long := sum(length > text_encoder.max_length for length in lengths):
         print0(f"{too_long} prompt(s) are longer than {text_encoder.max_length} tokens, and will be cut")
     model = build_dit(STDiTConfig(**config["model"]), ckpt, args.ckpt).to(device).eval()
+    launch = describe_launch(args, ckpt, asdict(sampling))
     del ckpt["model"]
     objective = make_objective(**config["objective"])
     pipeline = TextToVideo(model, vae, text_encoder.to(device), objective, sp_group)
@@ -229,19 +243,22 @@ def sample_dit(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
     all_shapes = all(request.prompt in shapes.CAPTIONS for request in requests)
     is_scored = trained_on_shapes and all_shapes and sampling.loop == 1
     local_score = Counter[str]()
+    paths = sample_paths(args.out, [request.prompt for request in requests], sampling.frames, args.format)
     for indices in local_batches(len(requests), args.batch_size, sp_size):
         prompts = [requests[index].prompt for index in indices]
         conditions = []
         for index in indices:
             videos = [read_reference(path, sampling.size) for path in requests[index].references]
             conditions.append(([to_video(video, device) for video in videos], requests[index].pastes))
-        names = map(clip_name, indices, prompts)
-        paths = [clip_path(args.out, name, sampling.frames, args.format) for name in names]
         with autocast(device, args.precision), ExitStack() as stack:
-            writers = [stack.enter_context(closing(ClipWriter(path, sampling.fps))) for path in paths]
+            writers = []
+            if rank % sp_size == 0:
+                for index in indices:
+                    record = requests[index]._asdict() | launch
+                    writers.append(stack.enter_context(open_sample(paths[index], sampling.fps, record)))
             # Each loop's frames are written as they come, so a long clip need not fit in memory.
             for clips in pipeline.generate(prompts, indices, args.seed, sampling, conditions):
-                if rank % sp_size == 0:
+                if writers:
                     for writer, clip in zip(writers, clips, strict=True):
                         writer.write(clip)
                     local_score.update(shapes.score(list(clips), prompts) if is_scored else {})
@@ -282,13 +299,19 @@ def sample_mar(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
 
     model = build_mar(model_config, ckpt, args.ckpt).to(device).eval()
     pipeline = FramesToVideo(model, vae, respacing, settings["iterations"], settings["temperature"])
+    used = {name: settings[name] for name in ("frames", "fps", "iterations", "temperature")}
+    launch = describe_launch(args, ckpt, used | {"size": size, "respacing": respacing})
+    paths = sample_paths(
+        args.out, [Path(name).stem for name in args.image], settings["frames"], args.format
+    )
     for indices in local_batches(len(cond_frames), args.batch_size):
         cond = to_video(torch.cat([cond_frames[index] for index in indices]), device)
         with autocast(device, args.precision):
             clips = pipeline.generate(cond, indices, args.seed)
         for index, clip in zip(indices, clips, strict=True):
-            name = clip_name(index, Path(args.image[index]).stem)
-            write_clip(clip_path(args.out, name, len(clip), args.format), clip, settings["fps"])
+            record = {"prompt": None, "image": args.image[index]} | launch
+            with open_sample(paths[index], settings["fps"], record) as writer:
+                writer.write(clip)
 
 
 def read_images(paths: list[Path], size: Size, device: torch.device) -> Tensor:
@@ -325,6 +348,9 @@ def sample_pose(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device
     model = build_with_weights(lambda: PoseUNet(PoseConfig(**config["model"])), ckpt["model"], args.ckpt)
     model.to(device).eval()
     objective = PoseDiffusion(config["prediction"])
+    used = {"size": size, "pose_frame": args.pose_frame, "reference": args.reference, "mask": args.mask}
+    launch = describe_launch(args, ckpt, asdict(sampling) | used)
+    paths = sample_paths(args.out, [path.stem for path in pose_files], frames=1, format=args.format)
     for indices in local_batches(len(poses), args.batch_size):
         source = read_images([photos[index] for index in indices], size, device)
         pose = torch.stack([poses[index] for index in indices]).to(device)
@@ -332,12 +358,13 @@ def sample_pose(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device
         with autocast(device, args.precision):
             images = objective.sample(model, source, pose, sampling, rng, edit)
         for index, frames in zip(indices, to_frames(images[:, :, None]), strict=True):
-            name = clip_name(index, pose_files[index].stem)
-            write_clip(clip_path(args.out, name, 1, args.format), frames, fps=1)
+            record = {"prompt": None, "image": photos[index], "pose": pose_files[index]} | launch
+            with open_sample(paths[index], fps=1, record=record) as writer:
+                writer.write(frames)
 
 
 def main(args: argparse.Namespace) -> None:
-    # Ranks divide the samples among them and meet only at the end, so gloo serves on any device.
+    # Ranks divide the samples among them and meet only at the start and the end, so gloo serves on any device.
     device = choose_device(args.device)
     keep_freed_memory()
     args.precision = args.precision or default_precision(device)
@@ -352,6 +379,8 @@ def main(args: argparse.Namespace) -> None:
     if unused := sorted(other_tasks_flags & overrides(args).keys()):
         raise InputError(f"--{unused[0].replace('_', '-')} has no meaning for a model of train_{task}.py")
 
+    if dist.get_rank() == 0:
+        at_exit.callback(tidy_records, args.out)  # also after a failure, which may have replaced some files
     if task == "dit":
         sample_dit(args, read_dit(loaded, args.ckpt), device)
     elif task == "mar":

@@ -42,7 +42,7 @@ def generate(out, prompts, *flags):
     shutil.rmtree(out / "made", ignore_errors=True)
     asked = [part for prompt in prompts for part in ("--prompt", prompt)]
     script("sample.py", "--ckpt", out, "--out", out / "made", "--seed", 4321, "--batch-size", 8, *asked, *flags)
-    return [read_frames(path) for path in sorted((out / "made").iterdir())]
+    return [read_frames(path) for path in sorted(out.glob("made/[0-9]*"))]
 
 
 def demo():

@@ -31,7 +31,7 @@ def every_script(folder):
 
 def assert_all_was_written(folder):
     assert len(list(folder.glob("runs/*/report.html"))) == 5 and len(list(folder.glob("runs/*/model.pt"))) == 4
-    assert sorted(path.name for path in folder.glob("samples/*")) == ["0000-0.gif", "0000-0.png", "0000-a-card.gif"]
+    assert sorted(path.name for path in folder.glob("samples/0*")) == ["0000-0.gif", "0000-0.png", "0000-a-card.gif"]
 
 
 def test_five_packages_are_enough(tmp_path):

@@ -1,6 +1,8 @@
 """Writing clips as GIF, MP4 or PNG, a few frames at a time, so that a long one is never all in memory."""
 
 import re
+import shutil
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -20,33 +22,75 @@ def clip_name(position: int, caption: str) -> str:
     return f"{position:04}-{slug}".rstrip("-")
 
 
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _replace_frames(new: Path, folder: Path) -> None:
+    """Put the folder `new` in the place of `folder`, of which everything but the frames is kept."""
+
+    def frame_names(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(parent) == folder and re.fullmatch(r"\d{5,}\.png", name)]
+
+    shutil.copytree(folder, new, symlinks=True, ignore=frame_names, dirs_exist_ok=True)
+    old = folder.with_name(f".old-{folder.name}")  # a rename cannot replace a folder that has files
+    _remove(old)
+    folder.rename(old)
+    new.rename(folder)
+    _remove(old)
+
+
 class ClipWriter:
-    """The format follows the suffix. A path without one is a folder of numbered PNG frames."""
+    """The format follows the suffix. A path without one is a folder of numbered PNG frames.
+
+    Frames go to a hidden file, which `close` moves to the path. If a `with` block fails, the path is untouched.
+    """
 
     def __init__(self, path: Path, fps: float) -> None:
         self.path = path
         self.fps = fps
         self.count = 0  # frames written so far
         self.file: Any = None
-        folder = path.parent if path.suffix else path
-        folder.mkdir(parents=True, exist_ok=True)
+        self.target = path.resolve()  # a link is written through
+        self.partial = self.target.with_name(f".partial-{path.name}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def __enter__(self) -> "ClipWriter":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None:
+                self.close()
+        finally:
+            if self.file is not None:
+                with suppress(Exception):  # it would only repeat the error of the write
+                    self.file.close()
+            _remove(self.partial)
 
     def write(self, frames: np.ndarray) -> None:
         """Append uint8 (T, H, W, 3) frames."""
+        if self.count == 0:
+            _remove(self.partial)  # a killed launch leaves it behind
         for frame in frames:
             if self.path.suffix == ".gif":
                 self.write_gif(Image.fromarray(frame).quantize())
             elif self.path.suffix == ".mp4":
                 self.write_mp4(frame)
+            elif self.path.suffix:
+                Image.fromarray(frame).save(self.partial)
             else:
-                path = self.path if self.path.suffix else self.path / f"{self.count:05}.png"
-                Image.fromarray(frame).save(path)
+                self.partial.mkdir(exist_ok=True)
+                Image.fromarray(frame).save(self.partial / f"{self.count:05}.png")
             self.count += 1
 
     def write_gif(self, image: Image.Image) -> None:
         # Image.save is avoided because it keeps all frames in memory and merges equal ones.
         if self.file is None:
-            self.file = self.path.open("wb")
+            self.file = self.partial.open("wb")
             self.file.writelines(GifImagePlugin.getheader(image.copy(), info={"loop": 0})[0])
         # GIF counts in hundredths of a second. Rounding times, not delays, keeps the mean frame rate.
         start = round(100 * self.count / self.fps)
@@ -57,7 +101,7 @@ class ClipWriter:
     def write_mp4(self, frame: np.ndarray) -> None:
         av = import_av("writing MP4")
         if self.file is None:
-            self.file = av.open(str(self.path.absolute()), "w")
+            self.file = av.open(str(self.partial), "w")
             rate = Fraction(self.fps).limit_denominator(1001)
             stream = self.file.add_stream("libx264", rate, {"crf": "17"})
             stream.height, stream.width = frame.shape[:2]
@@ -71,12 +115,20 @@ class ClipWriter:
         self.file.mux(stream.encode(picture))
 
     def close(self) -> None:
+        """Finish the clip and move it into place. Without frames, nothing is replaced."""
         if self.file is not None:
             if self.path.suffix == ".mp4":
                 self.file.mux(self.file.streams.video[0].encode())  # flush the encoder
             else:
                 self.file.write(b";")  # the GIF trailer
             self.file.close()
+            self.file = None
+        if self.count == 0:  # the partial file may be another rank's
+            return
+        if self.partial.is_dir() and self.target.is_dir():
+            _replace_frames(self.partial, self.target)
+        elif self.partial.exists():
+            self.partial.replace(self.target)
 
 
 def clip_path(folder: Path, name: str, frames: int, format: str | None = None) -> Path:
@@ -86,6 +138,5 @@ def clip_path(folder: Path, name: str, frames: int, format: str | None = None) -
 
 
 def write_clip(path: Path, frames: np.ndarray, fps: float) -> None:
-    writer = ClipWriter(path, fps)
-    writer.write(frames)
-    writer.close()
+    with ClipWriter(path, fps) as writer:
+        writer.write(frames)

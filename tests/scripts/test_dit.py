@@ -39,7 +39,7 @@ def test_previews_are_what_sample_makes_from_model_pt_alone(trained, tmp_path):
         "--batch-size",
         8,
     )
-    made = {path.name: path.read_bytes() for path in (tmp_path / "made").iterdir()}
+    made = {path.name: path.read_bytes() for path in tmp_path.glob("made/*.gif")}
     assert len(made) == 32 and made == {p.name: p.read_bytes() for p in trained.glob("samples/step-12/*.gif")}
 
 
@@ -47,7 +47,7 @@ def test_sampling_flags(trained, tmp_path):
     def sample(*flags):
         out = tmp_path / str(len(list(tmp_path.iterdir())))
         run("sample.py", "--ckpt", trained, "--out", out, "--prompt", "a red circle", "--format", "png", *flags)
-        [path] = out.iterdir()
+        [path] = out.glob("0*")
         return read_frames(path)
 
     plain = sample()

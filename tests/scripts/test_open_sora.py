@@ -105,7 +105,7 @@ def test_the_originals_command_line_fine_tunes_with_its_keys(released, clips, tm
 def made(tmp_path, *flags, **options):
     out = tmp_path / f"made{len(list(tmp_path.glob('made*')))}"
     run("sample.py", "--out", out, "--format", "png", "--steps", 3, *flags, **options)
-    return [read_frames(path).astype(int) for path in sorted(out.iterdir())]
+    return [read_frames(path).astype(int) for path in sorted(out.glob("0*"))]
 
 
 def test_released_weights_get_their_prompt_handling_and_long_clips(released, tmp_path):
