@@ -34,7 +34,7 @@ from data.cli.sample_inputs import (
     read_prompts,
     read_reference,
 )
-from data.cli.sample_outputs import open_sample, sample_paths, tidy_records
+from data.cli.sample_outputs import open_sample, prepare_outputs
 from data.formats.media import Resize
 from data.formats.videos import import_av
 from data.formats.writer import FORMATS
@@ -49,7 +49,7 @@ from models.presets.mar import build_mar, choose_autoencoder, image_stage, read_
 from models.presets.pose import read_pose
 from models.presets.vae import autoencoder_from_checkpoint
 from models.runtime.checkpoint import Checkpoint
-from models.runtime.console import InputError, at_exit, print0, progress_bar, short_errors
+from models.runtime.console import InputError, print0, progress_bar, short_errors
 from models.runtime.distributed import (
     DTYPES,
     all_gather_dict,
@@ -178,7 +178,7 @@ def local_batches(num_samples: int, batch_size: int, sp_size: int = 1) -> Iterat
 
 
 def describe_launch(args: argparse.Namespace, ckpt: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:
-    """The part of a line of samples.jsonl that all samples share. A run's weights change, hence their hash."""
+    """What the lines of samples.jsonl share. A run's weights change as it trains, hence their hash."""
     model_flags = {"vae": args.vae, "text_encoder": args.text_encoder, "num_heads": args.num_heads}
     settings = settings | model_flags | {"precision": args.precision}
     return {
@@ -243,7 +243,8 @@ def sample_dit(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
     all_shapes = all(request.prompt in shapes.CAPTIONS for request in requests)
     is_scored = trained_on_shapes and all_shapes and sampling.loop == 1
     local_score = Counter[str]()
-    paths = sample_paths(args.out, [request.prompt for request in requests], sampling.frames, args.format)
+    names = [request.prompt for request in requests]
+    paths = prepare_outputs(args.out, names, sampling.frames, args.format)
     for indices in local_batches(len(requests), args.batch_size, sp_size):
         prompts = [requests[index].prompt for index in indices]
         conditions = []
@@ -301,9 +302,8 @@ def sample_mar(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
     pipeline = FramesToVideo(model, vae, respacing, settings["iterations"], settings["temperature"])
     used = {name: settings[name] for name in ("frames", "fps", "iterations", "temperature")}
     launch = describe_launch(args, ckpt, used | {"size": size, "respacing": respacing})
-    paths = sample_paths(
-        args.out, [Path(name).stem for name in args.image], settings["frames"], args.format
-    )
+    names = [Path(image).stem for image in args.image]
+    paths = prepare_outputs(args.out, names, settings["frames"], args.format)
     for indices in local_batches(len(cond_frames), args.batch_size):
         cond = to_video(torch.cat([cond_frames[index] for index in indices]), device)
         with autocast(device, args.precision):
@@ -350,7 +350,8 @@ def sample_pose(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device
     objective = PoseDiffusion(config["prediction"])
     used = {"size": size, "pose_frame": args.pose_frame, "reference": args.reference, "mask": args.mask}
     launch = describe_launch(args, ckpt, asdict(sampling) | used)
-    paths = sample_paths(args.out, [path.stem for path in pose_files], frames=1, format=args.format)
+    names = [path.stem for path in pose_files]
+    paths = prepare_outputs(args.out, names, frames=1, format=args.format)
     for indices in local_batches(len(poses), args.batch_size):
         source = read_images([photos[index] for index in indices], size, device)
         pose = torch.stack([poses[index] for index in indices]).to(device)
@@ -364,7 +365,7 @@ def sample_pose(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device
 
 
 def main(args: argparse.Namespace) -> None:
-    # Ranks divide the samples among them and meet only at the start and the end, so gloo serves on any device.
+    # Ranks divide the samples among them and exchange only Python objects, so gloo serves on any device.
     device = choose_device(args.device)
     keep_freed_memory()
     args.precision = args.precision or default_precision(device)
@@ -379,8 +380,6 @@ def main(args: argparse.Namespace) -> None:
     if unused := sorted(other_tasks_flags & overrides(args).keys()):
         raise InputError(f"--{unused[0].replace('_', '-')} has no meaning for a model of train_{task}.py")
 
-    if dist.get_rank() == 0:
-        at_exit.callback(tidy_records, args.out)  # also after a failure, which may have replaced some files
     if task == "dit":
         sample_dit(args, read_dit(loaded, args.ckpt), device)
     elif task == "mar":

@@ -11,16 +11,20 @@ import torch.distributed as dist
 
 from data.formats.parsers import read_jsonl
 from data.formats.writer import ClipWriter, clip_name, clip_path
-from models.runtime.console import list_some, pluralize, print0
+from models.runtime.console import InputError, at_exit, list_some, pluralize, print0
 
 RECORDS = "samples.jsonl"
 
 
-def sample_paths(out: Path, captions: list[str], frames: int, format: str | None) -> list[Path]:
-    """The file of each sample, after naming those that will be replaced. Every rank calls this."""
-    paths = [clip_path(out, clip_name(index, text), frames, format) for index, text in enumerate(captions)]
-    if dist.get_rank() == 0 and (names := [path.name for path in paths if path.exists()]):
-        print0(f"replacing {pluralize(len(names), 'earlier sample')} in {out}: {list_some(names, 3)}")
+def prepare_outputs(out: Path, names: list[str], frames: int, format: str | None) -> list[Path]:
+    """The path of each sample, after saying which will be replaced. Every rank calls this."""
+    paths = [clip_path(out, clip_name(index, name), frames, format) for index, name in enumerate(names)]
+    if dist.get_rank() == 0:
+        if not all("file" in record and "checkpoint" in record for record in read_jsonl(out / RECORDS)):
+            raise InputError(f"{out / RECORDS} was not written by sample.py: give another --out")
+        if old := [path.name for path in paths if path.exists()]:
+            print0(f"replacing {pluralize(len(old), 'earlier sample')} in {out}: {list_some(old, 3)}")
+        at_exit.callback(_tidy_records, out)  # also after a failure, which may have replaced some files
     dist.barrier()  # no rank writes before rank 0 has looked
     return paths
 
@@ -43,12 +47,12 @@ def open_sample(path: Path, fps: float, record: dict[str, Any]) -> Iterator[Clip
         file.write(json.dumps({"file": path.name} | record, default=str) + "\n")
 
 
-def tidy_records(out: Path) -> None:
+def _tidy_records(out: Path) -> None:
     """Keep the newest line of each file that still exists, in the order of their names."""
     if not (out / RECORDS).exists():
         return
     with _open_records(out) as file:
-        newest = {record["file"]: record for record in read_jsonl(out / RECORDS) if "file" in record}
+        newest = {record["file"]: record for record in read_jsonl(out / RECORDS)}
         lines = [json.dumps(newest[name]) + "\n" for name in sorted(newest) if (out / name).exists()]
         file.truncate(0)
         file.writelines(lines)

@@ -46,7 +46,7 @@ def _replace_frames(new: Path, folder: Path) -> None:
 class ClipWriter:
     """The format follows the suffix. A path without one is a folder of numbered PNG frames.
 
-    Frames go to a hidden file, which `close` moves to the path. If a `with` block fails, the path is untouched.
+    Frames go to a hidden file, which `close` moves to the path. A `with` block that fails discards it.
     """
 
     def __init__(self, path: Path, fps: float) -> None:

@@ -88,6 +88,13 @@ def test_a_failure_leaves_whole_files_and_true_lines(trained, tmp_path):
     assert (new["seed"], old["seed"]) == (1, 0) and new["fingerprint"] != old["fingerprint"]
 
 
+def test_a_users_own_samples_jsonl_is_left_alone(trained, tmp_path):
+    (tmp_path / "samples.jsonl").write_text('{"file": "cat.mp4", "caption": "a cat"}\n')
+    before = contents(tmp_path)
+    assert "another --out" in refuse("sample.py", "--ckpt", trained, "--out", tmp_path, "--prompt", "a")
+    assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize("name", ["a.gif", "a.mp4", "a.png", "a"])
 def test_an_interrupted_write_keeps_the_old_clip(tmp_path, name):
     write_clip(tmp_path / name, FRAMES, 8)
