@@ -69,17 +69,37 @@ def stated_canvas(content: Any) -> Size | None:
     return round(float(height)), round(float(width))
 
 
+def header_names(line: str) -> list[str]:
+    """The column names if the line is a header with an x and a y, else []."""
+    names = re.split(r"[\s,;]+", line.replace('"', "").lstrip("# ").rstrip(" \t,;"))
+    return names if {"x", "y"} <= set(names) else []
+
+
 def from_text(text: str) -> list[list[float]]:
-    """Parse lines of x, y and an optional confidence. Leading lines with words are skipped as a header."""
-    lines = [line.strip(" \t,;") for line in text.split("\n") if line.strip(" \t,;")]
-    while lines and re.search("[a-df-z]", lines[0], re.I):  # any letter but the e of an exponent
-        del lines[0]
-    points = []
-    for line in lines:
+    """Parse lines of x, y and an optional confidence. Leading lines with words are a title or a header."""
+    lines = [line for line in text.lower().split("\n") if line.strip()]
+    names = next(filter(None, map(header_names, lines)), [])
+    lines = [line.strip(" \t,;") for line in lines if not header_names(line)]
+    points: list[list[float]] = []
+    for line in filter(None, lines):
+        number_like = re.sub("nan|inf", "0", line)
+        if not points and re.search("[a-df-z]", number_like):  # any letter but the e of an exponent
+            continue
         # Where spaces or semicolons separate the numbers, a comma is a decimal comma.
-        cells = re.split(r"[\s;]+", line) if re.search(r"\d[\s;]+[-+\d]", line) else line.split(",")
+        cells = re.split(r"[\s;]+", line) if re.search(r"\d[\s;]+[-+\d]", number_like) else line.split(",")
         points.append([float(cell.strip('"').replace(",", ".")) for cell in cells])
-    return points
+
+    # The number of points decides their order, so a joint's line must not pass for a title or an empty row.
+    could_be_joints = any(len(points) < count <= len(lines) for count in JOINT_ORDERS)
+    if could_be_joints or len(set(map(len, points))) > 1:
+        raise ValueError("some lines lack their numbers: write -1 -1 for a missing joint, and no title")
+    width = len(points[0]) if points else 0
+    if len(names) > width:  # empty columns at either end have no numbers
+        names = [name for name in names if name][:width]
+    if names[:2] in ([], ["x", "y"]):
+        return points
+    columns = [names.index(name) for name in ("x", "y", "confidence", "conf", "score") if name in names]
+    return [[point[column] for column in columns] for point in points]
 
 
 def parse_pose(text: str) -> tuple[np.ndarray, Size | None]:

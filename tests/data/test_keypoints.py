@@ -53,6 +53,10 @@ FORMS = {
     "pixels": json.dumps(openpose(POSE * (192, 256))),
     "fractions": json.dumps(openpose(POSE)),
     "fractions as text": as_text(POSE),
+    "y before x": "Y,X\n" + "".join(f"{y},{x}\n" for x, y in POSE),
+    "a score first": "score;x;y\n" + "".join(f"1;{x};{y}\n" for x, y in POSE),
+    "pandas' index": ",x,y\n" + "".join(f"{index},{x},{y}\n" for index, (x, y) in enumerate(POSE)),
+    "an empty first column": "Pose 1\n,x,y\n" + "".join(f",{x},{y}\n" for x, y in POSE) + ",,\n",
     "fractions on a canvas": json.dumps([openpose(POSE, **CANVAS)]),
     "a canvas": json.dumps(openpose(POSE * (384, 512), **CANVAS)),
     "a canvas in a list": json.dumps([openpose(POSE * (384, 512), **CANVAS)]),
@@ -75,13 +79,22 @@ def test_keypoints_are_scaled_to_the_photo(tmp_path, form):
     [
         (json.dumps(openpose(POSE * 99, canvas_width=0, canvas_height=512)), "its canvas"),
         (as_text(0 * POSE), "no person"),
+        ("n/a n/a\n" + as_text(POSE[1:]), "-1 -1 for a missing joint"),
+        ("x,y\n" + as_text(POSE[:5]) + ",\n" + as_text(POSE[6:]), "-1 -1 for a missing joint"),
+        (as_text(POSE[:17]) + "0.5,\n", "-1 -1 for a missing joint"),
     ],
-    ids=["canvas", "zeros"],
+    ids=["canvas", "zeros", "words", "empty row", "empty cell"],
 )
 def test_unusable_keypoints_name_the_cause(tmp_path, text, cause):
     (tmp_path / "a.txt").write_text(text)
     with pytest.raises(InputError, match=cause):
         read_keypoints(tmp_path / "a.txt", (256, 192))
+
+
+@pytest.mark.parametrize("nose", ["nan nan", "NaN,NaN", "inf inf"])
+def test_a_missing_first_joint_is_not_a_header(tmp_path, nose):
+    (tmp_path / "a.txt").write_text(f"{nose}\n{as_text(POSE[1:])}")
+    np.testing.assert_array_equal(read_keypoints(tmp_path / "a.txt", None), [(np.nan, np.nan), *POSE[1:]])
 
 
 def deepfashion(root, size, joints):
