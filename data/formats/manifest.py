@@ -138,7 +138,7 @@ def is_segment_column(name: str) -> bool:
 
 def parse_ranges(column: str, cell: Any) -> tuple[int, ...]:
     """The numbers of a `cut` or `crop` cell, which is a list or its text. An empty cell gives ()."""
-    words = re.findall(r"[^\s,;()\[\]]+", str(cell))
+    words = re.findall(r"[^\s,;'\"()\[\]]+", str(cell))
     if all(word.lower() in ("none", "null", "nan") for word in words):
         return ()
     names = SEGMENT_COLUMNS[column]
@@ -195,9 +195,11 @@ def describe_columns(names: Collection[str], caption_column: str | None) -> Iter
 def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
     base = os.path.abspath(layout.root or path.parent)
     is_fastvideo = path.name == "videos2caption.json"  # its paths leave out the folder videos/
-    header = None
+    header = caption_column = None
     announced = set()
     for cells in read_table(path, PATH_COLUMNS, {*KNOWN_COLUMNS, *SEGMENT_COLUMNS}):
+        if caption_column in CAPTION_COLUMNS and cells.keys().isdisjoint(CAPTION_COLUMNS):
+            cells[caption_column] = None  # so that no other key stands in for a caption that is left out
         if cells.keys() != header:  # the objects of a JSON file may have different keys
             header = cells.keys()
             path_columns, caption_column = find_columns(path, header, layout.caption_column)

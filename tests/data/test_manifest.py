@@ -110,6 +110,12 @@ def test_ambiguous_tables_name_the_cause(tmp_path, content, cause):
         pairs(make(tmp_path, {"m.csv": content}) / "m.csv")
 
 
+def test_no_other_key_stands_in_for_a_caption_that_is_left_out(tmp_path):
+    rows = [{"path": "a.mp4", "text": "first"}, {"path": "b.mp4", "source": "web"}, {"path": "c.mp4", "cap": "third"}]
+    make(tmp_path, {"m.json": json.dumps(rows)})
+    assert pairs(tmp_path / "m.json") == [("a.mp4", "first"), ("b.mp4", ""), ("c.mp4", "third")]
+
+
 def test_parquet_root_and_chosen_column(tmp_path):
     pq.write_table(pa.table({"path": ["a.mp4"], "en": ["x"], "de": ["007"], "num_frames": [5]}), tmp_path / "m.parquet")
     [row] = read_manifest(tmp_path / "m.parquet", Layout(root=INPUTS, caption_column="DE"))
@@ -215,7 +221,8 @@ def test_segments_in_other_layouts(tmp_path):
     table = 'path,Cut,crop\na.mp4,"[0, 24]",\na.mp4,"(24.0, 48.0)",[1 2 3 4]\n'
     make(tmp_path, {"m.csv": table, "set/captions.json": json.dumps(rows), "set/a.mp4": "x"})
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "m.parquet")
-    for name in ("m.csv", "m.parquet", "set"):
+    make(tmp_path, {"quoted.json": json.dumps([rows[0] | {"cut": ["0", "24"]}, rows[1]])})
+    for name in ("m.csv", "m.parquet", "quoted.json", "set"):
         found = [(row.cut, row.crop, row.caption) for row in read_manifest(tmp_path / name)]
         assert found == [((0, 24), (), ""), ((24, 48), (1, 2, 3, 4), "")]
 
