@@ -314,6 +314,8 @@ def parse_mix_dataset(setting: dict[str, Any], folder: Path, default: Source) ->
             "--buckets has a batch size for each bucket, so batch_size has no place in dataloader_kwargs"
         )
     interval = check_number(kwargs.get("frame_interval", default.stride.interval), "frame_interval", int, 1)
+    if kwargs.get("frame_folders") not in (None, True, False):  # the text "false" would count as true
+        raise InputError("frame_folders must be true or false, without quotes")
     layout_keys: list[str] = ["frame_folders", "caption_column"]
     layout_overrides = {key: kwargs[key] for key in layout_keys if key in kwargs}
     if kwargs.get("root"):

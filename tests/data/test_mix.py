@@ -107,6 +107,7 @@ FILES = {"dataset_kwargs": {"data": "data"}}
         ([0], FILES | {"loss_weight": "much"}, "loss_weight"),
         ([0], FILES | {"weight": 2}, "unknown key weight"),
         ([0], {}, "needs data"),
+        ([0], {"dataset_kwargs": {"data": "data", "frame_folders": "false"}}, "true or false"),
         ([0], {"dataset_target": "absent.Class"}, "cannot import"),
     ],
 )
