@@ -241,7 +241,7 @@ def test_segments_of_a_file_are_probed_once_and_held_out_together(tmp_path, monk
     monkeypatch.setattr(scanning, "probe", lambda path, thorough: probed.append(path) or probe(path, thorough))
     splits = scanned(manifest(tmp_path, *rows[::2], *rows[1::2]), tmp_path / "out", frames=2)[:2]
     train, val = ({split.record(row)["path"] for row in range(len(split.sizes))} for split in splits)
-    assert (len(train), len(val)) == (48, 2) and not train & val and len(probed) < 60
+    assert (len(train), len(val)) == (48, 2) and not train & val and 50 <= len(probed) < 60
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def test_unreadable_files_are_named(name):
 
 def test_pixel_limit(tmp_path):
     Image.new("1", (12000, 12000)).save(tmp_path / "huge.png")
-    with pytest.raises(UnreadableError, match="limit"):
+    with pytest.raises(UnreadableError, match="above the limit"):
         probe(tmp_path / "huge.png")
 
 
@@ -182,7 +182,7 @@ def test_a_window_decodes_little_else(tmp_path, monkeypatch):
     decode, decoded = videos.decode, []
     monkeypatch.setattr(videos, "decode", lambda stream: (decoded.append(1) or frame for frame in decode(stream)))
     read_window(path, probe(path), range(200, 208))
-    assert len(decoded) < 80
+    assert 8 <= len(decoded) < 80
 
 
 @pytest.mark.skipif(not REAL.exists(), reason="the real clips are not part of the repository")
