@@ -130,7 +130,7 @@ def test_a_file_that_fails_in_mid_run_is_named_once_and_replaced(tmp_path):
 def test_when_every_file_is_gone(tmp_path):
     train, _, _ = scanned(gif_folder(tmp_path / "data", clips=2), tmp_path / "out")
     shutil.rmtree(tmp_path / "data")
-    with pytest.raises(InputError, match="no file could be read"):
+    with pytest.raises(InputError, match="2 of the last 2 files could not be read"):
         load_batch(train, fixed_batch_specs(train.sizes, train.buckets, 1)[0])
 
 
