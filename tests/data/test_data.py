@@ -97,6 +97,32 @@ def test_held_out_files_depend_on_their_names_only(tmp_path):
     assert held == {name for name, record in records.items() if record["split"] == "valid"}
 
 
+def test_each_split_keeps_its_own_files_sizes(tmp_path):
+    for number in range(50):
+        write_clip(tmp_path / f"{number}.gif", np.zeros((4, 8, 8 + number, 3), np.uint8), 10)
+    train, val, _ = scanned(tmp_path, tmp_path / "out")
+    assert (len(train.sizes), len(val.sizes)) == (48, 2)
+    for split in (train, val):
+        numbers = [int(Path(split.record(row)["path"]).stem) for row in range(len(split.sizes))]
+        assert split.sizes.tolist() == [[4, 8, 8 + number] for number in numbers]
+
+
+def test_a_separate_validation_set_replaces_the_held_out_files(clips, tmp_path):
+    source = Source(gif_folder(tmp_path / "data", clips=0, stills=50), single_size_buckets((16, 16), 4, 2))
+    [(train, val)] = scan([source], clips, tmp_path, thorough=False)
+    assert (len(train.sizes), len(val.sizes)) == (50, 13)
+    splits = {(Path(record["path"]).parent, record["split"]) for record in lines(tmp_path / "data.jsonl")}
+    assert splits == {(source.path, "train"), (clips, "valid")}
+
+
+def test_a_dry_run_trusts_no_manifest(clips, tmp_path, monkeypatch):
+    monkeypatch.setattr(scanning, "TRUST_ABOVE", 1)
+    sizes = {"num_frames": 6, "height": 48, "width": 64}
+    path = manifest(tmp_path, {"path": f"{clips}/clip0x.gif", **sizes}, {"path": "gone.gif", **sizes})
+    for thorough, status in [(False, "used"), (True, "skipped")]:
+        assert scanned(path, tmp_path / "out", thorough=thorough)[2]["gone.gif"]["status"] == status
+
+
 def test_a_second_start_probes_only_what_changed(tmp_path, monkeypatch):
     data = gif_folder(tmp_path / "data", clips=3)
     first = scanned(data, tmp_path / "out")[2]

@@ -74,6 +74,16 @@ def test_keypoints_are_scaled_to_the_photo(tmp_path, form):
     assert_sample_draws_the_pose(folder / "a.json", None, folder / "b.png")
 
 
+def test_keypoints_count_in_the_photo_as_it_is_displayed(tmp_path):
+    folder = person(tmp_path / "data/person", FORMS["pixels"])
+    exif = Image.Exif()
+    exif[0x0112] = 6  # stored on its side, as by a phone
+    Image.new("RGB", (256, 192)).save(folder / "a.png", exif=exif)
+    train, _ = scanned(tmp_path / "data", tmp_path)
+    np.testing.assert_allclose(train.photos[0].joints, POSE)
+    assert_sample_draws_the_pose(folder / "a.json", None, folder / "b.png")
+
+
 @pytest.mark.parametrize(
     "text, cause",
     [

@@ -138,6 +138,7 @@ def test_folders(tmp_path, files):
 def test_every_file_of_a_folder_is_accounted_for(tmp_path):
     make(tmp_path, {"train/metadata.csv": PLAIN, "train/a.mp4": "x", "train/b.mp4": "x", "train/more/c.mp4": "x"})
     make(tmp_path, {"run/run.lock": "", "run/preview.gif": "x"})
+    make(tmp_path, {f"{hidden}/a.mp4": "x" for hidden in (".ipynb_checkpoints", "__MACOSX", "@eaDir")})
     shutil.copy(INPUTS / "media/plain.mp4", tmp_path / "no_suffix")
     (tmp_path / "loop").symlink_to(tmp_path)
     found = {row.name: bool(row.problem) for row in read_manifest(tmp_path)}
