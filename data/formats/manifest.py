@@ -195,7 +195,8 @@ def describe_columns(names: Collection[str], caption_column: str | None) -> Iter
 def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
     base = os.path.abspath(layout.root or path.parent)
     is_fastvideo = path.name == "videos2caption.json"  # its paths leave out the folder videos/
-    header = caption_column = None
+    header = None
+    caption_column: str | None = None
     announced = set()
     for cells in read_table(path, PATH_COLUMNS, {*KNOWN_COLUMNS, *SEGMENT_COLUMNS}):
         if caption_column in CAPTION_COLUMNS and cells.keys().isdisjoint(CAPTION_COLUMNS):
