@@ -47,7 +47,7 @@ from data.cli.bucket_search import (
 )
 from data.loader import Batch, BatchSpec, to_video
 from models.diffusion import Objective, parse_mask_ratios, sample_frame_masks
-from models.layers import describe_parameters, enable_grad_checkpointing
+from models.layers import compile_block, describe_parameters, enable_grad_checkpointing
 from models.lora import add_lora
 from models.presets.dit import (
     PRESETS,
@@ -56,8 +56,8 @@ from models.presets.dit import (
     choose_model_config,
     choose_objective,
     choose_text_encoder,
+    load_dit,
     load_text_encoder,
-    read_dit,
 )
 from models.runtime.checkpoint import (
     EMA,
@@ -76,18 +76,19 @@ from models.runtime.distributed import (
     all_reduce_mean,
     autocast,
     broadcast_object,
+    cast_frozen,
     choose_device,
     default_precision,
-    keep_freed_memory,
     peak_memory_bytes,
+    rank_zero_first,
     rendezvous,
     to_device,
+    tune_backends,
 )
-from models.runtime.pretrained import read_weights
 from models.runtime.rng import BatchRNG
 from models.sequence_parallel import FakeProcessGroup
 from models.stdit import STDiT3, STDiTConfig
-from models.text_encoder import TextEncoder, encode_text, pad_features
+from models.text_encoder import TextEncoder, batch_features, encode_text
 from models.vae.base import Autoencoder, check_size, encode_video
 from models.vae.patch import PatchAutoencoder, PatchConfig
 
@@ -116,7 +117,7 @@ def compute_loss(
         moments = to_device(batch["moments"], device)
         text_features = batch["features"]
     latents = vae.sample(moments, rng)  # (B, C, T, H, W)
-    text, text_mask = (to_device(x, device) for x in pad_features(text_features))  # (B, L, D), (B, L)
+    text, text_mask = batch_features(text_features, text_encoder.max_length, device)  # (B, L, D), (B, L)
     fps = to_device(batch["fps"].float(), device)  # (B)
 
     # `objective` is RectifiedFlow (logit-normal t) or IDDPM (uniform t), from models/diffusion.py.
@@ -234,7 +235,8 @@ def build_model(
         if args.grad_checkpoint:
             enable_grad_checkpointing(block)
         if args.compile:
-            block.compile()  # in place, so that the state dict keeps its keys
+            compile_block(block, dynamic=True)  # buckets and captions vary in size
+    cast_frozen(model, args.precision)
     print0(f"preset {args.preset}: {describe_parameters(model)}, on {args.device} in {args.precision}")
     return model
 
@@ -305,7 +307,7 @@ def print_results(results: list[tuple[Entry, int | None, dict[int, Trial]]], out
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
     device = choose_device(args.device)
-    keep_freed_memory()  # tunes malloc, for speed on a CPU
+    tune_backends(tf32=True, cudnn_benchmark=False)
     args.device = device.type
     args.precision = args.precision or default_precision(device)
     timeout = timedelta(minutes=args.timeout)
@@ -321,21 +323,25 @@ def main(args: argparse.Namespace) -> None:
     # The buckets, the weights to start from, and the preset.
     entries = read_entries(args.config, args.batch_size_start, args.batch_size_end, args.guesses)
     base = choose_base(entries, args.base_resolution, args.base_frames)
-    init_ckpt = read_dit(read_weights(args.init), args.init) if args.init else None
+    with rank_zero_first(cpu_group):
+        init_ckpt = load_dit(args.init) if args.init else None
     preset = apply_preset(args, init_ckpt)
     mask_ratios = parse_mask_ratios(args.masks or "")
 
     # The frozen VAE and text encoder, the objective and the model.
-    vae = choose_autoencoder(args.vae, init_ckpt, preset) or PatchAutoencoder(PatchConfig())
+    text_encoder = choose_text_encoder(init_ckpt["config"] if init_ckpt else preset, args.text_encoder)
+    with rank_zero_first(cpu_group):
+        load_text_encoder(text_encoder, args.precision, init_ckpt, args.text_encoder)
+        vae = choose_autoencoder(args.vae, init_ckpt, preset) or PatchAutoencoder(PatchConfig())
     for entry in entries:
         check_size(entry.shape[1:], vae.stride, exact=False)
-    text_encoder = choose_text_encoder(init_ckpt["config"] if init_ckpt else preset, args.text_encoder)
-    load_text_encoder(text_encoder, args.precision, init_ckpt, args.text_encoder)
     objective = choose_objective(args.objective, init_ckpt, preset)
     model_config = choose_model_config(init_ckpt, preset, vae, text_encoder, objective)
     model = build_model(args, model_config, init_ckpt, preset["frozen"]).to(device)
     del init_ckpt
-    nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval().to("cpu" if args.cache else device)
+    encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval()
+    cast_frozen(vae, args.precision)
+    encoders.to("cpu" if args.cache else device)
     loss_fn = partial(
         compute_loss, vae=vae, text_encoder=text_encoder, objective=objective, mask_ratios=mask_ratios,
         caption_dropout=model_config.class_dropout_prob, device=device,
@@ -352,10 +358,9 @@ def main(args: argparse.Namespace) -> None:
         params, torch.optim.AdamW, lr=0.0, **preset["adam"],
         parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
-    dist.barrier(
-        cpu_group
-    )  # ranks finish loading at different times, and DDP's set-up has the short timeout
+    dist.barrier(cpu_group)  # ranks finish loading at different times, and DDP has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    ddp.broadcast_buffers = False  # they are constant, and ranks would wait for each other in every pass
     ema = EMA(model, optimizer.optim, 0.99)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
 
@@ -369,9 +374,10 @@ def main(args: argparse.Namespace) -> None:
                     loss = loss_fn(ddp, batch, sp_group=sp_group).mean() / args.grad_accum
                 scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
-        all_reduce_mean({"loss": loss.detach(), "grad_norm": nn.utils.clip_grad_norm_(params, 1.0)}, device)
-        optimizer.step()
-        ema.update(1)
+        local = {"loss": loss.detach(), "grad_norm": nn.utils.clip_grad_norm_(params, 1.0)}
+        if math.isfinite(all_reduce_mean(local, device)["grad_norm"]):
+            optimizer.step()
+            ema.update(1)
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # so that `fits` too puts its gradients into DDP's buckets
         torch.get_device_module(device).synchronize()
@@ -408,6 +414,7 @@ def main(args: argparse.Namespace) -> None:
     # Two small steps allocate AdamW's moments and DDP's final buckets, which every trial must have room for.
     for _ in range(2):
         time_step(make_batch((1, vae.stride, vae.stride), 1, caption_tokens))
+        optimizer.step()  # on zero gradients, in case fp16's loss scale made the step skip it
 
     # Each trial is written to a journal, from which an interrupted search continues.
     journal = args.output.with_name(args.output.name + ".trials")

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from data import shapes
 from data.buckets import Size, named_size
@@ -54,10 +54,12 @@ from models.runtime.distributed import (
     DTYPES,
     all_gather_dict,
     autocast,
+    cast_frozen,
     choose_device,
     default_precision,
-    keep_freed_memory,
+    rank_zero_first,
     rendezvous,
+    tune_backends,
 )
 from models.runtime.pretrained import absolute_name, detect_task, read_weights
 from models.runtime.rng import BatchRNG
@@ -167,6 +169,12 @@ def overrides(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if value is not None}
 
 
+def freeze(model: nn.Module, precision: str, device: torch.device) -> None:
+    """Move a network to the device for inference, with its matrices in the working precision."""
+    cast_frozen(model.requires_grad_(False).eval(), precision)
+    model.to(device)
+
+
 def local_batches(num_samples: int, batch_size: int, sp_size: int = 1) -> Iterator[range]:
     """The indices of this rank's samples, a batch at a time, under a progress bar."""
     shard = range(dist.get_rank() // sp_size, num_samples, dist.get_world_size() // sp_size)
@@ -226,18 +234,21 @@ def sample_dit(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
         print0("this model was trained without --masks, so it will not follow given frames well")
 
     # The VAE, the text encoder and the model.
-    vae = autoencoder_from_checkpoint(ckpt, args.vae).to(device)
-    check_size(sampling.size, vae.stride, exact=bool(args.size))
-    text_encoder = choose_text_encoder(config, args.text_encoder)
-    load_text_encoder(text_encoder, args.precision, ckpt, args.text_encoder)
+    text_encoder = choose_text_encoder(config, args.text_encoder)  # on the device only while it encodes
+    with rank_zero_first():
+        vae = autoencoder_from_checkpoint(ckpt, args.vae)
+        check_size(sampling.size, vae.stride, exact=bool(args.size))
+        load_text_encoder(text_encoder, args.precision, ckpt, args.text_encoder)
+    freeze(vae, args.precision, device)
     lengths = [text_encoder.count_tokens(sampling.caption(request.prompt, 0)) for request in requests]
     if too_long := sum(length > text_encoder.max_length for length in lengths):
         print0(f"{too_long} prompt(s) are longer than {text_encoder.max_length} tokens, and will be cut")
-    model = build_dit(STDiTConfig(**config["model"]), ckpt, args.ckpt).to(device).eval()
+    model = build_dit(STDiTConfig(**config["model"]), ckpt, args.ckpt)
+    freeze(model, args.precision, device)
     launch = describe_launch(args, ckpt, asdict(sampling))
     del ckpt["model"]
     objective = make_objective(**config["objective"])
-    pipeline = TextToVideo(model, vae, text_encoder.to(device), objective, sp_group)
+    pipeline = TextToVideo(model, vae, text_encoder, objective, sp_group)
 
     # Clips of the built-in shapes can be checked against their prompts.
     all_shapes = all(request.prompt in shapes.CAPTIONS for request in requests)
@@ -278,12 +289,14 @@ def sample_mar(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
         raise InputError(f"{args.ckpt} is an image MAR: train it for video first, with train_mar.py --init")
     config = ckpt["config"]
     model_config = MARConfig(**config["model"])
-    full_vae = choose_autoencoder(args.vae, ckpt, fallback=None)
+    with rank_zero_first():
+        full_vae = choose_autoencoder(args.vae, ckpt, fallback=None)
     if full_vae is None:
         raise InputError(
             "--vae patch is for training; give the autoencoder that the model was trained with"
         )
-    vae = image_stage(full_vae).to(device)
+    vae = image_stage(full_vae)
+    freeze(vae, args.precision, device)
 
     # The position embeddings are learned, so the size and length must be the model's own.
     settings = config["sampling"] | overrides(args)
@@ -298,7 +311,8 @@ def sample_mar(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
     resize = Resize(stretch=settings["stretch"])
     cond_frames = [read_cond_frames(Path(name), size, num_cond, resize) for name in args.image]
 
-    model = build_mar(model_config, ckpt, args.ckpt).to(device).eval()
+    model = build_mar(model_config, ckpt, args.ckpt)
+    freeze(model, args.precision, device)
     pipeline = FramesToVideo(model, vae, respacing, settings["iterations"], settings["temperature"])
     used = {name: settings[name] for name in ("frames", "fps", "iterations", "temperature")}
     launch = describe_launch(args, ckpt, used | {"size": size, "respacing": respacing})
@@ -346,7 +360,7 @@ def sample_pose(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device
         edit = read_images([args.reference], size, device), is_white.float()
 
     model = build_with_weights(lambda: PoseUNet(PoseConfig(**config["model"])), ckpt["model"], args.ckpt)
-    model.to(device).eval()
+    freeze(model, args.precision, device)
     objective = PoseDiffusion(config["prediction"])
     used = {"size": size, "pose_frame": args.pose_frame, "reference": args.reference, "mask": args.mask}
     launch = describe_launch(args, ckpt, asdict(sampling) | used)
@@ -367,11 +381,12 @@ def sample_pose(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device
 def main(args: argparse.Namespace) -> None:
     # Ranks divide the samples among them and exchange only Python objects, so gloo serves on any device.
     device = choose_device(args.device)
-    keep_freed_memory()
+    tune_backends(tf32=True, cudnn_benchmark=False)
     args.precision = args.precision or default_precision(device)
     dist.init_process_group("gloo", timeout=timedelta(days=1), **rendezvous())
 
-    loaded = read_weights(args.ckpt)
+    with rank_zero_first():
+        loaded = read_weights(args.ckpt)
     task = detect_task(loaded)
     if task not in TASK_FLAGS:
         hint = "; eval_vae.py takes autoencoders" if task == "vae" else ""

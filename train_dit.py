@@ -49,7 +49,7 @@ from data.loader import (
 from data.mix import UserDataset, read_mix
 from data.scan import scan
 from models.diffusion import Objective, parse_mask_ratios, sample_frame_masks
-from models.layers import describe_parameters, enable_grad_checkpointing
+from models.layers import compile_block, describe_parameters, enable_grad_checkpointing
 from models.lora import add_lora
 from models.presets.dit import (
     PRESETS,
@@ -85,18 +85,21 @@ from models.runtime.distributed import (
     all_reduce_mean,
     autocast,
     broadcast_object,
+    cast_frozen,
     choose_device,
     default_precision,
-    keep_freed_memory,
     mean_over_ranks,
+    moved_to,
     peak_memory_bytes,
+    rank_zero_first,
     rendezvous,
     to_device,
+    tune_backends,
 )
 from models.runtime.rng import BatchRNG, seed_dropout
 from models.runtime.stopping import StopSignal, check_weights
 from models.stdit import STDiT3, STDiTConfig
-from models.text_encoder import TextEncoder, encode_text, pad_features
+from models.text_encoder import TextEncoder, batch_features, encode_text
 from models.text_to_video import Sampling, TextToVideo
 from models.vae.base import Autoencoder, check_size, describe_autoencoder, encode_video, keep_autoencoder
 from models.vae.patch import PatchConfig, fit_pca_autoencoder
@@ -130,7 +133,7 @@ def compute_loss(
         moments = to_device(batch["moments"], device)
         text_features = batch["features"]
     latents = vae.sample(moments, rng)  # (B, C, T, H, W)
-    text, text_mask = (to_device(x, device) for x in pad_features(text_features))  # (B, L, D), (B, L)
+    text, text_mask = batch_features(text_features, text_encoder.max_length, device)  # (B, L, D), (B, L)
     fps = to_device(batch["fps"].float(), device)  # (B)
 
     # `objective` is RectifiedFlow (logit-normal t) or IDDPM (uniform t), from models/diffusion.py.
@@ -340,16 +343,20 @@ def build_data(
     return data, train_sets
 
 
-def build_vae(
+def load_encoders(
     args: argparse.Namespace,
     init_ckpt: Checkpoint | None,
     resume_dir: Path | None,
     preset: Config,
+    text_encoder: TextEncoder,
     data: DataShard,
     train_sets: list[Dataset],
     cpu_group: dist.ProcessGroup,
 ) -> Autoencoder:
-    vae = choose_autoencoder(args.vae, init_ckpt, preset, resuming=bool(resume_dir))
+    """Load the text encoder's weights, and return the VAE."""
+    with rank_zero_first(cpu_group):
+        load_text_encoder(text_encoder, args.precision, init_ckpt, args.text_encoder)
+        vae = choose_autoencoder(args.vae, init_ckpt, preset, resuming=bool(resume_dir))
     if vae is None:  # the patch autoencoder, which rank 0 fits to the training clips by PCA
         videos = (video for dataset in train_sets for video in clips_for_pca(dataset))
         fitted = fit_pca_autoencoder(PatchConfig(), videos) if dist.get_rank() == 0 else None
@@ -411,7 +418,8 @@ def build_model(
         if args.grad_checkpoint:
             enable_grad_checkpointing(block)
         if args.compile:
-            block.compile()  # in place, so that the state dict keeps its keys
+            compile_block(block, dynamic=True)  # buckets and captions vary in size
+    cast_frozen(model, args.precision)
     print0(f"preset {args.preset}: {describe_parameters(model)}, on {args.device} in {args.precision}")
     return model
 
@@ -428,7 +436,9 @@ def prepare_encoders(
     vae, text_encoder = pipeline.vae, pipeline.text_encoder
     if dist.get_rank() == 0:
         keep_autoencoder(vae, args.out)
-    encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval().to(device)
+    encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval()
+    cast_frozen(vae, args.precision)
+    encoders.to(device)
     if args.cache:
         vae_key = metadata["config"]["vae"]["fingerprint"]
         cache = Cache(args.cache, args.cache_windows, vae_key, text_encoder.cache_key(), args.precision)
@@ -467,15 +477,11 @@ def preview(
 ) -> None:
     """Generate a clip for each prompt, for the report."""
     device = next(pipeline.model.parameters()).device
-    encoders = nn.ModuleList([pipeline.vae, pipeline.text_encoder])
     sampling = Sampling.of(metadata["config"]["sampling"])
     batch_size = min(bucket.batch_size for bucket in data.train.buckets)
-    with warn_on_failure("the preview"):
-        encoders.to(device)
-        clips = pipeline.previews(prompts, args.seed, sampling, batch_size)
+    with warn_on_failure("the preview"), moved_to(pipeline.vae, device):  # --cache keeps it on the CPU
+        clips = pipeline.previews(prompts, args.seed, sampling, batch_size, loop_syntax=bool(args.prompts))
         log.previews(step, clips, prompts, sampling.fps, note=shapes.score_text(clips, prompts))
-    if args.cache:
-        encoders.cpu()
 
 
 def throughput(
@@ -498,7 +504,7 @@ def throughput(
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
     device = choose_device(args.device)
-    keep_freed_memory()  # tunes malloc, for speed on a CPU
+    tune_backends(tf32=True, cudnn_benchmark=not (args.buckets or args.mix))
     args.device = device.type
     args.precision = args.precision or default_precision(device)
     timeout = timedelta(minutes=args.timeout)
@@ -511,7 +517,8 @@ def main(args: argparse.Namespace) -> None:
 
     # A run folder that has a checkpoint is resumed.
     resume_dir = open_run_dir(args.out, cpu_group)
-    init_ckpt = read_init_ckpt(args, resume_dir)
+    with rank_zero_first(cpu_group):
+        init_ckpt = read_init_ckpt(args, resume_dir)
     preset, base_config = apply_preset(args, init_ckpt)
 
     # Data.
@@ -522,8 +529,7 @@ def main(args: argparse.Namespace) -> None:
         return
 
     # The frozen VAE and text encoder, the objective and the model.
-    vae = build_vae(args, init_ckpt, resume_dir, preset, data, train_sets, cpu_group)
-    load_text_encoder(text_encoder, args.precision, init_ckpt, args.text_encoder)
+    vae = load_encoders(args, init_ckpt, resume_dir, preset, text_encoder, data, train_sets, cpu_group)
     objective = choose_objective(args.objective, init_ckpt, preset)
     model_config = choose_model_config(init_ckpt, preset, vae, text_encoder, objective)
     metadata = build_metadata(args, base_config, model_config, vae, text_encoder, objective, data.train)
@@ -550,6 +556,7 @@ def main(args: argparse.Namespace) -> None:
     )  # fmt: skip
     dist.barrier(cpu_group)  # ranks finish loading at different times, and DDP has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    ddp.broadcast_buffers = False  # they are constant, and ranks would wait for each other in every pass
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
     # DDP reorders its sums after the first backward pass. A throwaway pass keeps a resume bit-exact.
@@ -557,7 +564,7 @@ def main(args: argparse.Namespace) -> None:
     with autocast(device, args.precision):
         throwaway_loss = loss_fn(ddp, trial_batch).mean()
     throwaway_loss.backward()
-    optimizer.zero_grad()
+    optimizer.zero_grad(set_to_none=False)  # new gradients would be allocated beside DDP's buckets
 
     # A checkpoint is `state` (its state.json), plus the weights, the EMA and AdamW's state.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
@@ -610,7 +617,7 @@ def main(args: argparse.Namespace) -> None:
             optimizer.step()
             ema.update(step)
         scaler.update()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
         log.advance(metrics["loss"])
         if due(args.log_every) or due(args.val_every) or skipped:

@@ -42,7 +42,7 @@ from data.loader import (
     to_video,
 )
 from data.scan import scan
-from models.layers import describe_parameters, enable_grad_checkpointing
+from models.layers import compile_block, describe_parameters, enable_grad_checkpointing
 from models.mar import MAR, FramesToVideo, MARConfig, num_masked_tokens, patch_size, patchify, token_indices
 from models.presets.mar import PRESETS, build_mar, choose_autoencoder, image_stage, read_mar
 from models.runtime.checkpoint import (
@@ -68,13 +68,16 @@ from models.runtime.distributed import (
     all_reduce_mean,
     autocast,
     broadcast_object,
+    cast_frozen,
     choose_device,
     default_precision,
-    keep_freed_memory,
     mean_over_ranks,
+    moved_to,
     peak_memory_bytes,
+    rank_zero_first,
     rendezvous,
     to_device,
+    tune_backends,
 )
 from models.runtime.pretrained import read_weights
 from models.runtime.rng import BatchRNG, make_generator, seed_dropout
@@ -320,7 +323,9 @@ def build_vae(
     train_set: Dataset,
     cpu_group: dist.ProcessGroup,
 ) -> Autoencoder:
-    vae = choose_autoencoder(args.vae, init_ckpt, args.vae_ckpt or preset["vae"], resuming=bool(resume_dir))
+    fallback = args.vae_ckpt or preset["vae"]
+    with rank_zero_first(cpu_group):
+        vae = choose_autoencoder(args.vae, init_ckpt, fallback, resuming=bool(resume_dir))
     if vae is None:  # the patch autoencoder, which rank 0 fits to the training clips by PCA
         patch_config = PatchConfig(deviation=0.25)  # the standard deviation that the latents are scaled to
         videos = clips_for_pca(train_set)
@@ -371,7 +376,7 @@ def build_model(
         if args.grad_checkpoint:
             enable_grad_checkpointing(block)
         if args.compile:
-            block.compile()  # in place, so that the state dict keeps its keys
+            compile_block(block)
     print0(f"preset {args.preset}: {describe_parameters(model)}, on {args.device} in {args.precision}")
     return model
 
@@ -386,7 +391,9 @@ def prepare_encoder(
     """Freeze the VAE on the device. With --cache, it encodes all the data now and then leaves it."""
     if dist.get_rank() == 0:
         keep_autoencoder(full_vae, args.out)
-    vae = image_stage(full_vae).requires_grad_(False).eval().to(device)
+    vae = image_stage(full_vae).requires_grad_(False).eval()
+    cast_frozen(vae, args.precision)
+    vae.to(device)
     if args.cache:
         cache = Cache(args.cache, args.cache_windows, fingerprint(vae.state_dict()), None, args.precision)
         with autocast(device, args.precision):
@@ -411,21 +418,18 @@ def validate(
 def preview(
     args: argparse.Namespace, pipeline: FramesToVideo, val_set: Dataset, count: int, log: RunLog, step: int
 ) -> None:
-    """Continue a few validation clips, for the report. With --cache, the VAE moves to the device and back."""
+    """Continue a few validation clips, for the report."""
     device = next(pipeline.model.parameters()).device
-    with warn_on_failure("the preview"):
-        pipeline.vae.to(device)
+    with warn_on_failure("the preview"), moved_to(pipeline.vae, device):  # --cache keeps it on the CPU
         videos = preview_videos(val_set, count, device)
         clips = pipeline.previews(videos, args.seed, preceding=args.condition == "preceding")
         log.previews(step, clips, ["given, predicted, true"] * len(clips), val_set.fps)
-    if args.cache:
-        pipeline.vae.cpu()
 
 
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
     device = choose_device(args.device)
-    keep_freed_memory()  # tunes malloc, for speed on a CPU
+    tune_backends(tf32=True, cudnn_benchmark=True)
     args.device = device.type
     args.precision = args.precision or default_precision(device)
     timeout = timedelta(minutes=args.timeout)
@@ -435,7 +439,8 @@ def main(args: argparse.Namespace) -> None:
 
     # A run folder that has a checkpoint is resumed.
     resume_dir = open_run_dir(args.out, cpu_group)
-    init_ckpt = read_init_ckpt(args, resume_dir)
+    with rank_zero_first(cpu_group):
+        init_ckpt = read_init_ckpt(args, resume_dir)
     preset, base_config = apply_preset(args, init_ckpt)
 
     # Data.
@@ -472,6 +477,7 @@ def main(args: argparse.Namespace) -> None:
     )  # fmt: skip
     dist.barrier(cpu_group)  # ranks finish loading at different times, and DDP has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    ddp.broadcast_buffers = False  # they are constant, and ranks would wait for each other in every pass
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
     # DDP reorders its sums after the first backward pass. A throwaway pass keeps a resume bit-exact.
@@ -479,7 +485,7 @@ def main(args: argparse.Namespace) -> None:
     with autocast(device, args.precision):
         throwaway_loss = loss_fn(ddp, trial_batch).mean()
     throwaway_loss.backward()
-    optimizer.zero_grad()
+    optimizer.zero_grad(set_to_none=False)  # new gradients would be allocated beside DDP's buckets
 
     # A checkpoint is `state` (its state.json), plus the weights, the EMA and AdamW's state.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
@@ -532,7 +538,7 @@ def main(args: argparse.Namespace) -> None:
             optimizer.step()
             ema.update(step)
         scaler.update()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
         log.advance(metrics["loss"])
         if due(args.log_every) or due(args.val_every) or skipped:

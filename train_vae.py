@@ -69,10 +69,11 @@ from models.runtime.distributed import (
     broadcast_object,
     choose_device,
     default_precision,
-    keep_freed_memory,
     mean_over_ranks,
     peak_memory_bytes,
+    rank_zero_first,
     rendezvous,
+    tune_backends,
 )
 from models.runtime.rng import BatchRNG, seed_dropout
 from models.runtime.stopping import StopSignal, check_weights
@@ -273,7 +274,7 @@ def build_model(
         if args.grad_checkpoint:
             enable_grad_checkpointing(block)
         if args.compile:
-            compile_for_fixed_sizes(block)  # in place, so that the state dict keeps its keys
+            compile_for_fixed_sizes(block)
     print0(f"preset {args.preset}: {describe_parameters(model)}, on {args.device} in {args.precision}")
     return model
 
@@ -330,7 +331,7 @@ def update_latent_scale(model: Autoencoder, ema: EMA, data: DataShard, device: t
 def main(args: argparse.Namespace) -> None:
     # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
     device = choose_device(args.device)
-    keep_freed_memory()  # tunes malloc, for speed on a CPU
+    tune_backends(tf32=True, cudnn_benchmark=True)
     args.device = device.type
     args.precision = args.precision or default_precision(device)
     timeout = timedelta(minutes=args.timeout)
@@ -340,7 +341,8 @@ def main(args: argparse.Namespace) -> None:
 
     # A run folder that has a checkpoint is resumed.
     resume_dir = open_run_dir(args.out, cpu_group)
-    init_ckpt = read_init_ckpt(args, resume_dir)
+    with rank_zero_first(cpu_group):
+        init_ckpt = read_init_ckpt(args, resume_dir)
     preset, base_config = apply_preset(args, init_ckpt)
 
     # Data.
@@ -374,6 +376,7 @@ def main(args: argparse.Namespace) -> None:
     )  # fmt: skip
     dist.barrier(cpu_group)  # ranks finish loading at different times, and DDP has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    ddp.broadcast_buffers = False  # they are constant, and ranks would wait for each other in every pass
     ema = EMA(model, optimizer.optim, args.ema_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
     # DDP reorders its sums after the first backward pass. A throwaway pass keeps a resume bit-exact.
@@ -381,7 +384,7 @@ def main(args: argparse.Namespace) -> None:
     with autocast(device, args.precision):
         throwaway_loss = loss_fn(ddp, trial_batch).mean()
     throwaway_loss.backward()
-    optimizer.zero_grad()
+    optimizer.zero_grad(set_to_none=False)  # new gradients would be allocated beside DDP's buckets
 
     # A checkpoint is `state` (its state.json), plus the weights, the EMA and AdamW's state.
     state: dict[str, Any] = {"flags": flags.as_json(vars(args)), "ranks": world_size}
@@ -434,7 +437,7 @@ def main(args: argparse.Namespace) -> None:
             optimizer.step()
             ema.update(step)
         scaler.update()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
         log.advance(metrics["loss"])
         if due(args.log_every) or due(args.val_every) or skipped:

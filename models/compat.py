@@ -245,7 +245,7 @@ MOVED_NAMES = {
     "models.kl_vae": "Draws=BatchRNG",
     "models.layers": (
         "WORTH_RECOMPUTING=MIN_CHECKPOINT_NUMEL sinusoid=sinusoidal_embedding recomputed=maybe_checkpoint "
-        "recompute=enable_grad_checkpointing"
+        "recompute=enable_grad_checkpointing functools=functools."
     ),
     "models.lora": "Weights=StateDict Adapted=LoRALinear merged=merge_lora",
     "models.lpips": (
@@ -315,7 +315,8 @@ MOVED_NAMES = {
         "load_text_encoder=models.presets.dit.load_text_encoder"
     ),
     "models.text_to_video": (
-        "send=to_device Draws=BatchRNG clean=clean_caption prompt_at=prompt_for_loop "
+        "send=models.runtime.distributed.to_device pad_features=models.text_encoder.pad_features "
+        "Draws=BatchRNG clean=clean_caption prompt_at=prompt_for_loop "
         "with_scores=append_scores predictor=guided_predictor overlap=loop_overlap_frames"
     ),
     "models.tile_vae": "Draws=BatchRNG",

@@ -1,6 +1,6 @@
 """What several networks share: attention, timestep embeddings, adaLN, gradient checkpointing, compiling."""
 
-import functools
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,21 +13,32 @@ from models.compat import keep_old_names
 
 T = TypeVar("T")
 MIN_CHECKPOINT_NUMEL = 1 << 20  # recomputing a smaller tensor saves too little memory to repay the time
+# Flash attention's backward pass rounds each sequence up to 128 tokens, in a float32 workspace. For the
+# millions of short sequences of temporal attention, that would be tens of gigabytes.
+MAX_UNFUSED_TOKENS = 32
+MAX_FUSED_BATCH = 65535  # the limit of a CUDA grid axis
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0) -> Tensor:
-    """Fused attention on (batch, tokens, heads, d). `mask` (batch, keys) is true on keys to attend to."""
-    # Temporal attention has a batch of B S. The limit is 2,048 on Ascend and 65,535 on a CUDA grid axis.
-    max_batch = 2048 if q.device.type == "npu" else 65535
-    if len(q) > max_batch:
+    """Attention on (batch, tokens, heads, d). `mask` (batch, keys) is true on keys to attend to."""
+    num_queries, num_keys = q.shape[1], k.shape[1]
+    if num_keys == 1 and not dropout:  # as in a still's temporal attention
+        return v + 0 * (q + k)  # DDP needs a gradient for every parameter, even one of zero
+    if max(num_queries, num_keys) <= MAX_UNFUSED_TOKENS and mask is None and q.device.type != "cpu":
+        scores = torch.einsum("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k)
+        return torch.einsum("bhqk,bkhd->bqhd", F.dropout(scores.softmax(-1), dropout), v)
+    if len(q) > MAX_FUSED_BATCH:  # temporal attention has a batch of B S
         outputs = []
-        for start in range(0, len(q), max_batch):
-            rows = slice(start, start + max_batch)
+        for start in range(0, len(q), MAX_FUSED_BATCH):
+            rows = slice(start, start + MAX_FUSED_BATCH)
             rows_mask = None if mask is None else mask[rows]
             outputs.append(attention(q[rows], k[rows], v[rows], rows_mask, dropout))
         return torch.cat(outputs)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    mask = None if mask is None else mask[:, None, None]
+    if mask is not None:
+        mask = mask[:, None, None]
+        if q.device.type == "npu":  # Ascend's kernel does not broadcast a mask over the queries
+            mask = mask.expand(-1, -1, num_queries, -1)
     return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=dropout).transpose(1, 2)
 
 
@@ -52,7 +63,9 @@ class ScalarEmbedder(nn.Module):
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """Adaptive LayerNorm (adaLN): LayerNorm(x) (1 + scale) + shift. The norm has no weights of its own."""
-    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+    # CUDA's autocast would copy x to float32, though the kernel computes in float32 anyway.
+    with torch.autocast(x.device.type, enabled=False):
+        return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
 
 
 def maybe_checkpoint(function: Callable[..., T], *inputs: Any) -> T:
@@ -70,17 +83,31 @@ def maybe_checkpoint(function: Callable[..., T], *inputs: Any) -> T:
 def enable_grad_checkpointing(block: nn.Module) -> None:
     """Activation checkpointing: the block keeps only its inputs, and runs again in the backward pass."""
     has_dropout = any(getattr(layer, "p", 0) or getattr(layer, "dropout", 0) for layer in block.modules())
-    options = {"use_reentrant": False, "preserve_rng_state": has_dropout}
-    block.forward = functools.partial(checkpoint, block.forward, **options)  # type: ignore[arg-type]
+
+    # torch.compile needs a Python frame here. It would skip a functools.partial, and compile nothing.
+    def forward(self: nn.Module, *inputs: Any, **options: Any) -> Any:
+        plain = type(self).forward
+        return checkpoint(
+            plain, self, *inputs, use_reentrant=False, preserve_rng_state=has_dropout, **options
+        )
+
+    block.forward = types.MethodType(forward, block)
+
+
+def compile_block(block: nn.Module, dynamic: bool | None = None) -> None:
+    """Compile in place, so that the state dict keeps its keys. Blocks of one shape share a graph."""
+    # By default torch runs eagerly after 8 graphs. Even with dynamic shapes, a size of 1 needs its own.
+    torch._dynamo.config.recompile_limit = 256
+    torch._dynamo.config.optimize_ddp = False  # DDP already overlaps its all-reduce with other blocks
+    block.compile(dynamic=dynamic)
 
 
 def compile_for_fixed_sizes(block: nn.Module) -> None:
     """Compile a static graph for each block of a convolutional network: they share code but not shapes.
 
-    By default torch stops at 8 graphs and tries dynamic shapes, which break its code generator on the UNet.
+    Dynamic shapes break torch's code generator on the UNet.
     """
-    torch._dynamo.config.recompile_limit = 256
-    block.compile(dynamic=False)
+    compile_block(block, dynamic=False)
 
 
 def describe_parameters(model: nn.Module) -> str:

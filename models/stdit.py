@@ -181,7 +181,7 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, m: Tensor, y: Tensor, y_mask: Tensor | None, rotation: Tensor | None
     ) -> Tensor:
-        shift1, scale1, gate1, shift2, scale2, gate2 = (m + self.scale_shift_table).unbind(-2)
+        shift1, scale1, gate1, shift2, scale2, gate2 = (m + self.scale_shift_table).to(x.dtype).unbind(-2)
         x = torch.addcmul(x, gate1, self.attn(modulate(x, shift1, scale1), rotation))  # x + gate1 * attn
         x = x + self.cross_attn(x, y, y_mask)  # no norm and no gate, as in Open-Sora
         return torch.addcmul(x, gate2, self.mlp(modulate(x, shift2, scale2)))
@@ -195,7 +195,7 @@ class FinalLayer(nn.Module):
 
     def forward(self, x: Tensor, c: Tensor) -> Tensor:
         """`c` (B, T or 1, 1, D) is the sum of the timestep and fps embeddings."""
-        shift, scale = (c[..., None, :] + self.scale_shift_table).unbind(-2)
+        shift, scale = (c[..., None, :] + self.scale_shift_table).to(x.dtype).unbind(-2)
         return self.linear(modulate(x, shift, scale))
 
 
@@ -272,7 +272,8 @@ class STDiT3(nn.Module):
         frames, rows, columns = x.shape[2:]
         x = self.x_embedder(x)  # (B, T, H, W, D)
         T, H, W = x.shape[1:4]
-        x = (x + self.positions(T, H, W, size, x.device)).flatten(2, 3)  # (B, T, S, D)
+        residual_dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # fp16 could overflow
+        x = (x + self.positions(T, H, W, size, x.device)).to(residual_dtype).flatten(2, 3)  # (B, T, S, D)
         y = self.y_embedder(y, drop)  # (B, L, D)
 
         # The frame mask does only this: it gives the conditioning frames timestep 0.

@@ -2,10 +2,11 @@
 
 import functools
 import hashlib
+import os
 import re
 import unicodedata
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from models.layers import sinusoidal_embedding
 from models.runtime.console import InputError, import_extra, list_some
 from models.runtime.distributed import to_device
-from models.runtime.pretrained import absolute_name, is_hub_name
+from models.runtime.pretrained import ExternalCheckpoint, absolute_name, is_hub_name, read_weights
 from models.runtime.weights import fingerprint
 from models.sequence_parallel import Group, all_reduce_sum
 
@@ -126,16 +127,22 @@ class T5Encoder(TextEncoder):
 
     def load(self, precision: str) -> None:
         self.count_tokens("")  # checks the tokenizer before the weights are loaded
-        self.network, info = self.fetch(
-            "AutoModelForTextEncoding", dtype=torch.float32, output_loading_info=True
-        )
+        os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # or .bin weights would start a second download
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32  # T5 overflows in fp16
+        self.network, info = self.fetch("AutoModelForTextEncoding", dtype=dtype, output_loading_info=True)
         if info["missing_keys"]:
             missing = list_some(sorted(info["missing_keys"]), 3)
             raise InputError(f"--text-encoder {self.source} lacks the weights {missing}")
         self.width = self.network.config.d_model
-        self.fingerprint = fingerprint(dict(self.network.named_parameters()))  # before the cast below
-        dtype = torch.bfloat16 if precision == "bf16" else torch.float32  # T5 overflows in fp16
-        self.network.eval().to(dtype)
+        self.network.eval()
+
+        # The fingerprint must not depend on the precision, so it is taken from the memory-mapped files.
+        stored = cast(ExternalCheckpoint, read_weights(self.source)).weights
+        if "shared.weight" not in stored:  # a file holds the tied embedding under either name
+            stored["shared.weight"] = stored["encoder.embed_tokens.weight"]
+        self.fingerprint = fingerprint(
+            {key: stored.get(key, x) for key, x in self.network.named_parameters()}
+        )
 
     @torch.no_grad()
     def forward(self, captions: list[str]) -> list[Tensor]:
@@ -159,6 +166,18 @@ def pad_features(features: list[Tensor]) -> tuple[Tensor, Tensor]:
     padded = nn.utils.rnn.pad_sequence(features, batch_first=True)
     lengths = torch.tensor([len(row) for row in features])
     return padded, torch.arange(padded.shape[1]) < lengths[:, None]
+
+
+def batch_features(
+    features: list[Tensor], max_length: int, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """`pad_features` on the device. With no padding there is no mask, which would rule out flash attention."""
+    padded, mask = pad_features(features)
+    if device.type == "cuda":  # cuDNN's attention builds a plan for every new length
+        length = padded.shape[1]
+        extra = min(-length % 64, max_length - length)
+        padded, mask = F.pad(padded, (0, 0, 0, extra)), F.pad(mask, (0, extra))
+    return to_device(padded, device), None if mask.all() else to_device(mask, device)
 
 
 def encode_text(

@@ -20,11 +20,11 @@ from torch import Tensor
 from models.compat import keep_old_names
 from models.diffusion import Objective, Predict
 from models.runtime.console import InputError
-from models.runtime.distributed import to_device
+from models.runtime.distributed import moved_to
 from models.runtime.rng import BatchRNG
 from models.sequence_parallel import Group
 from models.stdit import STILL_FPS, Size, STDiT3
-from models.text_encoder import TextEncoder, pad_features
+from models.text_encoder import TextEncoder, batch_features
 from models.vae.base import Autoencoder, to_frames
 
 CAPTION_REPLACEMENTS = {
@@ -161,7 +161,7 @@ class Sampling:
 
 
 def guided_predictor(
-    model: STDiT3, y: Tensor, y_mask: Tensor, fps: Tensor, size: Size, group: Group | None = None
+    model: STDiT3, y: Tensor, y_mask: Tensor | None, fps: Tensor, size: Size, group: Group | None = None
 ) -> Predict:
     """Run the conditional and unconditional branches of classifier-free guidance as one batch of 2 B.
 
@@ -172,7 +172,8 @@ def guided_predictor(
     drop = None
     if len(y) == batch_size:
         drop = torch.arange(2 * batch_size, device=y.device) >= batch_size
-        y, y_mask = torch.cat([y, y]), torch.cat([y_mask, y_mask])
+        y = torch.cat([y, y])
+        y_mask = None if y_mask is None else torch.cat([y_mask, y_mask])
 
     def predict(z: Tensor, t: Tensor, x_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         x_mask = None if x_mask is None else torch.cat([x_mask, x_mask])
@@ -256,8 +257,9 @@ class TextToVideo:
             captions = [sampling.caption(prompt, loop) for prompt in prompts]
             if sampling.negative_prompt is not None:
                 captions += [sampling.negative_prompt] * len(prompts)
-            y, y_mask = pad_features(self.text_encoder(captions))
-            y, y_mask = to_device(y, device), to_device(y_mask, device)
+            with moved_to(self.text_encoder, device):  # a large one may wait on the CPU between batches
+                features = self.text_encoder(captions)
+            y, y_mask = batch_features(features, self.text_encoder.max_length, device)
 
             predict = guided_predictor(self.model, y, y_mask, fps, sampling.size, self.group)
             z = self.objective.sample(

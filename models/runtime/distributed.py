@@ -10,14 +10,14 @@ import os
 import platform
 import resource
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from models.runtime.console import InputError
 
@@ -71,11 +71,55 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
     return torch.autocast(device.type, dtype=DTYPES[precision] if enabled else None, enabled=enabled)
 
 
+def cast_frozen(model: nn.Module, precision: str) -> None:
+    """Store frozen linear and convolution layers in the dtype that autocast would copy them to anyway.
+
+    Call this before the model moves to its device. `state_dict` goes on giving the float32 originals, from
+    the CPU, so checkpoints and fingerprints do not depend on the precision.
+    """
+    originals = {}
+    for name, parameter in model.named_parameters():
+        layer = model.get_submodule(name.rpartition(".")[0])
+        weight = getattr(layer, "weight", None)
+        multiplies = weight is not None and weight.dim() > 1 and not isinstance(layer, nn.Embedding)
+        if multiplies and not parameter.requires_grad and precision != "fp32":
+            originals[name] = parameter.data
+            parameter.data = parameter.data.to(DTYPES[precision])
+
+    def restore(_: nn.Module, state_dict: dict[str, Tensor], prefix: str, __: object) -> None:
+        state_dict.update({prefix + name: original for name, original in originals.items()})
+
+    if originals:
+        model.register_state_dict_post_hook(restore)
+
+
+@contextlib.contextmanager
+def moved_to(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Keep a module on the device for a while, and then put it back where it was."""
+    home = next((parameter.device for parameter in module.parameters()), device)
+    try:
+        module.to(device)
+        yield
+    finally:
+        module.to(home)
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to the device without blocking. On CUDA, only a copy from pinned memory is asynchronous."""
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def tune_backends(tf32: bool, cudnn_benchmark: bool) -> None:
+    """`tf32` lets a GPU multiply float32 matrices with 10 bits of mantissa, several times as fast.
+
+    `cudnn_benchmark` times the convolution kernels for each new shape, which pays if there are few shapes.
+    """
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    torch.backends.cudnn.allow_tf32 = tf32
+    torch.backends.cudnn.benchmark = cudnn_benchmark
+    keep_freed_memory()
 
 
 def keep_freed_memory() -> None:
@@ -112,6 +156,16 @@ def rendezvous() -> dict[str, Any]:
     if "WORLD_SIZE" in os.environ:
         return {}
     return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+
+
+@contextlib.contextmanager
+def rank_zero_first(group: dist.ProcessGroup | None = None) -> Iterator[None]:
+    """The other ranks wait until rank 0 has run the block, so that only it downloads anything."""
+    if dist.get_rank() != 0:
+        dist.barrier(group)
+    yield
+    if dist.get_rank() == 0:
+        dist.barrier(group)
 
 
 def broadcast_object(value: T | None, group: dist.ProcessGroup | None = None) -> T:

@@ -130,9 +130,7 @@ def read_file(path: Path) -> Any:
             return safetensors.load_file(path)
         if not is_zip:  # This is torch's format before 1.6, which the LPIPS files have.
             return torch.load(path, map_location="cpu", weights_only=True)
-        with torch.serialization.safe_globals(
-            pickle_stubs(path)
-        ):  # torch's restricted unpickler stays in use.
+        with torch.serialization.safe_globals(pickle_stubs(path)):  # for torch's restricted unpickler
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # A damaged pickle can raise anything.
         message = f"{path} is damaged, or holds something other than weights ({type(error).__name__})"
