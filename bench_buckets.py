@@ -29,7 +29,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from data.buckets import Shape
-from data.cli import flags
+from data.cli import flags, open_sora
 from data.cli.bucket_search import (
     Entry,
     Trial,
@@ -56,6 +56,7 @@ from models.presets.dit import (
     choose_model_config,
     choose_objective,
     choose_text_encoder,
+    configure,
     load_dit,
     load_text_encoder,
 )
@@ -165,6 +166,8 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("model and device, as you will give them to train_dit.py").add_argument
     add("--preset", choices=PRESETS,
         help="model size (default: that of --init; xl with a .py config or --data-path; else tiny)")
+    add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE",
+        help="change the preset's settings, as in model.depth=3 (default: none)")
     add("--init", "--ckpt-path", help="weights to start from: a file, folder, run or hub name")
     add("--seed", type=flags.count, default=0, help="seed of every random draw")
     add("--cache", nargs="?", const="yes",
@@ -195,7 +198,7 @@ def parse_args() -> argparse.Namespace:
         help="sequence parallelism: the number of ranks that split each clip's tokens among them")
     # fmt: on
 
-    args = parser.parse_args()
+    args = open_sora.parse_with_config(parser, open_sora.SEARCH)
     if not args.init and (args.config.suffix == ".py" or parser.typed("--data-path")):
         args.preset = args.preset or "xl"
     if (
@@ -215,8 +218,9 @@ def parse_args() -> argparse.Namespace:
 def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> dict[str, Any]:
     """Every setting comes from its flag, else from the checkpoint, else from the preset."""
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
-    flags.fill_defaults(args, PRESETS[args.preset]["flags"])
-    return PRESETS[args.preset]
+    preset = flags.find_preset(PRESETS, args.preset, init_ckpt)
+    flags.fill_defaults(args, preset["flags"])
+    return configure(preset, init_ckpt, args.set, args.objective, args.text_encoder)
 
 
 def build_model(

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from data import shapes
 from data.buckets import Size, named_size
-from data.cli import flags
+from data.cli import flags, open_sora
 from data.cli.sample_inputs import (
     Request,
     broadcast_flag,
@@ -71,7 +71,7 @@ from models.vae.base import check_size, to_frames
 # The flags that apply to some tasks only. Giving one to a model of another task is an error.
 TASK_FLAGS = {
     "dit": "vae text_encoder prompt prompts negative_prompt aes flow camera_motion resolution frames fps "
-    "reference_path mask_strategy loop condition_frame_length align guidance sp_size",
+    "reference_path mask_strategy loop condition_frame_length align guidance sp_size num_sample sample_name",
     "mar": "vae frames fps iterations temperature num_heads",
     "pose": "pose pose_frame reference mask guidance sampler",
 }
@@ -93,6 +93,7 @@ def parse_args() -> argparse.Namespace:
     add("--prompt", nargs="+", action="extend",
         help="one prompt for each clip; '|0|a cat|2|a dog' changes the prompt at loop 2")
     add("--prompts", "--prompt-path", type=Path, help="file of prompts, one a line")
+    add("--num-sample", type=flags.number(int, 1, 10_000), help="clips to generate for each prompt (default: 1)")
     add("--negative-prompt", help="prompt that guidance steers away from (default: the null caption)")
     add("--aes", type=flags.amount,
         help="aesthetic score to append to each prompt, as in Open-Sora's captions; 0 appends none "
@@ -102,6 +103,7 @@ def parse_args() -> argparse.Namespace:
 
     add = parser.add_argument_group("output").add_argument
     add("--out", "--save-dir", type=Path, default=Path("samples"), help="folder for the generated files")
+    add("--sample-name", help="name of the clips, after their numbers (default: their prompts)")
     add("--format", choices=FORMATS, help="file format (default: gif for clips, png for stills)")
     add("--size", type=flags.size, help="resolution in pixels, as N or HxW (default: the checkpoint's)")
     add("--resolution", help="a named resolution such as 240p, in place of --size")
@@ -152,7 +154,7 @@ def parse_args() -> argparse.Namespace:
         help="autocast dtype (default: bf16 on a GPU that has it, else fp32)")
     # fmt: on
 
-    args = flags.parse_with_config(parser, flags.OPEN_SORA_SAMPLING_KEYS)
+    args = open_sora.parse_with_config(parser, open_sora.SAMPLING)
     if not args.ckpt:
         parser.error("--ckpt is required: a run folder, a model.pt, or released weights")
     if args.image and (args.reference_path or args.mask_strategy):
@@ -207,7 +209,8 @@ def read_requests(args: argparse.Namespace, trained_on_shapes: bool) -> list[Req
     elif not prompts:
         raise InputError("say what to show, with --prompt TEXT or --prompts FILE")
     references = broadcast_flag(args.image, len(prompts), "--image") if args.image else args.reference_path
-    return make_requests(prompts, references, args.mask_strategy, args.loop or 1)
+    requests = make_requests(prompts, references, args.mask_strategy, args.loop or 1)
+    return [request for request in requests for _ in range(args.num_sample or 1)]
 
 
 def sample_dit(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device) -> None:
@@ -254,7 +257,7 @@ def sample_dit(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
     all_shapes = all(request.prompt in shapes.CAPTIONS for request in requests)
     is_scored = trained_on_shapes and all_shapes and sampling.loop == 1
     local_score = Counter[str]()
-    names = [request.prompt for request in requests]
+    names = [args.sample_name or request.prompt for request in requests]
     paths = prepare_outputs(args.out, names, sampling.frames, args.format)
     for indices in local_batches(len(requests), args.batch_size, sp_size):
         prompts = [requests[index].prompt for index in indices]

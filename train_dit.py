@@ -29,7 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 from data import shapes
 from data.buckets import read_buckets, single_size_buckets
 from data.cache import Cache, check_cache, fill_cache
-from data.cli import flags, saved_flags
+from data.cli import flags, open_sora, saved_flags
 from data.cli.log import RunLog, open_run_dir
 from data.cli.sample_inputs import read_prompts
 from data.clips import Layout, Resize, Source, Stride
@@ -58,6 +58,7 @@ from models.presets.dit import (
     choose_model_config,
     choose_objective,
     choose_text_encoder,
+    configure,
     load_dit,
     load_text_encoder,
     needs_download,
@@ -65,7 +66,7 @@ from models.presets.dit import (
 from models.runtime.checkpoint import (
     EMA,
     Checkpoint,
-    check_same_model,
+    check_resumable,
     has_finished,
     load_training_state,
     read_resumed,
@@ -159,6 +160,8 @@ def parse_args() -> argparse.Namespace:
     add("--resume", type=Path, metavar="RUN", help="run folder to continue, with its saved flags as defaults")
     add("--preset", choices=PRESETS,
         help="flag defaults and, without --init, the model size (default: the checkpoint's, else tiny)")
+    add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE",
+        help="change the preset's settings, as in model.depth=3; --dry-run lists them (default: none)")
     add("--init", help="weights to start a new run from: a file, folder, run or hub name")
     add("--seed", type=flags.count, default=0, help="seed of every random draw; validation always uses 0")
     add("--dry-run", action="store_true", help="check the data and the model and print the plan, but do not train")
@@ -206,13 +209,14 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("optimisation").add_argument
     add("--steps", type=flags.positive,
         help="optimiser steps in all; a larger number continues a finished run, at the full --lr")
+    add("--epochs", type=flags.positive, help="passes over the data, in place of --steps")
     add("--batch-size", type=flags.positive, help="samples in a batch, on each data-parallel rank")
     add("--grad-accum", type=flags.positive, default=1, help="batches accumulated in each optimiser step")
     add("--lr", type=flags.amount, help="peak learning rate of AdamW")
     add("--warmup-steps", type=flags.count, help="first steps over which the learning rate rises linearly")
     add("--decay-steps", type=flags.count,
         help="final steps over which the learning rate falls linearly to 0 "
-             "(default: 0 if --steps is given, else the preset's; tiny: a third of the run)")
+             "(default: 0 if --steps or --epochs is given, else the preset's; tiny: a third of the run)")
     add("--weight-decay", type=flags.amount, default=0.0, help="weight decay of AdamW")
     add("--grad-clip", type=flags.amount, default=1.0, help="largest gradient norm; 0 turns clipping off")
     add("--ema-decay", type=flags.fraction, default=0.99,
@@ -250,7 +254,7 @@ def parse_args() -> argparse.Namespace:
     add("--ckpt-path", help="Open-Sora's name for --init")
     # fmt: on
 
-    args = flags.parse_with_config(parser, flags.OPEN_SORA_TRAINING_KEYS)
+    args = open_sora.parse_with_config(parser, open_sora.TRAINING)
     args.data = args.data_path or args.data
     args.init = args.ckpt_path or args.init
     if args.config or args.data_path or args.ckpt_path:
@@ -282,16 +286,14 @@ def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpo
 def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
     """Fill in the flags that were left unset. Returns the preset, and the config to base the model on.
 
-    What describes the model comes from a flag, else from the checkpoint, else from the preset. Training
-    settings, such as --lr, come from a flag, else from the preset. The presets are in models/presets/.
+    What describes the model comes from a flag or --set, else from the checkpoint, else from the preset.
+    Training settings, such as --lr, never come from the checkpoint. The presets are in models/presets/.
     """
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
     preset = flags.find_preset(PRESETS, args.preset, init_ckpt)
+    preset = configure(preset, init_ckpt, args.set, args.objective, args.text_encoder, show=args.dry_run)
     base_config = init_ckpt["config"] if init_ckpt else preset
-    defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
-    if args.steps:  # a run of a chosen length may be extended later, so its learning rate does not decay
-        defaults["decay_steps"] = 0
-    flags.fill_defaults(args, defaults)
+    flags.fill_from_preset(args, preset["flags"])
     if not args.buckets:
         flags.note_new_size(init_ckpt, args.size)
     parse_mask_ratios(args.masks or "")  # refuses a mistake before the data is scanned
@@ -524,6 +526,7 @@ def main(args: argparse.Namespace) -> None:
     # Data.
     text_encoder = choose_text_encoder(base_config, args.text_encoder)  # its weights are loaded below
     data, train_sets = build_data(args, text_encoder, cpu_group)
+    args.steps = args.steps or args.epochs * data.steps_per_epoch(args.seed, cpu_group)
     prompts = preview_prompts(args, data.train)
     if args.dry_run and needs_download(base_config, args.vae, text_encoder):
         return
@@ -534,7 +537,7 @@ def main(args: argparse.Namespace) -> None:
     model_config = choose_model_config(init_ckpt, preset, vae, text_encoder, objective)
     metadata = build_metadata(args, base_config, model_config, vae, text_encoder, objective, data.train)
     if resume_dir:
-        check_same_model(base_config, metadata["config"], args.out)
+        check_resumable(resume_dir, metadata)
         if has_finished(resume_dir, args.steps):
             return
     model = build_model(args, model_config, init_ckpt, resume_dir, preset["frozen"]).to(device)
@@ -619,7 +622,7 @@ def main(args: argparse.Namespace) -> None:
         scaler.update()
         optimizer.zero_grad(set_to_none=False)
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
-        log.advance(metrics["loss"])
+        log.advance(metrics["loss"], batches[-1]["order"].epoch)
         if due(args.log_every) or due(args.val_every) or skipped:
             metrics |= throughput(batches, metrics["step_seconds"], pipeline, args.sp_size, cpu_group)
             log.write(metrics | {"peak_memory_gb": peak_memory_bytes(device) / 1e9})
@@ -649,8 +652,7 @@ def main(args: argparse.Namespace) -> None:
 
     log.close()
     stop_signal.raise_if_failed(step, args.steps)
-    outcome = "stopped" if step < args.steps else "finished"
-    print0(f"{outcome} at step {step}, saved. Report: {args.out / 'report.html'}")
+    print0(log.summary(step))
 
 
 if __name__ == "__main__":

@@ -44,11 +44,11 @@ from data.loader import (
 from data.scan import scan
 from models.layers import compile_block, describe_parameters, enable_grad_checkpointing
 from models.mar import MAR, FramesToVideo, MARConfig, num_masked_tokens, patch_size, patchify, token_indices
-from models.presets.mar import PRESETS, build_mar, choose_autoencoder, image_stage, read_mar
+from models.presets.mar import PRESETS, build_mar, choose_autoencoder, configure, image_stage, read_mar
 from models.runtime.checkpoint import (
     EMA,
     Checkpoint,
-    check_same_model,
+    check_resumable,
     has_finished,
     load_training_state,
     read_resumed,
@@ -153,6 +153,8 @@ def parse_args() -> argparse.Namespace:
     add("--resume", type=Path, metavar="RUN", help="run folder to continue, with its saved flags as defaults")
     add("--preset", choices=PRESETS,
         help="flag defaults and, without --init, the model size (default: the checkpoint's, else tiny)")
+    add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE",
+        help="change the preset's settings, as in model.diffloss_d=3; --dry-run lists them (default: none)")
     add("--init", "--pretrain-mar",
         help="weights to start a new run from: a file, folder, run or hub name")
     add("--seed", type=flags.count, default=0, help="seed of every random draw; validation always uses 0")
@@ -196,13 +198,14 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("optimisation").add_argument
     add("--steps", type=flags.positive,
         help="optimiser steps in all; a larger number continues a finished run, at the full --lr")
+    add("--epochs", type=flags.positive, help="passes over the data, in place of --steps")
     add("--batch-size", type=flags.positive, help="samples in a batch, on each data-parallel rank")
     add("--grad-accum", type=flags.positive, default=1, help="batches accumulated in each optimiser step")
     add("--lr", type=flags.amount, help="peak learning rate of AdamW")
     add("--warmup-steps", type=flags.count, help="first steps over which the learning rate rises linearly")
     add("--decay-steps", type=flags.count,
         help="final steps over which the learning rate falls linearly to 0 "
-             "(default: 0 if --steps is given, else the preset's; tiny: a third of the run)")
+             "(default: 0 if --steps or --epochs is given, else the preset's; tiny: a third of the run)")
     add("--weight-decay", type=flags.amount, help="weight decay of AdamW")
     add("--grad-clip", type=flags.amount, help="largest gradient norm; 0 turns clipping off")
     add("--ema-decay", type=flags.fraction,
@@ -269,19 +272,17 @@ def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpo
 def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
     """Fill in the flags that were left unset. Returns the preset, and the config to base the model on.
 
-    What describes the model comes from a flag, else from the checkpoint, else from the preset. Training
-    settings, such as --lr, come from a flag, else from the preset. The presets are in models/presets/.
+    What describes the model comes from a flag or --set, else from the checkpoint, else from the preset.
+    Training settings, such as --lr, never come from the checkpoint. The presets are in models/presets/.
     """
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
     preset = flags.find_preset(PRESETS, args.preset, init_ckpt)
+    preset = configure(preset, init_ckpt, args.set, show=args.dry_run)
     base_config = init_ckpt["config"] if init_ckpt else preset
-    defaults = {"decay_steps": preset["flags"]["steps"] // 3} | preset["flags"]
-    if args.steps:  # a run of a chosen length may be extended later, so its learning rate does not decay
-        defaults["decay_steps"] = 0
-    defaults["condition"] = base_config.get("condition", "first")
+    defaults = preset["flags"] | {"condition": base_config.get("condition", "first")}
     for name in base_config["sampling"].keys() & {"size", "frames", "iterations", "stretch"}:
         defaults[name] = base_config["sampling"][name]
-    flags.fill_defaults(args, defaults)
+    flags.fill_from_preset(args, defaults)
     return preset, base_config
 
 
@@ -445,6 +446,7 @@ def main(args: argparse.Namespace) -> None:
 
     # Data.
     data = build_data(args, cpu_group)
+    args.steps = args.steps or args.epochs * data.steps_per_epoch(args.seed, cpu_group)
     preview_set = data.val  # pixels, whether or not there is a cache
 
     # The frozen VAE and the model. Of a video VAE, only the per-frame encoder and decoder are used.
@@ -454,7 +456,7 @@ def main(args: argparse.Namespace) -> None:
     patch = patch_size(model_config, vae, args.size, base_config["sampling"].get("size"))
     metadata = build_metadata(args, base_config, model_config, full_vae, data.train.fps)
     if resume_dir:
-        check_same_model(base_config, metadata["config"], args.out)
+        check_resumable(resume_dir, metadata)
         if has_finished(resume_dir, args.steps):
             return
     model = build_model(args, model_config, init_ckpt, resume_dir).to(device)
@@ -540,7 +542,7 @@ def main(args: argparse.Namespace) -> None:
         scaler.update()
         optimizer.zero_grad(set_to_none=False)
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
-        log.advance(metrics["loss"])
+        log.advance(metrics["loss"], batches[-1]["order"].epoch)
         if due(args.log_every) or due(args.val_every) or skipped:
             metrics["samples_per_second"] = global_batch_size / metrics["step_seconds"]
             log.write(metrics | {"peak_memory_gb": peak_memory_bytes(device) / 1e9})
@@ -570,8 +572,7 @@ def main(args: argparse.Namespace) -> None:
 
     log.close()
     stop_signal.raise_if_failed(step, args.steps)
-    outcome = "stopped" if step < args.steps else "finished"
-    print0(f"{outcome} at step {step}, saved. Report: {args.out / 'report.html'}")
+    print0(log.summary(step))
 
 
 if __name__ == "__main__":

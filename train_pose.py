@@ -44,11 +44,11 @@ from data.people import scan_people
 from models.layers import compile_for_fixed_sizes, describe_parameters, enable_grad_checkpointing
 from models.metrics import SSIM_WINDOW, psnr, ssim, to_unit_range
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
-from models.presets.pose import PRESETS, read_pose
+from models.presets.pose import PRESETS, configure, read_pose
 from models.runtime.checkpoint import (
     EMA,
     Checkpoint,
-    check_same_model,
+    check_resumable,
     has_finished,
     load_training_state,
     read_resumed,
@@ -124,6 +124,8 @@ def parse_args() -> argparse.Namespace:
     add("--resume", type=Path, metavar="RUN", help="run folder to continue, with its saved flags as defaults")
     add("--preset", choices=PRESETS,
         help="flag defaults and, without --init, the model size (default: the checkpoint's, else tiny)")
+    add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE",
+        help="change the preset's settings, as in model.dropout=0.1; --dry-run lists them (default: none)")
     add("--init", help="weights to start a new run from: a file, folder, run or hub name")
     add("--seed", type=flags.count, default=0, help="seed of every random draw; validation always uses 0")
     add("--dry-run", action="store_true", help="check the data and the model and print the plan, but do not train")
@@ -199,7 +201,7 @@ def parse_args() -> argparse.Namespace:
     if args.bs and args.bs % 2:
         parser.error(f"--bs {args.bs} counts images, two for each pair, so it must be even")
     alternatives = {"--data": "--data_path", "--batch-size": "--bs", "--size": "--height"}
-    for flag, alternative in (alternatives | {"--steps": "--epochs"}).items():
+    for flag, alternative in alternatives.items():
         if parser.typed(flag) and parser.typed(alternative):
             parser.error(f"give either {flag} or {alternative}")
     if parser.typed(*alternatives.values(), "--compiled"):
@@ -223,19 +225,16 @@ def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpo
 def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
     """Fill in the flags that were left unset. Returns the preset, and the config to base the model on.
 
-    What describes the model comes from a flag, else from the checkpoint, else from the preset. Training
-    settings, such as --lr, come from a flag, else from the preset. The presets are in models/presets/.
+    What describes the model comes from a flag or --set, else from the checkpoint, else from the preset.
+    Training settings, such as --lr, never come from the checkpoint. The presets are in models/presets/.
     """
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
     preset = flags.find_preset(PRESETS, args.preset, init_ckpt)
+    preset = configure(preset, init_ckpt, args.set, show=args.dry_run)
     base_config = init_ckpt["config"] if init_ckpt else preset
-    defaults = {"decay_steps": preset["flags"].get("steps", 0) // 3} | preset["flags"]
-    # A run of a chosen length may be extended later, so its learning rate does not decay.
-    if args.steps or args.epochs:
-        defaults |= {"decay_steps": 0, "steps": None, "epochs": None}
-    defaults["prediction"] = base_config["prediction"]
+    defaults = preset["flags"] | {"prediction": base_config["prediction"]}
     defaults["size"] = base_config["sampling"].get("size", defaults["size"])
-    flags.fill_defaults(args, defaults)
+    flags.fill_from_preset(args, defaults)
     return preset, base_config
 
 
@@ -387,14 +386,14 @@ def main(args: argparse.Namespace) -> None:
     data = build_data(args, pose_map, cpu_group)
     batches_per_step = world_size * args.grad_accum
     batches_per_epoch = len(data.train.sizes) // args.batch_size  # `sizes` has one row for each pair
-    args.steps = args.steps or args.epochs * max(1, batches_per_epoch // batches_per_step)
+    args.steps = args.steps or args.epochs * data.steps_per_epoch(args.seed, cpu_group)
 
     # The model and the objective.
     model_config = build_model_config(args, base_config, init_ckpt)
     sampling = PoseSampling(**{key: x for key, x in base_config["sampling"].items() if key != "size"})
     metadata = build_metadata(args, model_config, pose_map, sampling)
     if resume_dir:
-        check_same_model(base_config, metadata["config"], args.out)
+        check_resumable(resume_dir, metadata)
         if has_finished(resume_dir, args.steps):
             return
     model = build_model(args, model_config, init_ckpt, resume_dir).to(device)
@@ -476,7 +475,7 @@ def main(args: argparse.Namespace) -> None:
         scaler.update()
         optimizer.zero_grad(set_to_none=False)
         metrics |= {"step_seconds": time.perf_counter() - step_start, "data_seconds": data_seconds}
-        log.advance(metrics["loss"])
+        log.advance(metrics["loss"], batches[-1]["order"].epoch)
         epoch_times.add(metrics)
         epoch, batches_done = batches[-1]["order"].place
         if batches_done + batches_per_step > batches_per_epoch or step == args.steps:
@@ -511,8 +510,7 @@ def main(args: argparse.Namespace) -> None:
 
     log.close()
     stop_signal.raise_if_failed(step, args.steps)
-    outcome = "stopped" if step < args.steps else "finished"
-    print0(f"{outcome} at step {step}, saved. Report: {args.out / 'report.html'}")
+    print0(log.summary(step))
 
 
 if __name__ == "__main__":

@@ -173,7 +173,10 @@ def aspect_table(name: str) -> tuple[int, tuple[tuple[float, Size], ...]]:
 
 
 def named_size(resolution: str, aspect_ratio: str) -> Size:
-    """The size of a resolution name at an aspect ratio H:W."""
+    """The size of a resolution name at an aspect ratio H:W. A name of the form HxW needs no ratio."""
+    if "x" in resolution.lower():
+        height, width = map(int, resolution_name(resolution).split("x"))
+        return height, width
     if resolution.lower() not in RESOLUTIONS or aspect_ratio not in ASPECTS:
         raise InputError(
             f"--resolution is one of {', '.join(RESOLUTIONS)}; --aspect-ratio (H:W) of {', '.join(ASPECTS)}"

@@ -33,6 +33,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
@@ -47,7 +48,7 @@ from data.buckets import (
 from data.formats.probe import UnreadableError
 from models.compat import keep_old_names
 from models.runtime.console import InputError, list_some, pluralize
-from models.runtime.distributed import to_device
+from models.runtime.distributed import all_gather_dict, to_device
 from models.runtime.rng import make_generator
 from models.runtime.stopping import STOP_SIGNALS
 from models.text_encoder import TextEncoder
@@ -83,6 +84,10 @@ class BatchSpec:
     step: int
     positions: range  # of its samples in the step's global batch
     place: DataPosition  # where to resume once this step is done
+
+    @property
+    def epoch(self) -> int:
+        return self.place[0]
 
 
 class Epoch:
@@ -202,6 +207,12 @@ class DataShard:
             replace(bucket, batch_size=batch_size or bucket.batch_size) for bucket in self.val.buckets
         ]
         return fixed_batch_specs(self.val.sizes, buckets, VAL_SAMPLES)
+
+    def steps_per_epoch(self, seed: int, group: dist.ProcessGroup) -> int:
+        """The steps of the first epoch, of the longest dataset in a mix. All ranks must call this."""
+        batches = len(Epoch(self.train.sizes, self.train.buckets, seed, epoch=0, stream=self.stream))
+        steps = max(1, batches // (self.ranks * self.accumulate))
+        return max(all_gather_dict(self.stream, steps, group).values())
 
     def named_losses(self, loss: Tensor) -> dict[str, Any]:
         """This rank's terms of the logged losses, which are their means over all ranks."""

@@ -24,7 +24,7 @@ MOVED_MODULES = {
     "data.manifest": "data.formats.manifest",
     "data.media": "data.formats.media",
     "data.mix_file": "data.mix",
-    "data.open_sora_config": "data.cli.flags",
+    "data.open_sora_config": "data.cli.open_sora",
     "data.people_scan": "data.people",
     "data.pictures": "data.formats.images",
     "data.plan": "data.loader",

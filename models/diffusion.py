@@ -68,6 +68,8 @@ class RectifiedFlow:
         return 1000 * r * u / (1 + (r - 1) * u)
 
     def draw_times(self, draws: BatchRNG, shape: Shape) -> Tensor:
+        if self.sample_method not in ("logit-normal", "uniform"):
+            raise InputError(f"sample_method is logit-normal or uniform, not {self.sample_method!r}")
         u = draws.normal().sigmoid() if self.sample_method == "logit-normal" else draws.uniform()
         return self.times(u, shape)
 

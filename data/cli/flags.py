@@ -1,4 +1,4 @@
-"""Command-line flags: the argument parser, value types that say what they accept, and Open-Sora configs."""
+"""Command-line flags: the argument parser, and value types that say what they accept."""
 
 import argparse
 import math
@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, NoReturn
 
 from data.buckets import FRAME_NAMES, MAX_FRAMES, MAX_SIDE
-from data.formats.parsers import read_settings
 from models.runtime.console import InputError, print0
 
 _UINT32_MAX = 2**32 - 1
@@ -59,6 +58,13 @@ def fill_defaults(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
     for name, value in defaults.items():
         if name in args and getattr(args, name) is None:
             setattr(args, name, value)
+
+
+def fill_from_preset(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
+    """`fill_defaults`, where the learning rate decays over the last third of the preset's own steps."""
+    if args.steps or args.epochs:  # a run of a chosen length may be extended later, so it has no decay
+        defaults = defaults | {"steps": None, "epochs": None, "decay_steps": 0}
+    fill_defaults(args, {"decay_steps": (defaults.get("steps") or 0) // 3} | defaults)
 
 
 def find_preset(presets: dict[str, Any], name: str, init_ckpt: dict[str, Any] | None) -> dict[str, Any]:
@@ -135,66 +141,3 @@ def as_json(flags: dict[str, Any]) -> dict[str, Any]:
         elif value is not None and not isinstance(value, (bool, int, float, str)):
             values[name] = str(value)
     return values
-
-
-# An Open-Sora config is parsed, never executed. The tables below map its dotted keys to our flags.
-
-
-def same_names(names: str) -> dict[str, str]:
-    """Map each of these config keys to the flag of the same name: log_every to --log-every."""
-    return {name: "--" + name.replace("_", "-") for name in names.split()}
-
-
-OPEN_SORA_SHARED_KEYS = {
-    "seed": "--seed",
-    "batch_size": "--batch-size",
-    "dtype": "--precision",
-    "vae.from_pretrained": "--vae",
-    "text_encoder.from_pretrained": "--text-encoder",
-}
-OPEN_SORA_TRAINING_KEYS = OPEN_SORA_SHARED_KEYS | {
-    "model.from_pretrained": "--init",
-    "dataset.data_path": "--data",
-    "dataset.frame_interval": "--frame-interval",
-    "bucket_config": "--buckets",
-    "mask_ratios": "--masks",
-    "scheduler.type": "--objective",
-    "num_workers": "--workers",
-    "ckpt_every": "--save-every",
-    "outputs": "--out",
-    **same_names("lr warmup_steps ema_decay grad_clip log_every sp_size"),
-}
-OPEN_SORA_SAMPLING_KEYS = OPEN_SORA_SHARED_KEYS | {
-    "model.from_pretrained": "--ckpt",
-    "scheduler.num_sampling_steps": "--steps",
-    "scheduler.cfg_scale": "--guidance",
-    **same_names("resolution aspect_ratio num_frames fps save_dir prompt_path loop condition_frame_length"),
-    **same_names("align aes flow"),
-}
-
-
-def parse_with_config(parser: argparse.ArgumentParser, known: dict[str, str]) -> argparse.Namespace:
-    """Parse the command line, whose flags override those of the Open-Sora config that it may name.
-
-    `known` maps config keys to flags. The config's other keys have no effect.
-    """
-    args = parser.parse_args()
-    if not args.config:
-        return args
-    config = read_settings(args.config, tuple(name.partition(".")[0] for name in known))
-    flags = []
-    for name, flag in known.items():
-        value = config
-        for key in name.split("."):
-            value = value.get(key) if isinstance(value, dict) else None
-        if isinstance(value, dict) and flag == "--buckets":
-            value = args.config  # the config is itself a valid bucket file
-        elif isinstance(value, dict):
-            value = ",".join(f"{key}={entry}" for key, entry in value.items())
-        if value is not None:
-            flags.append(f"{flag}={value}")
-    if not flags:
-        raise InputError(f"{args.config} has none of the settings of an Open-Sora config")
-    args = parser.parse_args([*flags, *sys.argv[1:]])
-    print0(f"{args.config} is read as {shlex.join(flags)}")
-    return args

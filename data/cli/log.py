@@ -111,6 +111,8 @@ class RunLog:
         self.settings = settings
         self.active = dist.get_rank() == 0
         self.bar = progress_bar("training", total=steps, initial=step, unit="step")
+        self.steps = steps
+        self.epoch: int | None = None
         self.smooth_loss = math.nan
         self.last_record: dict[str, Any] = {}
         self.last_offset = 0  # where its line starts in metrics.jsonl
@@ -122,15 +124,17 @@ class RunLog:
             if wandb:
                 self.wandb = _start_wandb(out, settings)
 
-    def advance(self, loss: float) -> None:
+    def advance(self, loss: float, epoch: int | None = None) -> None:
         """Count one step. The bar shows an exponential moving average of the loss."""
+        self.epoch = epoch
         if self.trace:
             with warn_on_failure("the trace"):
                 self.trace.step()
         if math.isfinite(loss):
             is_first = math.isnan(self.smooth_loss)
             self.smooth_loss = loss if is_first else 0.95 * self.smooth_loss + 0.05 * loss
-        self.bar.set_postfix_str(f"loss {self.smooth_loss:.4f}", refresh=False)
+        prefix = "" if epoch is None else f"epoch {epoch}, "
+        self.bar.set_postfix_str(f"{prefix}loss {self.smooth_loss:.4f}", refresh=False)
         self.bar.update()
 
     @warn_on_failure("logging")
@@ -138,7 +142,7 @@ class RunLog:
         """Add a line to metrics.jsonl. A second record of the same step extends that step's line."""
         if not self.active:
             return
-        record = dict(record)
+        record = record | ({} if self.epoch is None else {"epoch": self.epoch})
         for name, value in record.items():
             if isinstance(value, float) and not math.isfinite(value):
                 record[name] = None  # JSON has no NaN or infinity
@@ -190,6 +194,10 @@ class RunLog:
     def report(self) -> None:
         if self.active:
             write_report(self.out, self.settings)
+
+    def summary(self, step: int) -> str:
+        outcome = "stopped" if step < self.steps else "finished"
+        return f"{outcome} at step {step}, saved. Report: {self.out / 'report.html'}"
 
     def close(self) -> None:
         self.bar.close()

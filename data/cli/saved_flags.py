@@ -25,6 +25,8 @@ def restore(parser: Parser, args: argparse.Namespace) -> None:
     A launch that names no data, into a run that had its own, does the same. It would otherwise train that
     run on the built-in set.
     """
+    if parser.typed("--steps") and parser.typed("--epochs"):
+        parser.error("give either --steps or --epochs")
     resume = vars(args).pop("resume")
     if resume and parser.typed("--out") and resume.resolve() != args.out.resolve():
         parser.error("--resume names the run folder, so --out has no place beside it")
@@ -32,9 +34,8 @@ def restore(parser: Parser, args: argparse.Namespace) -> None:
     states = list(readable_states(args.out).values())
     if resume and not states:
         raise InputError(f"--resume {resume}: expected a run folder that has saved a checkpoint")
-    if not states:
-        return
-    saved = states[-1].get("flags", {})
+    saved = states[-1].get("flags", {}) if states else {}
+    _keep_settings(args, saved)
     if not resume:
         if _names_data(vars(args)) or not _names_data(saved):
             return
@@ -61,6 +62,14 @@ def restore(parser: Parser, args: argparse.Namespace) -> None:
         raise InputError(
             f"{args.out} was launched with {', '.join(missing)}, not found from here: give the present path"
         )
+
+
+def _keep_settings(args: argparse.Namespace, saved: dict[str, Any]) -> None:
+    """A run's --set holds in every later launch, key by key, unless that launch sets the key again."""
+    assignments = [*shlex.split(saved.get("set", "")), *args.set]
+    args.set = list({text.partition("=")[0].strip(): text for text in assignments}.values())
+    if saved.get("whole_config"):  # see open_sora.py
+        args.whole_config = True
 
 
 def _names_data(flags: dict[str, Any]) -> bool:

@@ -127,8 +127,11 @@ def parse_literal(node: ast.expr) -> Any:
         raise InputError(message) from None
 
 
-def parse_settings(text: str, names: tuple[str, ...]) -> Any:
-    """Parse JSON, a dict with comments and trailing commas, or the variables `names` of a Python config."""
+def parse_settings(text: str, names: tuple[str, ...], list_others: bool = False) -> Any:
+    """Parse JSON, a dict with comments and trailing commas, or the variables `names` of a Python config.
+
+    With `list_others`, a Python config's other variables are there too, with the value `...`.
+    """
     try:
         return json.loads(text, object_pairs_hook=unique_dict)
     except json.JSONDecodeError as json_error:
@@ -144,10 +147,12 @@ def parse_settings(text: str, names: tuple[str, ...]) -> Any:
     if len(body) == 1 and isinstance(body[0], ast.Expr):
         return parse_literal(body[0].value)
 
-    config = {}
+    config: dict[str, Any] = {}
     for statement in body:
         targets = [node for node in ast.walk(statement) if _is_written(node)]
         changed = {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
+        if list_others:
+            config |= dict.fromkeys(sorted(changed - set(names)), ...)
         for name in changed & set(names):
             # Only `name = literal` is understood, not `name[key] = ...`, `name += ...` or a loop.
             is_plain_name = isinstance(targets[0], ast.Name)
@@ -162,10 +167,10 @@ def _is_written(node: ast.AST) -> bool:
     return isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del))
 
 
-def read_settings(path: Path, names: tuple[str, ...]) -> Any:
+def read_settings(path: Path, names: tuple[str, ...], list_others: bool = False) -> Any:
     text = read_text(path)
     try:
-        return parse_settings(text, names)
+        return parse_settings(text, names, list_others)
     except (ValueError, TypeError, RecursionError, MemoryError) as error:  # deep nesting gives the last two
         raise InputError(f"{path}: {str(error) or 'nested too deeply'}") from None
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from models.diffusion import Objective, RectifiedFlow, make_objective
+from models.diffusion import IDDPM, Objective, RectifiedFlow, make_objective
 from models.lora import base_weights
+from models.presets.settings import apply_settings, require
 from models.presets.vae import autoencoder_from_checkpoint, load_autoencoder
 from models.runtime.checkpoint import Checkpoint, check_task
 from models.runtime.console import InputError, list_some, print0
@@ -91,6 +92,59 @@ XL: dict[str, Any] = dict(  # the last training stage of Open-Sora 1.2
 )
 PRESETS = {"tiny": TINY, "demo": DEMO, "small": SMALL, "base": BASE, "xl": XL}
 # fmt: on
+
+
+def configure(
+    preset: dict[str, Any],
+    ckpt: Checkpoint | None,
+    assignments: list[str],
+    objective: str | None = None,
+    text_encoder: str | None = None,
+    show: bool = False,
+) -> dict[str, Any]:
+    """Apply --set to the preset, and to the checkpoint's config, which outranks it."""
+    stored = {}
+    kind = objective or "rflow"
+    if ckpt:
+        config = ckpt["config"]
+        stored = {name: config[name] for name in ("model", "text", "sampling")}
+        stored[config["objective"]["kind"]] = config["objective"]
+        kind = objective or config["objective"]["kind"]
+    fixed = {"vae": "--vae", "model.in_channels": "--vae", "text.source": "--text-encoder"}
+    fixed["iddpm" if kind == "rflow" else "rflow"] = f"--objective {kind}"
+    uses_words = (text_encoder or (preset | stored)["text"]["source"]) == "words"
+    fixed["text.normalize" if uses_words else "model.caption_channels"] = "--text-encoder"
+    classes = {"model": STDiTConfig, "rflow": RectifiedFlow, "iddpm": IDDPM}
+    preset = apply_settings(preset, assignments, classes, stored, fixed, show)
+    if assignments:
+        _check_settings(preset)
+    return preset
+
+
+def _check_settings(preset: dict[str, Any]) -> None:
+    model = STDiTConfig(**preset["model"])
+    require(
+        model.hidden_size % 4 == 0 and model.hidden_size % (2 * model.num_heads) == 0,
+        f"model.hidden_size ({model.hidden_size}) must be a multiple of 4 and of twice model.num_heads",
+    )
+    require(min(model.patch_size) > 0, "model.patch_size must be 1 or more on each axis")
+    require(
+        model.mlp_ratio > 0 and model.input_sq_size > 0, "model.mlp_ratio and input_sq_size must be above 0"
+    )
+    require(model.class_dropout_prob <= 1, "model.class_dropout_prob must be from 0 to 1")
+    rflow, iddpm = preset["rflow"], preset["iddpm"]
+    methods = ("logit-normal", "uniform")
+    require(
+        rflow.get("sample_method", "uniform") in methods, "rflow.sample_method is logit-normal or uniform"
+    )
+    require(rflow.get("shift", 1) * rflow.get("transform_scale", 1), "rflow's shifts must be above 0")
+    require(iddpm.get("schedule", "linear") in ("linear", "cosine"), "iddpm.schedule is linear or cosine")
+    with torch.device("meta"):
+        modules = dict(STDiT3(model).named_modules())
+    for name in preset["frozen"]:
+        require(
+            name in modules, f"frozen: the model has no {name}. It has y_embedder and spatial_blocks, say"
+        )
 
 
 def choose_autoencoder(

@@ -5,10 +5,12 @@ our model.pt.
 """
 
 import math
+import re
 from dataclasses import asdict, replace
 from typing import Any
 
 from models.mar import MAR, MARConfig
+from models.presets.settings import apply_settings, require
 from models.presets.vae import autoencoder_from_checkpoint, load_autoencoder
 from models.runtime.checkpoint import Checkpoint, check_task
 from models.runtime.console import InputError, list_some, print0
@@ -77,6 +79,27 @@ def embedded_autoencoder(ckpt: Checkpoint) -> Autoencoder | None:
     except InputError as error:
         print0(f"not using the checkpoint's own autoencoder: {error}")
         return None
+
+
+def configure(
+    preset: dict[str, Any], ckpt: Checkpoint | None, assignments: list[str], show: bool = False
+) -> dict[str, Any]:
+    """Apply --set to the preset, and to the checkpoint's config, which outranks it."""
+    stored = {name: ckpt["config"][name] for name in ("model", "sampling")} if ckpt else {}
+    fixed = {"vae": "--vae", "model.token_width": "--vae", "model.num_frames": "--frames"}
+    fixed |= {"model.positions": "--size", "sampling.iterations": "--iterations"}
+    fixed |= {f"sampling.{name}": f"--{name}" for name in ("size", "frames", "fps", "stretch")}
+    preset = apply_settings(preset, assignments, {"model": MARConfig}, stored, fixed, show)
+    model = asdict(MARConfig(**preset["model"]))
+    for part in ("encoder", "decoder"):
+        divides = model[f"{part}_embed_dim"] % model[f"{part}_num_heads"] == 0
+        require(divides, f"model.{part}_embed_dim must be a multiple of model.{part}_num_heads")
+    require(max(model["attn_dropout"], model["proj_dropout"]) < 1, "a dropout must be below 1")
+    require(preset["mask_ratio"]["low"] <= 1, "mask_ratio.low must be from 0 to 1")
+    require(preset["mask_ratio"]["deviation"] * model["mlp_ratio"], "a deviation or ratio must be above 0")
+    is_spacing = re.fullmatch(r"((ddim|even)?[1-9][0-9]{0,3})?", preset["sampling"]["respacing"])
+    require(is_spacing, "sampling.respacing is a number of steps, as in 100, even25 or ddim25")
+    return preset
 
 
 def choose_autoencoder(

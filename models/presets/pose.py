@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from models.pose_unet import PoseConfig, PoseSampling
+from models.presets.settings import apply_settings, require
 from models.runtime.checkpoint import Checkpoint, check_task
 from models.runtime.pretrained import ExternalCheckpoint, config_inference_errors, layer_indices
 from models.runtime.weights import StateDict
@@ -48,6 +49,34 @@ PRESETS: dict[str, dict[str, Any]] = {"tiny": TINY, "small": SMALL, "base": BASE
 
 # Parameters that PIDM's checkpoints hold, but its forward pass never uses.
 UNUSED_KEYS = re.compile(r"\.(cond_emb_layers|qkv|proj_out1)\.|^encoder\.(time_embed\.|.*\.emb_layers\.)")
+
+
+def configure(
+    preset: dict[str, Any], ckpt: Checkpoint | None, assignments: list[str], show: bool = False
+) -> dict[str, Any]:
+    """Apply --set to the preset, and to the checkpoint's config, which outranks it."""
+    stored = {name: ckpt["config"][name] for name in ("model", "pose_map", "sampling")} if ckpt else {}
+    fixed = {
+        "prediction": "--prediction",
+        "model.in_channels": "the task",
+        "model.out_channels": "the task",
+    }
+    classes = {"model": PoseConfig, "sampling": PoseSampling}
+    preset = apply_settings(preset, assignments, classes, stored, fixed, show)
+    if assignments:
+        model = PoseConfig(**preset["model"])
+        require(model.model_channels % 32 == 0, "model.model_channels must be a multiple of GroupNorm's 32")
+        require(
+            min(model.channel_mult, default=0), "model.channel_mult needs a number above 0 for each level"
+        )
+        has_levels = max(model.attention_levels, default=0) < len(model.channel_mult)
+        require(has_levels, "model.attention_levels must be below the length of model.channel_mult")
+        require(model.dropout < 1, "model.dropout must be below 1")
+        require(
+            preset["sampling"].get("sampler", "ddim") in ("ddim", "ddpm"),
+            "sampling.sampler is ddim or ddpm",
+        )
+    return preset
 
 
 def infer_config(weights: StateDict) -> PoseConfig:

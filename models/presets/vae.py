@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from models.presets.settings import apply_settings, require
 from models.runtime.checkpoint import Checkpoint, check_task
 from models.runtime.console import InputError, print0
 from models.runtime.pretrained import (
@@ -183,6 +184,27 @@ def new_autoencoder(kind: str, settings: dict[str, Any]) -> Autoencoder:
     if kind == "kl":
         return KLAutoencoder(KLConfig(**settings))
     return PatchAutoencoder(PatchConfig(**settings))
+
+
+def configure(
+    preset: dict[str, Any], ckpt: Checkpoint | None, assignments: list[str], show: bool = False
+) -> dict[str, Any]:
+    """Apply --set to the preset, and to the checkpoint's config, which outranks it."""
+    kind = ckpt["config"]["vae"]["kind"] if ckpt else preset["kind"]
+    if kind not in ("patch", "tile"):
+        return apply_settings(preset, assignments, {}, {}, {"kind": "--preset", "model": "--init"}, show)
+    stored = {"model": ckpt["config"]["vae"]["settings"]} if ckpt else {}
+    classes: dict[str, type] = {"model": PatchConfig if kind == "patch" else TileConfig}
+    preset = apply_settings(
+        {"model": {}} | preset, assignments, classes, stored, {"kind": "--preset"}, show
+    )
+    model = classes["model"](**preset["model"])
+    if kind == "tile":
+        require(model.stride % model.patch == 0, "model.stride must be a multiple of model.patch")
+    else:
+        require(model.channels <= 3 * model.stride**2, "model.channels must be at most a patch's values")
+        require(model.deviation, "model.deviation must be above 0")
+    return preset
 
 
 def read_autoencoder(name: str) -> Checkpoint:

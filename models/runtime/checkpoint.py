@@ -380,6 +380,10 @@ def load_optimizer(checkpoint: Path, optimizer: torch.optim.Optimizer, ema: EMA)
     entries = read_shards(checkpoint)
     names = {id(parameter): name for name, parameter in ema.owned.items()}
     params = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if frozen := sorted(ema.owners.keys() - entries.keys()):
+        raise InputError(
+            f"this run began with {list_some(frozen, 2)} frozen: to train more, use a new --out"
+        )
     state = {}
     for index, parameter in enumerate(params):
         name = names[id(parameter)]
@@ -428,6 +432,11 @@ def check_task(ckpt: Checkpoint, task: str, path: object) -> None:
 def check_same_model(old_config: dict[str, Any], config: dict[str, Any], out: object) -> None:
     if diff := config_differences(old_config, config):
         raise InputError(f"{out} cannot resume with another model: {list_some(diff, 4)}. Use a new --out")
+
+
+def check_resumable(checkpoint: Path, metadata: Checkpoint) -> None:
+    stored = read_file(frozen_file(checkpoint, read_state(checkpoint)))
+    check_same_model(stored["config"], metadata["config"], checkpoint.parents[1])
 
 
 def has_finished(checkpoint: Path, steps: int) -> bool:
