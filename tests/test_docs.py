@@ -15,7 +15,7 @@ from tests.launch import ROOT, logged, run
 from tests.reference import error
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TRAIN = "--preset tiny --steps 2 --decay-steps 0 --size 16 --batch-size 2 --workers 0 --sample-every 0 --val-every 0"
+TRAIN = "--preset tiny --decay-steps 0 --size 16 --batch-size 2 --workers 0 --sample-every 0 --val-every 0"
 SHORT = {  # appended to a command, where the last of two equal flags counts
     "train_dit.py": f"{TRAIN} --frames 2",
     "train_mar.py": f"{TRAIN} --frames 2",
@@ -54,8 +54,10 @@ def desk(tmp_path, trained):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
 def test_commands(page, desk):
-    for ranks, (script, *flags) in commands(page):
+    for index, (ranks, (script, *flags)) in enumerate(commands(page)):
         flags = [SMALLER.get(flag, flag) for flag in flags] + SHORT[script].split()
+        if script.startswith("train"):  # a page may name one run twice
+            flags += ["--steps", 1 + index]
         output = run(script, *flags, ranks=ranks, before=f"import os; os.chdir({str(desk)!r})")
         last_words = "validation on " if "--dry-run" in flags else "Report: |the samples are in|Wrote "
         assert re.search(last_words, output), output

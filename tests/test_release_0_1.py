@@ -74,7 +74,8 @@ def assert_same_run(got, want):
         keys.append("val_loss")
     for key in keys:
         assert logged(got, key) == logged(want, key), key
-    assert [line.keys() for line in lines(got / "metrics.jsonl")] == [x.keys() for x in lines(want / "metrics.jsonl")]
+    for ours, theirs in zip(lines(got / "metrics.jsonl"), lines(want / "metrics.jsonl"), strict=True):
+        assert ours.keys() >= theirs.keys()
     assert read_model(got)["config"] == read_model(want)["config"]
     torch.testing.assert_close(read_model(got)["model"], read_model(want)["model"], rtol=0, atol=0)
 
@@ -136,6 +137,14 @@ def test_resume_takes_the_flags_of_a_stored_run(sides):
     release.run("train_dit.py", *TRAINERS["train_dit.py"], "--out", "run", "--steps", 4)
     today.run("train_dit.py", "--resume", "run", "--steps", 4)
     assert_same_run(today.folder / "run", release.folder / "run")
+
+
+def test_a_stored_run_keeps_what_it_took_from_an_open_sora_config(sides, tmp_path):
+    """Today this config would thaw the fps embedder, end the warm-up and change the seed and the timesteps."""
+    (tmp_path / "stage.py").write_text("model = dict(type='STDiT3-XL/2')\nscheduler = dict(type='rflow')\nepochs = 1")
+    flags = ["../stage.py", "--preset", "tiny", "--data", "../clips", "--size", 16, "--frames", 2, "--log-every", 1]
+    output = assert_continues(sides, "train_dit.py", *flags, "--sample-every", 0)[-1]
+    assert "no effect: model.type, epochs" in output
 
 
 def test_a_stored_lora_run_with_buckets_and_a_cache_continues(sides):

@@ -1,6 +1,5 @@
 """Finding and reading weights: damaged files, paths and hub names, and other programs' pickles."""
 
-import os
 import shutil
 from collections import OrderedDict, defaultdict, deque
 from pathlib import Path
@@ -125,13 +124,13 @@ class Layers(list):
 
 
 class Touch:
-    """Pickles as a call that would create a folder."""
+    """Pickles as a call that would create a file."""
 
     def __init__(self, path):
         self.path = path
 
     def __reduce__(self):
-        return os.mkdir, (str(self.path),)
+        return shutil.copy, (__file__, str(self.path))
 
 
 def test_subclasses_of_dict_and_list_load_and_nothing_runs(tmp_path):

@@ -545,7 +545,7 @@ def test_speed_figures_and_the_trace(trainer, reference, tmp_path):
 def test_compile(trainer, reference, tmp_path):
     report = "print('graphs', u.counters['stats']['unique_graphs'], 'breaks', len(u.counters['graph_break']))"
     count = "import torch._dynamo.utils as u\n" + on_call("torch.distributed.destroy_process_group", [1], report)
-    job = Job(*trainer.command(tmp_path, "--steps", 10, "--compile"), before=count)
+    job = Job(*trainer.command(tmp_path, "--steps", 10, "--compile", "--grad-checkpoint"), before=count)
     assert job.wait(900) == 0 and re.search(r"graphs [1-9]\d* breaks 0", job.output), job.output
     assert "recompile_limit" not in job.output, job.output
     assert logged(tmp_path) == pytest.approx(logged(reference), rel=1e-4)
@@ -568,7 +568,7 @@ def test_wandb_offline(trainer, tmp_path):
     "flags, cause",
     [
         (["--data", "no/such/place"], "no/such/place"),
-        (["--data", ROOT / ".ci"], "empty"),
+        (["--data", ROOT / ".ci"], ".ci"),
         (["--size", "0"], "--size"),
         (["--steps", "0"], "--steps"),
         (["--init", "absent.pt"], "absent.pt"),

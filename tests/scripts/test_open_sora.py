@@ -87,7 +87,7 @@ def test_settings_and_strictness(tmp_path):
 def test_the_originals_command_line_fine_tunes_with_its_keys(released, clips, tmp_path):
     (tmp_path / "stage.py").write_text(
         "bucket_config = {'16x16': {1: (1.0, 4), 5: (1.0, 4)}}\nlr = 1e-3\nwarmup_steps = 0\nnum_workers = 0\n"
-        "mask_ratios = {'intepolate': 0.5}\nmodel = dict(type='STDiT3-XL/2', from_pretrained=None)\ndtype = 'bf16'\n"
+        "mask_ratios = {'intepolate': 0.5}\nmodel = dict(type='STDiT3-XL/2', freeze_y_embedder=True)\ndtype = 'bf16'\n"
     )
     flags = ["--data-path", clips, "--outputs", tmp_path / "run", "--steps", 2, "--dtype", "fp32", "--val-every", 0]
     assert "preset xl" in run(
@@ -97,7 +97,9 @@ def test_the_originals_command_line_fine_tunes_with_its_keys(released, clips, tm
     assert {key: value.shape for key, value in after.items()} == {key: value.shape for key, value in before.items()}
     unchanged = {key.partition(".")[0] for key in before if torch.equal(after[key], before[key])}
     assert (
-        {"y_embedder", "rope"} <= unchanged and "t_block" not in unchanged and logged(tmp_path / "run", "lr") == [1e-3]
+        {"y_embedder", "rope"} <= unchanged
+        and "t_block" not in unchanged
+        and logged(tmp_path / "run", "lr") == [1e-3] * 2
     )
     run("sample.py", "--ckpt", tmp_path / "run", "--prompt", "a card", "--steps", 1, "--out", tmp_path / "made")
 
