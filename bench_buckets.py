@@ -240,7 +240,7 @@ def build_model(
             enable_grad_checkpointing(block)
         if args.compile:
             compile_block(block, dynamic=True)  # buckets and captions vary in size
-    cast_frozen(model, args.precision)
+    cast_frozen(model, args.precision, args.device)
     print0(f"preset {args.preset}: {describe_parameters(model)}, on {args.device} in {args.precision}")
     return model
 
@@ -344,7 +344,7 @@ def main(args: argparse.Namespace) -> None:
     model = build_model(args, model_config, init_ckpt, preset["frozen"]).to(device)
     del init_ckpt
     encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval()
-    cast_frozen(vae, args.precision)
+    cast_frozen(vae, args.precision, args.device)
     encoders.to("cpu" if args.cache else device)
     loss_fn = partial(
         compute_loss, vae=vae, text_encoder=text_encoder, objective=objective, mask_ratios=mask_ratios,

@@ -173,7 +173,7 @@ def overrides(args: argparse.Namespace) -> dict[str, Any]:
 
 def freeze(model: nn.Module, precision: str, device: torch.device) -> None:
     """Move a network to the device for inference, with its matrices in the working precision."""
-    cast_frozen(model.requires_grad_(False).eval(), precision)
+    cast_frozen(model.requires_grad_(False).eval(), precision, device.type)
     model.to(device)
 
 

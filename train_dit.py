@@ -421,7 +421,7 @@ def build_model(
             enable_grad_checkpointing(block)
         if args.compile:
             compile_block(block, dynamic=True)  # buckets and captions vary in size
-    cast_frozen(model, args.precision)
+    cast_frozen(model, args.precision, args.device)
     print0(f"preset {args.preset}: {describe_parameters(model)}, on {args.device} in {args.precision}")
     return model
 
@@ -439,7 +439,7 @@ def prepare_encoders(
     if dist.get_rank() == 0:
         keep_autoencoder(vae, args.out)
     encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval()
-    cast_frozen(vae, args.precision)
+    cast_frozen(vae, args.precision, args.device)
     encoders.to(device)
     if args.cache:
         vae_key = metadata["config"]["vae"]["fingerprint"]

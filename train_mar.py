@@ -393,7 +393,7 @@ def prepare_encoder(
     if dist.get_rank() == 0:
         keep_autoencoder(full_vae, args.out)
     vae = image_stage(full_vae).requires_grad_(False).eval()
-    cast_frozen(vae, args.precision)
+    cast_frozen(vae, args.precision, args.device)
     vae.to(device)
     if args.cache:
         cache = Cache(args.cache, args.cache_windows, fingerprint(vae.state_dict()), None, args.precision)

@@ -71,20 +71,23 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
     return torch.autocast(device.type, dtype=DTYPES[precision] if enabled else None, enabled=enabled)
 
 
-def cast_frozen(model: nn.Module, precision: str) -> None:
+def cast_frozen(model: nn.Module, precision: str, device: str = "cpu") -> None:
     """Store frozen linear and convolution layers in the dtype that autocast would copy them to anyway.
 
     Call this before the model moves to its device. `state_dict` goes on giving the float32 originals, from
     the CPU, so checkpoints and fingerprints do not depend on the precision.
     """
+    with autocast(torch.device(device), precision):  # which does nothing where a device lacks the dtype
+        one = torch.ones(1, 1, device=device)
+        dtype = (one @ one).dtype
     originals = {}
     for name, parameter in model.named_parameters():
         layer = model.get_submodule(name.rpartition(".")[0])
         weight = getattr(layer, "weight", None)
         multiplies = weight is not None and weight.dim() > 1 and not isinstance(layer, nn.Embedding)
-        if multiplies and not parameter.requires_grad and precision != "fp32":
+        if multiplies and not parameter.requires_grad and parameter.dtype != dtype:
             originals[name] = parameter.data
-            parameter.data = parameter.data.to(DTYPES[precision])
+            parameter.data = parameter.data.to(dtype)
 
     def restore(_: nn.Module, state_dict: dict[str, Tensor], prefix: str, __: object) -> None:
         state_dict.update({prefix + name: original for name, original in originals.items()})

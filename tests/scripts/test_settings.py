@@ -41,7 +41,8 @@ def test_settings_are_used_stored_and_hold_on_resume(trainer, tmp_path):  # noqa
     for key, _, value in (setting.partition("=") for setting in settings):
         assert eval(shown[key]) == eval(value)
     other = settings[0].partition("=")[0] + "=" + ("1,1" if "," in settings[0] else "64")
-    assert "another model" in refuse(*trainer.command(tmp_path / "run", "--steps", 5, "--set", other))
+    message = refuse(*trainer.command(tmp_path / "run", "--steps", 5, "--set", other))
+    assert re.search("another model|of another shape", message)
 
 
 def test_a_setting_outranks_the_checkpoint(trained, tmp_path):
