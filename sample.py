@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from data import shapes
 from data.buckets import Size, named_size
@@ -41,22 +41,20 @@ from data.formats.writer import FORMATS
 from data.keypoints import PoseMap
 from data.loader import to_video
 from data.people import keypoints_beside
-from models.diffusion import make_objective
 from models.mar import FramesToVideo, MARConfig, patch_size
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
-from models.presets.dit import build_dit, choose_text_encoder, load_text_encoder, read_dit
+from models.presets.dit import build_text_to_video, read_dit
 from models.presets.mar import build_mar, choose_autoencoder, image_stage, read_mar, square_size
 from models.presets.pose import read_pose
-from models.presets.vae import autoencoder_from_checkpoint
 from models.runtime.checkpoint import Checkpoint
 from models.runtime.console import InputError, print0, progress_bar, short_errors
 from models.runtime.distributed import (
     DTYPES,
     all_gather_dict,
     autocast,
-    cast_frozen,
     choose_device,
     default_precision,
+    freeze,
     rank_zero_first,
     rendezvous,
     tune_backends,
@@ -64,8 +62,7 @@ from models.runtime.distributed import (
 from models.runtime.pretrained import absolute_name, detect_task, read_weights
 from models.runtime.rng import BatchRNG
 from models.runtime.weights import build_with_weights, fingerprint
-from models.stdit import STDiTConfig
-from models.text_to_video import Sampling, TextToVideo
+from models.text_to_video import Sampling
 from models.vae.base import check_size, to_frames
 
 # The flags that apply to some tasks only. Giving one to a model of another task is an error.
@@ -171,12 +168,6 @@ def overrides(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if value is not None}
 
 
-def freeze(model: nn.Module, precision: str, device: torch.device) -> None:
-    """Move a network to the device for inference, with its matrices in the working precision."""
-    cast_frozen(model.requires_grad_(False).eval(), precision, device.type)
-    model.to(device)
-
-
 def local_batches(num_samples: int, batch_size: int, sp_size: int = 1) -> Iterator[range]:
     """The indices of this rank's samples, a batch at a time, under a progress bar."""
     shard = range(dist.get_rank() // sp_size, num_samples, dist.get_world_size() // sp_size)
@@ -237,21 +228,16 @@ def sample_dit(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
         print0("this model was trained without --masks, so it will not follow given frames well")
 
     # The VAE, the text encoder and the model.
-    text_encoder = choose_text_encoder(config, args.text_encoder)  # on the device only while it encodes
     with rank_zero_first():
-        vae = autoencoder_from_checkpoint(ckpt, args.vae)
-        check_size(sampling.size, vae.stride, exact=bool(args.size))
-        load_text_encoder(text_encoder, args.precision, ckpt, args.text_encoder)
-    freeze(vae, args.precision, device)
+        pipeline = build_text_to_video(ckpt, args.ckpt, device, args.precision, args.vae, args.text_encoder)
+    pipeline.group = sp_group
+    check_size(sampling.size, pipeline.vae.stride, exact=bool(args.size))
+    text_encoder = pipeline.text_encoder
     lengths = [text_encoder.count_tokens(sampling.caption(request.prompt, 0)) for request in requests]
     if too_long := sum(length > text_encoder.max_length for length in lengths):
         print0(f"{too_long} prompt(s) are longer than {text_encoder.max_length} tokens, and will be cut")
-    model = build_dit(STDiTConfig(**config["model"]), ckpt, args.ckpt)
-    freeze(model, args.precision, device)
     launch = describe_launch(args, ckpt, asdict(sampling))
     del ckpt["model"]
-    objective = make_objective(**config["objective"])
-    pipeline = TextToVideo(model, vae, text_encoder, objective, sp_group)
 
     # Clips of the built-in shapes can be checked against their prompts.
     all_shapes = all(request.prompt in shapes.CAPTIONS for request in requests)

@@ -5,6 +5,7 @@ classifier-free guidance. In both, x is the clean latents (B, C, T, H, W), `draw
 the frame mask `x_mask` (B, T) is true on frames to generate and false on conditioning frames.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Callable
@@ -317,6 +318,19 @@ class IDDPM:
 
 
 Objective = RectifiedFlow | IDDPM
+
+
+# A loss at these timesteps is a ruler that does not move when the training distribution of timesteps does.
+FIXED_TIMESTEPS = (100, 300, 500, 700, 900)
+
+
+def at_timestep(objective: Objective, timestep: int) -> Objective:
+    """A copy of the objective that always draws this timestep. The draws after it are the same for any recipe."""
+    fixed = copy.copy(objective)
+    vars(fixed)["draw_times"] = lambda draws, _: torch.full(
+        (len(draws.positions),), timestep, device=draws.device
+    )
+    return fixed
 
 
 def make_objective(kind: str, **settings: Any) -> Objective:

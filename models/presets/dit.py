@@ -16,6 +16,7 @@ from models.presets.settings import apply_settings, require
 from models.presets.vae import autoencoder_from_checkpoint, load_autoencoder
 from models.runtime.checkpoint import Checkpoint, check_task
 from models.runtime.console import InputError, list_some, print0
+from models.runtime.distributed import freeze
 from models.runtime.pretrained import (
     ExternalCheckpoint,
     check_exists,
@@ -28,6 +29,7 @@ from models.runtime.pretrained import (
 from models.runtime.weights import StateDict, build_with_weights
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import T5Encoder, TextEncoder, WordEncoder
+from models.text_to_video import TextToVideo
 from models.vae.base import Autoencoder
 
 OPEN_SORA_VAE = "hpcai-tech/OpenSora-VAE-v1.2"
@@ -301,3 +303,25 @@ def load_dit(name: str) -> Checkpoint:
 def build_dit(model_config: STDiTConfig, ckpt: Checkpoint, name: object) -> STDiT3:
     """The network with a checkpoint's weights, less any LoRA adapters. Errors call the checkpoint `name`."""
     return build_with_weights(lambda: STDiT3(model_config), base_weights(ckpt["model"]), name)
+
+
+def build_text_to_video(
+    ckpt: Checkpoint,
+    name: str,
+    device: torch.device,
+    precision: str = "fp32",
+    vae: str | None = None,
+    text_encoder: str | None = None,
+) -> TextToVideo:
+    """A checkpoint's networks, frozen. `vae` and `text_encoder` name other encoders than the checkpoint's.
+
+    The text encoder stays on the CPU, and visits the device only while it encodes.
+    """
+    config = ckpt["config"]
+    autoencoder = autoencoder_from_checkpoint(ckpt, vae)
+    encoder = choose_text_encoder(config, text_encoder)
+    load_text_encoder(encoder, precision, ckpt, text_encoder)
+    model = build_dit(STDiTConfig(**config["model"]), ckpt, name)
+    freeze(autoencoder, precision, device)
+    freeze(model, precision, device)
+    return TextToVideo(model, autoencoder, encoder, make_objective(**config["objective"]))

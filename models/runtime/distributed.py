@@ -96,6 +96,12 @@ def cast_frozen(model: nn.Module, precision: str, device: str = "cpu") -> None:
         model.register_state_dict_post_hook(restore)
 
 
+def freeze(model: nn.Module, precision: str, device: torch.device) -> None:
+    """Move a network to the device for inference, with its matrices in the working precision."""
+    cast_frozen(model.requires_grad_(False).eval(), precision, device.type)
+    model.to(device)
+
+
 @contextlib.contextmanager
 def moved_to(module: nn.Module, device: torch.device) -> Iterator[None]:
     """Keep a module on the device for a while, and then put it back where it was."""
