@@ -226,16 +226,22 @@ def read_autoencoder(name: str) -> Checkpoint:
     infer_config = infer_video_config if kind == "video" else infer_kl_config
     with config_inference_errors(name, "autoencoder", weights):
         model_config = infer_config(convert_state_dict(weights), ckpt.config)
-    config = {"preset": "finetune", "vae": {"kind": kind, "settings": asdict(model_config)}}
+    config: dict[str, Any] = {"preset": "finetune", "vae": {"kind": kind, "settings": asdict(model_config)}}
+    if ckpt.config.get("force_upcast") is False:
+        config["vae"]["force_upcast"] = False
     return {"task": "vae", "config": config, "model": weights}
 
 
 def build_autoencoder(vae_config: dict[str, Any], weights: StateDict, source: object) -> Autoencoder:
-    return build_with_weights(
+    vae = build_with_weights(
         lambda: new_autoencoder(vae_config["kind"], vae_config["settings"]),
         convert_state_dict(weights),
         source,
     )
+    for module in vae.modules():
+        if isinstance(module, KLAutoencoder):
+            module.force_upcast = vae_config.get("force_upcast", True)
+    return vae
 
 
 def load_autoencoder(name: str) -> Autoencoder:

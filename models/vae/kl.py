@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from models.layers import attention
 from models.runtime.rng import BatchRNG
-from models.vae.base import Autoencoder, frame_by_frame
+from models.vae.base import Autoencoder, autocast_dtype, frame_by_frame, no_autocast
 
 
 @dataclass(frozen=True)
@@ -135,6 +135,7 @@ class Decoder(nn.Sequential):
 
 class KLAutoencoder(Autoencoder):
     kind = "kl"
+    force_upcast = True  # diffusers' setting and its default: SDXL's activations overflow in fp16.
 
     def __init__(self, config: KLConfig) -> None:
         super().__init__()
@@ -150,8 +151,14 @@ class KLAutoencoder(Autoencoder):
     def blocks(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, (ResBlock, Attention))]
 
+    def working_precision(self, precision: str) -> str:
+        return "fp32" if self.force_upcast and precision == "fp16" else precision
+
     def each_frame(self, first: nn.Module, second: nn.Module, x: Tensor) -> Tensor:
         """Apply `first` and then `second` to every frame of x (B, C, T, H, W)."""
+        if self.force_upcast and autocast_dtype(x.device) == torch.float16:
+            with no_autocast(x.device):
+                return self.each_frame(first, second, x.float())
         if x.device.type != "cpu":
             return frame_by_frame(lambda images: second(first(images)), x, frames_at_once=4)
         # A CPU gains nothing from more frames at once, and much from the channels-last layout.

@@ -166,6 +166,9 @@ class VideoAutoencoder(Autoencoder):
     def blocks(self) -> list[nn.Module]:
         return self.images.blocks() + [module for module in self.modules() if isinstance(module, ResBlock)]
 
+    def working_precision(self, precision: str) -> str:
+        return self.images.working_precision(precision)
+
     def chunks(self, frames: int) -> list[int]:
         """The frame count of each chunk. The last may be shorter."""
         size = self.config.micro_frame_size or frames
