@@ -39,6 +39,7 @@ from models.runtime.distributed import (
     broadcast_object,
     choose_device,
     rendezvous,
+    tune_backends,
 )
 from models.runtime.rng import BatchRNG
 from models.runtime.weights import fingerprint
@@ -62,17 +63,20 @@ def score_batch(
     start = time.perf_counter()
     with autocast(device, args.precision):
         reconstruction, moments = vae(video, rng)
-        true, decoded = to_unit_range(video), to_unit_range(reconstruction)  # this waits for the device
+        torch.get_device_module(device).synchronize()
         seconds = time.perf_counter() - start
         loss_terms = objective(video, reconstruction, moments, lpips)  # each (B)
 
+    true = to_unit_range(video, keep_on_gpu=True)
+    decoded = to_unit_range(reconstruction, keep_on_gpu=True)
     mse = (true - decoded).square().mean((1, 3, 4))
     by_frame = {"psnr": psnr(true, decoded), "ssim": ssim(true, decoded), "mse": mse}  # each (B, T)
     columns = loss_terms | {name: values.mean(1) for name, values in by_frame.items()}
     columns |= {f"{name}_by_frame": values for name, values in by_frame.items()}
+    lists = {name: values.tolist() for name, values in columns.items()}
     rows = []
     for index, path in enumerate(batch["path"]):
-        scores = {name: values[index].tolist() for name, values in columns.items()}
+        scores = {name: values[index] for name, values in lists.items()}
         rows.append({"row": batch["row"][index].item(), "path": path} | scores)
     return rows, seconds
 
@@ -190,6 +194,7 @@ def label(name: str) -> str:
 def main(args: argparse.Namespace) -> None:
     # Device and process group. Ranks exchange only Python objects, so gloo serves on any device.
     device = choose_device(args.device)
+    tune_backends(tf32=False, cudnn_benchmark=False)  # true float32, and the same kernels in every run
     args.device = device.type
     dist.init_process_group("gloo", timeout=timedelta(days=1), **rendezvous())
     rank, world_size = dist.get_rank(), dist.get_world_size()

@@ -339,7 +339,8 @@ class MAR(nn.Module):
             masked, revealed = to_device(masked, cond.device), to_device(revealed, cond.device)
             z = self.context(tokens, cond, masked, wanted=revealed).flatten(0, 1)
             sampled = self.head.sample(z, noise.index_select(1, revealed), process, temperature)
-            tokens = tokens.flatten(0, 2).index_copy(0, revealed, sampled).view(cond.shape)
+            # index_copy has no MPS kernel in torch 2.7.
+            tokens = tokens.flatten(0, 2).index_put((revealed,), sampled).view(cond.shape)
             num_masked = num_left
         return tokens
 

@@ -27,9 +27,14 @@ LPIPS_SCALE = (0.458, 0.448, 0.450)
 LPIPS_MIN_SIDE = 16
 
 
-def to_unit_range(video: Tensor) -> Tensor:
-    """Clamp [-1, 1] and map it to [0, 1], in float64 on the CPU, for `psnr` and `ssim`."""
-    return (video.cpu().double().clamp(-1, 1) + 1) / 2
+def to_unit_range(video: Tensor, keep_on_gpu: bool = False) -> Tensor:
+    """Clamp [-1, 1] and map it to [0, 1], in float64 on the CPU, for `psnr` and `ssim`.
+
+    With `keep_on_gpu`, a CUDA tensor stays where it is. Other accelerators have no float64.
+    """
+    if not (keep_on_gpu and video.is_cuda):
+        video = video.cpu()
+    return (video.double().clamp(-1, 1) + 1) / 2
 
 
 def psnr(a: Tensor, b: Tensor) -> Tensor:
@@ -42,7 +47,7 @@ def ssim(a: Tensor, b: Tensor) -> Tensor:
     """The SSIM of each frame, (B, T), for values in [0, 1]. The Gaussian window is used without padding."""
     if min(a.shape[3:]) < SSIM_WINDOW:
         raise InputError(f"SSIM needs a --size of at least {SSIM_WINDOW}")
-    offsets = torch.arange(SSIM_WINDOW) - SSIM_WINDOW // 2
+    offsets = torch.arange(SSIM_WINDOW, device=a.device) - SSIM_WINDOW // 2
     window = (-(offsets**2).to(a) / (2 * _SSIM_SIGMA**2)).softmax(0)
     c1, c2 = 0.01**2, 0.03**2
 
@@ -81,8 +86,14 @@ def reconstruction_previews(
 class LPIPS(nn.Module):
     """The perceptual distance LPIPS (VGG16, version 0.1). State-dict keys match the released files."""
 
+    shift: Tensor
+    scale: Tensor
+
     def __init__(self) -> None:
         super().__init__()
+        # No file holds these, so they need real values even while the network is built on the meta device.
+        for name, values in (("shift", LPIPS_SHIFT), ("scale", LPIPS_SCALE)):
+            self.register_buffer(name, torch.tensor(values, device="cpu")[:, None, None], persistent=False)
         self.features = nn.Sequential()
         self.taps: dict[int, nn.Module] = {}  # the linear head of each stage, by its last layer's index
         inputs = 3
@@ -100,9 +111,7 @@ class LPIPS(nn.Module):
         """The distances (B,) between images (B, 3 or 1, H, W) in [-1, 1]."""
         if min(a.shape[2:]) < LPIPS_MIN_SIDE:
             raise InputError(f"LPIPS needs a --size of at least {LPIPS_MIN_SIDE}")
-        shift = torch.tensor(LPIPS_SHIFT, device=a.device)[:, None, None]
-        scale = torch.tensor(LPIPS_SCALE, device=a.device)[:, None, None]
-        a, b = (a - shift) / scale, (b - shift) / scale
+        a, b = (a - self.shift) / self.scale, (b - self.shift) / self.scale
         distance = torch.zeros(len(a), device=a.device)
         for index, layer in enumerate(self.features):
             a, b = layer(a), layer(b)

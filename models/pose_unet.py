@@ -204,7 +204,8 @@ class PoseUNet(nn.Module):
         t_emb = self.time_embed["time_embed"](sinusoidal_embedding(t, self.config.model_channels))
         kv = iter(textures)
         h = torch.cat([x, pose], dim=1)
-        if pose.is_contiguous(memory_format=torch.channels_last):  # every layer follows its input's layout
+        # Every layer follows its input's layout. Ascend cannot convert to this one.
+        if pose.is_contiguous(memory_format=torch.channels_last) and pose.device.type != "npu":
             h = h.contiguous(memory_format=torch.channels_last)
         skips = []
         for index, block in enumerate(self.input_blocks):

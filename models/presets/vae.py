@@ -207,8 +207,12 @@ def configure(
     return preset
 
 
-def read_autoencoder(name: str) -> Checkpoint:
-    """Read any VAE checkpoint into the form of train_vae.py's model.pt, keeping the file's own keys."""
+def read_autoencoder(name: str, saved_config: dict[str, Any] | None = None) -> Checkpoint:
+    """Read any VAE checkpoint into the form of train_vae.py's model.pt, keeping the file's own keys.
+
+    `saved_config` is a generative model's entry for its VAE. If these are the same weights, its settings
+    hold, since the config.json that gave them may be gone: the hub's cache keeps it apart from the weights.
+    """
     ckpt = read_weights(name)
     if not isinstance(ckpt, ExternalCheckpoint):
         if "vae" in ckpt:  # This is a generative model that carries its small autoencoder.
@@ -225,11 +229,15 @@ def read_autoencoder(name: str) -> Checkpoint:
     kind = "video" if any(key.startswith("temporal_vae.") for key in weights) else "kl"
     infer_config = infer_video_config if kind == "video" else infer_kl_config
     with config_inference_errors(name, "autoencoder", weights):
-        model_config = infer_config(convert_state_dict(weights), ckpt.config)
-    config: dict[str, Any] = {"preset": "finetune", "vae": {"kind": kind, "settings": asdict(model_config)}}
+        state_dict = convert_state_dict(weights)
+        if saved_config and saved_config.get("fingerprint") == fingerprint(state_dict):
+            settings = saved_config["settings"]
+        else:
+            settings = asdict(infer_config(state_dict, ckpt.config))
+    vae_config: dict[str, Any] = {"kind": kind, "settings": settings}
     if ckpt.config.get("force_upcast") is False:
-        config["vae"]["force_upcast"] = False
-    return {"task": "vae", "config": config, "model": weights}
+        vae_config["force_upcast"] = False
+    return {"task": "vae", "config": {"preset": "finetune", "vae": vae_config}, "model": weights}
 
 
 def build_autoencoder(vae_config: dict[str, Any], weights: StateDict, source: object) -> Autoencoder:
@@ -244,8 +252,8 @@ def build_autoencoder(vae_config: dict[str, Any], weights: StateDict, source: ob
     return vae
 
 
-def load_autoencoder(name: str) -> Autoencoder:
-    ckpt = read_autoencoder(name)
+def load_autoencoder(name: str, saved_config: dict[str, Any] | None = None) -> Autoencoder:
+    ckpt = read_autoencoder(name, saved_config)
     vae = build_autoencoder(ckpt["config"]["vae"], ckpt["model"], name)
     vae.source = absolute_name(name)
     if "format" in ckpt:
@@ -266,7 +274,7 @@ def autoencoder_from_checkpoint(
         vae.run_fingerprint = fingerprint(ckpt["vae"])
         return vae
     try:
-        vae = load_autoencoder(override or vae_config["source"])
+        vae = load_autoencoder(override or vae_config["source"], vae_config)
     except InputError as error:
         if override:
             raise
@@ -285,8 +293,9 @@ def autoencoder_from_checkpoint(
 
 def _vae_flag_on_resume(ckpt: Checkpoint, override: str) -> str | None:
     """--vae, unless it has changed or moved, in which case the run's own copy takes its place."""
+    vae_config = ckpt["config"]["vae"]
     with suppress(InputError):
-        if fingerprint(load_autoencoder(override).state_dict()) == ckpt["config"]["vae"]["fingerprint"]:
+        if fingerprint(load_autoencoder(override, vae_config).state_dict()) == vae_config["fingerprint"]:
             return override
     print0(
         f"--vae {override} has changed or moved, so the run continues with its own copy of the autoencoder"

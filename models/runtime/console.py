@@ -3,6 +3,7 @@
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 import time
@@ -15,6 +16,15 @@ import torch
 from tqdm import tqdm
 
 at_exit = ExitStack()  # unwound when `short_errors` ends, before any error is printed
+
+# Outside torch's own device allocator, a failed allocation is a plain RuntimeError, known only by its text.
+_FAILED_ALLOCATION = re.compile(
+    "can't allocate memory|std::bad_alloc"  # the CPU
+    "|out of memory"  # the CUDA driver, Ascend and MPS
+    "|_ALLOC_FAILED|_ALLOCATION_FAILED"  # cuBLAS and cuDNN
+)
+# torch passes over each convolution kernel whose workspace does not fit, and then says that it found none.
+_NO_CUDNN_KERNEL = re.compile("unable to find an engine|Unable to find a valid cuDNN algorithm")
 
 
 class InputError(ValueError):
@@ -132,8 +142,17 @@ def short_errors(out_of_memory_advice: str) -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
         message = ""
+        cause = str(error).strip().partition("\n")[0]
         if is_out_of_memory(error):
             message = f"out of memory. {out_of_memory_advice}"
+            if _NO_CUDNN_KERNEL.search(cause):
+                message = f"{cause}, which usually means {message}"
+        elif "Gloo connectFullMesh failed" in cause:
+            message = (
+                "the ranks cannot connect over gloo, as when a host name resolves to loopback. "
+                "On every node, set GLOO_SOCKET_IFNAME to the interface that reaches the others, "
+                f"such as eth0\n{cause}"
+            )
         elif isinstance(error, InputError) or getattr(error, "strerror", None):  # OSErrors have a strerror.
             message = str(error)
         world_size = int(os.environ.get("WORLD_SIZE", "1"))
@@ -149,6 +168,7 @@ def short_errors(out_of_memory_advice: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # A failed allocation on the CPU is a plain RuntimeError, so only its text identifies it.
-    on_cpu = "can't allocate memory" in str(error) or "std::bad_alloc" in str(error)
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or on_cpu
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    return bool(_FAILED_ALLOCATION.search(text) or _NO_CUDNN_KERNEL.search(text))

@@ -15,6 +15,7 @@ on any device. The one exception is dropout: see `seed_dropout`.
 
 import zlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
@@ -22,6 +23,8 @@ import torch
 from torch import Tensor
 
 from models.runtime.distributed import to_device
+
+_MIN_THREADED_NUMEL = 1 << 19  # Drawing fewer numbers does not repay starting the threads.
 
 
 def make_generator(seed: int, purpose: str, step: int = 0, position: int = 0) -> np.random.Generator:
@@ -50,7 +53,19 @@ class BatchRNG:
         return BatchRNG(self.seed, f"{self.purpose} {name}", self.step, self.positions[rows], self.device)
 
     def normal(self, *shape: int) -> Tensor:
-        return self.stack([rng.standard_normal(shape, dtype=np.float32) for rng in self.generators])
+        noise = np.empty((len(self.generators), *shape), dtype=np.float32)
+
+        def fill(row: int) -> None:
+            self.generators[row].standard_normal(dtype=np.float32, out=noise[row, ...])
+
+        if noise.size < _MIN_THREADED_NUMEL:
+            for row in range(len(noise)):
+                fill(row)
+        else:
+            # The device waits for these. NumPy releases the GIL, and no two rows share a generator.
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(fill, range(len(noise))))
+        return to_device(torch.from_numpy(noise), self.device)
 
     def uniform(self, *shape: int) -> Tensor:
         """Values in [0, 1)."""

@@ -7,7 +7,7 @@ Videos are (B, 3, T, H, W) in [-1, 1]. Latents are (B, C, T', H / stride, W / st
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -45,16 +45,6 @@ def mean_and_logvar(moments: Tensor) -> tuple[Tensor, Tensor]:
     """Split moments (B, 2 C, T, H, W) into the Gaussian posterior's mean and log-variance, in float32."""
     mean, logvar = moments.float().chunk(2, dim=1)
     return mean, logvar.clamp(-30, 20)
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """The dtype of the enclosing autocast, or None outside one, and on a device that has none, as meta."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
-
-
-def no_autocast(device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
 
 
 def concat_in_time(parts: Iterable[Tensor], frames: int) -> Tensor:

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from models.layers import attention
 from models.runtime.rng import BatchRNG
-from models.vae.base import Autoencoder, autocast_dtype, frame_by_frame, no_autocast
+from models.vae.base import Autoencoder, frame_by_frame
+
+MAX_PIXELS = 2048 * 2048  # in the images of one call, which bounds the memory at any batch size
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,27 @@ def conv(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
+class GroupNorm(nn.GroupNorm):
+    """Unless it is being trained, it keeps its input's dtype, as in Open-Sora.
+
+    CUDA's autocast would copy the input to float32, though the kernel sums in float32 anyway.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and self.weight.requires_grad:
+            return super().forward(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return F.group_norm(
+                x, self.num_groups, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps
+            )
+
+
 class ResBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, groups: int) -> None:
         super().__init__()
-        self.norm1 = nn.GroupNorm(groups, inputs, eps=1e-6)
+        self.norm1 = GroupNorm(groups, inputs, eps=1e-6)
         self.conv1 = conv(inputs, outputs)
-        self.norm2 = nn.GroupNorm(groups, outputs, eps=1e-6)
+        self.norm2 = GroupNorm(groups, outputs, eps=1e-6)
         self.conv2 = conv(outputs, outputs)
         self.conv_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
@@ -50,7 +67,7 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, groups: int) -> None:
         super().__init__()
-        self.group_norm = nn.GroupNorm(groups, width, eps=1e-6)
+        self.group_norm = GroupNorm(groups, width, eps=1e-6)
         self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
         self.to_out = nn.Sequential(nn.Linear(width, width))
 
@@ -75,7 +92,9 @@ class Upsample(nn.Module):
         self.conv = conv(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.interpolate(x, scale_factor=2.0))
+        with torch.autocast(x.device.type, enabled=False):  # CUDA's would repeat the pixels in float32
+            x = F.interpolate(x, scale_factor=2.0)
+        return self.conv(x)
 
 
 class Level(nn.Module):
@@ -110,7 +129,7 @@ class Encoder(nn.Sequential):
             resize = "down" if level < len(widths) - 1 else ""
             self.down_blocks.append(Level(inputs, width, blocks, attentions, groups, resize))
         self.mid_block = Level(widths[-1], widths[-1], blocks=2, attentions=1, groups=groups)
-        self.conv_norm_out = nn.GroupNorm(groups, widths[-1], eps=1e-6)
+        self.conv_norm_out = GroupNorm(groups, widths[-1], eps=1e-6)
         self.activation = nn.SiLU()
         self.conv_out = conv(widths[-1], 2 * config.latent_channels)
 
@@ -128,7 +147,7 @@ class Decoder(nn.Sequential):
             attentions = blocks if level in config.decoder_attention else 0
             resize = "up" if level > 0 else ""
             self.up_blocks.append(Level(inputs, width, blocks, attentions, groups, resize))
-        self.conv_norm_out = nn.GroupNorm(groups, widths[0], eps=1e-6)
+        self.conv_norm_out = GroupNorm(groups, widths[0], eps=1e-6)
         self.activation = nn.SiLU()
         self.conv_out = conv(widths[0], 3)
 
@@ -154,20 +173,28 @@ class KLAutoencoder(Autoencoder):
     def working_precision(self, precision: str) -> str:
         return "fp32" if self.force_upcast and precision == "fp16" else precision
 
-    def each_frame(self, first: nn.Module, second: nn.Module, x: Tensor) -> Tensor:
-        """Apply `first` and then `second` to every frame of x (B, C, T, H, W)."""
-        if self.force_upcast and autocast_dtype(x.device) == torch.float16:
-            with no_autocast(x.device):
-                return self.each_frame(first, second, x.float())
-        if x.device.type != "cpu":
-            return frame_by_frame(lambda images: second(first(images)), x, frames_at_once=4)
+    def each_frame(self, first: nn.Module, second: nn.Module, x: Tensor, upscale: int = 1) -> Tensor:
+        """Apply `first` and then `second` to every frame of x (B, C, T, H, W), which grows by `upscale`."""
+        device = x.device.type
+        in_fp16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+        if in_fp16 and self.force_upcast:
+            with torch.autocast(device, enabled=False):
+                return self.each_frame(first, second, x.float(), upscale)
+
+        B, _, _, H, W = x.shape
+        max_images = max(1, MAX_PIXELS // (H * W * upscale**2))
         # A CPU gains nothing from more frames at once, and much from the channels-last layout.
-        return frame_by_frame(
-            lambda images: second(first(images.to(memory_format=torch.channels_last))), x, frames_at_once=1
-        )
+        frames_at_once = 1 if device == "cpu" else max(1, max_images // B)
+        layout = torch.channels_last if device == "cpu" else torch.preserve_format
+
+        def network(images: Tensor) -> Tensor:
+            pieces = images.to(memory_format=layout).split(max_images)
+            return torch.cat([second(first(piece)) for piece in pieces])
+
+        return frame_by_frame(network, x, frames_at_once)
 
     def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
         return self.each_frame(self.encoder, self.quant_conv, video)
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:
-        return self.each_frame(self.post_quant_conv, self.decoder, z)
+        return self.each_frame(self.post_quant_conv, self.decoder, z, upscale=self.stride)

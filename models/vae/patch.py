@@ -67,6 +67,8 @@ class PatchAutoencoder(Autoencoder):
         """(B, 3, H, W) -> (B, 3 stride², H // stride, W // stride). Leftover edge pixels are dropped."""
         height, width = (side - side % self.stride for side in images.shape[2:])
         patches = F.pixel_unshuffle(images[..., :height, :width], self.stride)
+        if patches.device.type == "npu":  # Ascend has no channels-last layout.
+            return patches
         return patches.contiguous(memory_format=torch.channels_last)
 
     def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from models.runtime.distributed import to_device
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, concat_in_time
-from models.vae.kl import KLAutoencoder, KLConfig
+from models.vae.kl import GroupNorm, KLAutoencoder, KLConfig
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class ResBlock(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, groups: int) -> None:
         super().__init__()
-        self.norm1 = nn.GroupNorm(groups, inputs)
+        self.norm1 = GroupNorm(groups, inputs)
         self.conv1 = CausalConv(inputs, outputs, bias=False)
-        self.norm2 = nn.GroupNorm(groups, outputs)
+        self.norm2 = GroupNorm(groups, outputs)
         self.conv2 = CausalConv(outputs, outputs, bias=False)
         self.conv3 = nn.Identity() if inputs == outputs else CausalConv(inputs, outputs, 1, bias=False)
 
@@ -93,7 +93,7 @@ class Encoder(nn.Module):
             self.block_res_blocks.append(res_blocks(inputs, width, config))
             self.conv_blocks.append(CausalConv(width, width, stride=2) if downsample else nn.Identity())
         self.res_blocks = res_blocks(widths[-1], widths[-1], config)
-        self.norm1 = nn.GroupNorm(config.num_groups, widths[-1])
+        self.norm1 = GroupNorm(config.num_groups, widths[-1])
         self.conv2 = CausalConv(widths[-1], 2 * config.latent_embed_dim, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ class Decoder(nn.Module):
         self.conv_blocks = nn.ModuleList()
         for width, upsample in zip(widths[1:], config.temporal_downsample, strict=False):
             self.conv_blocks.append(DepthToTime(width, 2 * width) if upsample else nn.Identity())
-        self.norm1 = nn.GroupNorm(config.num_groups, widths[0])
+        self.norm1 = GroupNorm(config.num_groups, widths[0])
         self.conv_out = CausalConv(widths[0], config.in_out_channels)
 
     def forward(self, z: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 aten = torch.ops.aten
 MIXING = (aten.copy_, aten._to_copy, aten._has_compatible_shallow_copy_type)
 INDEXING = (aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_)
+NO_LAYOUT = "Ascend has no channels-last layout"
 reads = []  # one entry each time the host waits for a value
 
 
@@ -21,6 +22,9 @@ class Backend(_DummyBackendModule):
     config = SimpleNamespace(allow_internal_format=True)
 
     def set_device(self, index):
+        pass
+
+    def synchronize(self):
         pass
 
     def is_bf16_supported(self):
@@ -45,6 +49,14 @@ class OnDevice(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         return dispatch(func, args, kwargs or {})
+
+    def contiguous(self, memory_format=torch.contiguous_format):
+        assert memory_format == torch.contiguous_format or self.is_contiguous(memory_format=memory_format), NO_LAYOUT
+        return super().contiguous(memory_format=memory_format)
+
+    def to(self, *args, **options):
+        assert options.get("memory_format") in (None, torch.contiguous_format, torch.preserve_format), NO_LAYOUT
+        return super().to(*args, **options)
 
     def tolist(self):
         return self.cpu().tolist()
@@ -90,7 +102,14 @@ class Mode(TorchDispatchMode):
 
 
 def attention(q, k, v, attn_mask=None, original=torch.nn.functional.scaled_dot_product_attention, **options):
-    assert q.dim() == 4 and len(q) <= 2048 and (attn_mask is None or attn_mask.dtype == torch.bool)
+    """What op-plugin's fused kernel takes. Before release 26.1, nothing broadcasts the mask for it."""
+    if isinstance(q, OnDevice):
+        batch, heads, queries, _ = q.shape
+        assert heads <= 2048, "Ascend's fused attention takes at most 2,048 heads"
+        if attn_mask is not None:
+            shapes = [(*front, queries, k.shape[2]) for front in ((), (1, 1), (batch, 1), (batch, heads))]
+            assert attn_mask.dtype == torch.bool, "Ascend's fused attention takes only a boolean mask"
+            assert attn_mask.shape in shapes, f"Ascend's fused attention takes no mask of {attn_mask.shape}"
     return original(q, k, v, attn_mask, **options)
 
 

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from data.formats.media import read_frames
 from models.metrics import psnr, ssim
-from models.presets.vae import load_autoencoder
+from models.presets.vae import autoencoder_from_checkpoint, load_autoencoder
 from models.runtime.checkpoint import read_model
 from models.runtime.console import InputError
 from models.runtime.rng import BatchRNG
@@ -25,7 +25,7 @@ from tests.footage import gif_folder
 from tests.launch import ROOT, logged, refuse, run
 from tests.models.test_parity import write_autoencoder, write_lpips
 from tests.reference import Case, error
-from tests.scripts.test_contract import NPU, assert_equal
+from tests.scripts.test_contract import NPU, assert_equal, on_call
 
 CASES = ROOT / "tests/cases"
 KL, VIDEO = Case(CASES / "kl_vae-ldm-tiny.npz"), Case(CASES / "video_vae-22-frames.npz")
@@ -84,6 +84,31 @@ def test_open_sora_layouts(video, tmp_path, monkeypatch):
         found = load_autoencoder(str(name))
         assert_equal(found.state_dict(), want.state_dict())
         assert found.config == want.config
+
+
+def test_the_saved_settings_hold_without_the_config_json(kl, tmp_path):
+    """The hub's cache links each file of a snapshot to a blob, and a run stores the resolved path."""
+    snapshot = tmp_path / "snapshot"
+    snapshot.mkdir()
+    (snapshot / "weights.ckpt").symlink_to(shutil.copy(kl, tmp_path / "blob"))
+    config = json.loads(Path(kl).with_name("config.json").read_text()) | {"scaling_factor": 0.13025}
+    (snapshot / "config.json").write_text(json.dumps(config))
+    train = ["train_dit.py", "--size", 16, "--frames", 2, "--batch-size", 2, "--sample-every", 0, "--val-every", 0]
+    run(*train, "--vae", snapshot / "weights.ckpt", "--out", tmp_path / "run", "--steps", 1)
+    shutil.rmtree(snapshot)
+    run("train_dit.py", "--resume", tmp_path / "run", "--vae", tmp_path / "blob", "--steps", 2)
+    ckpt = read_model(tmp_path / "run")
+    for override in (None, str(tmp_path / "blob")):
+        assert autoencoder_from_checkpoint(ckpt, override).scale == 0.13025
+
+    torch.save({key: 2 * value for key, value in KL.weights().items()}, tmp_path / "other.ckpt")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"scaling_factor": 0.5}))
+    assert autoencoder_from_checkpoint(ckpt, str(tmp_path / "other.ckpt")).scale == 0.5
+
+
+def test_evaluation_turns_tf32_off(tmp_path):
+    report = on_call("torch.nn.functional.pixel_shuffle", [0], "print('tf32', torch.backends.cudnn.allow_tf32)")
+    assert "tf32 False" in run("eval_vae.py", "--out", tmp_path, "--size", 16, "--frames", 1, before=report)
 
 
 def test_wrong_files(kl, trained, tmp_path):

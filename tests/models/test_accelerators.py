@@ -1,0 +1,201 @@
+"""What GPUs, NPUs and clusters need from the autoencoders, the metrics and the runtime, checked on a CPU."""
+
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+
+from models.diffusion import GaussianDiffusion
+from models.mar import MAR, MARConfig
+from models.metrics import LPIPS, to_unit_range
+from models.presets.mar import PRESETS
+from models.presets.vae import load_autoencoder
+from models.runtime.console import InputError, is_out_of_memory
+from models.runtime.distributed import autocast, cast_frozen
+from models.runtime.rng import BatchRNG, make_generator
+from tests.launch import ROOT, refuse
+from tests.models.test_parity import write_autoencoder
+from tests.reference import Case, error
+from tests.scripts.test_contract import NPU
+
+CPU = torch.device("cpu")
+KL = Case(ROOT / "tests/cases/kl_vae-ldm-tiny.npz")
+VIDEO = Case(ROOT / "tests/cases/video_vae-22-frames.npz")
+NO_ENGINE = "GET was unable to find an engine to execute this computation"
+
+
+def reconstruct(vae, video):
+    return vae(video, BatchRNG(0, "test", 0, range(len(video)), CPU))[0]
+
+
+class Calls(TorchFunctionMode):
+    """Records each torch function, and whether autocast was on."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.calls.append((func, torch.is_autocast_enabled("cpu")))
+        return func(*args, **kwargs or {})
+
+    def autocast_states(self, function):
+        return {is_on for func, is_on in self.calls if func is function}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("max_pixels, largest", [(3 * 16 * 16, 3), (100, 1)])
+def test_the_image_vae_takes_a_bounded_number_of_pixels(max_pixels, largest, tmp_path, monkeypatch):
+    vae = load_autoencoder(write_autoencoder(KL, tmp_path))
+    video = torch.rand(7, 3, 2, 16, 16)
+    want = reconstruct(vae, video)
+    monkeypatch.setattr("models.vae.kl.MAX_PIXELS", max_pixels)
+    encoded, decoded = [], []
+    vae.encoder.register_forward_pre_hook(lambda _, inputs: encoded.append(len(inputs[0])))
+    vae.decoder.register_forward_pre_hook(lambda _, inputs: decoded.append(len(inputs[0])))
+    assert error(reconstruct(vae, video), want) < 1e-5
+    assert max(encoded) == max(decoded) == largest
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_only_a_trained_norm_is_left_to_autocast(is_trained, tmp_path):
+    """CUDA's autocast runs group_norm and interpolate in float32, on a copy of their input."""
+    vae = load_autoencoder(write_autoencoder(VIDEO, tmp_path)).requires_grad_(is_trained)
+    video = torch.rand(1, 3, 2, 16, 16)
+    want = reconstruct(vae, video)
+    cast_frozen(vae, "bf16")
+    with autocast(CPU, "bf16"), Calls() as seen:
+        got = reconstruct(vae, video)
+    assert seen.autocast_states(F.group_norm) == {is_trained}
+    assert seen.autocast_states(F.interpolate) == {False}
+    assert error(got, want) < 0.1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("case", [KL, VIDEO], ids=["kl", "video"])
+@pytest.mark.parametrize("stated", [{}, {"force_upcast": True}, {"force_upcast": False}], ids=str)
+def test_force_upcast(case, stated, tmp_path):
+    path = write_autoencoder(case, tmp_path)
+    config_file = Path(path).with_name("config.json")
+    config_file.write_text(json.dumps(json.loads(config_file.read_text()) | stated))
+    vae = load_autoencoder(path).requires_grad_(False)
+    images = getattr(vae, "images", vae)
+    for coder in (images.encoder, images.decoder):
+        coder.conv_in.weight *= 1e5  # activations beyond fp16's range, as in SDXL's VAE
+    assert [vae.working_precision(precision) for precision in ("fp32", "bf16")] == ["fp32", "bf16"]
+    cast_frozen(vae, vae.working_precision("fp16"))
+    with autocast(CPU, "fp16"):
+        reconstruction = reconstruct(vae, torch.rand(1, 3, 1, 16, 16))
+    assert reconstruction.isfinite().all() == stated.get("force_upcast", True)
+
+
+def test_large_noise_is_drawn_in_threads_and_is_the_same():
+    threads = set()
+
+    class Watched(np.random.Generator):
+        def standard_normal(self, *args, **options):
+            threads.add(threading.current_thread())
+            return super().standard_normal(*args, **options)
+
+    rng = BatchRNG(1, "loss", 2, range(3), CPU)
+    rng.generators = [Watched(generator.bit_generator) for generator in rng.generators]
+    plain = [make_generator(1, "loss", 2, position) for position in range(3)]
+    for shape, is_threaded in [((), False), ((2, 3, 256, 256), True), ((5,), False)]:
+        threads.clear()
+        want = np.stack([generator.standard_normal(shape, dtype=np.float32) for generator in plain])
+        assert np.array_equal(rng.normal(*shape), want)
+        assert (threading.current_thread() not in threads) == is_threaded
+
+
+def test_lpips_copies_nothing_from_the_host():
+    lpips, images = LPIPS(), torch.rand(1, 3, 16, 16)
+    with Calls() as seen:
+        lpips(images, images)
+    assert seen.autocast_states(F.normalize) and not seen.autocast_states(torch.tensor)
+
+
+def test_metrics_can_stay_on_a_gpu():
+    with FakeTensorMode():
+        video = torch.empty(1, 3, 2, 16, 16, device="cuda")
+        assert to_unit_range(video, keep_on_gpu=True).is_cuda
+        assert to_unit_range(video).is_cpu
+
+
+def test_mar_samples_without_index_copy():
+    """torch 2.7 has no MPS kernel for it."""
+    config = MARConfig(**PRESETS["tiny"]["model"] | {"num_frames": 1, "positions": 4, "token_width": 3})
+    cond, noise = torch.rand(1, 1, 4, 3), torch.randn(2, 4, 3)
+    process = GaussianDiffusion("cosine", respacing="2")
+    with Calls() as seen:
+        tokens = MAR(config).sample_tokens(cond, np.arange(4)[None], noise, process, 2, 1.0)
+    assert tokens.all() and not seen.autocast_states(torch.Tensor.index_copy)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        NO_ENGINE,
+        "Unable to find a valid cuDNN algorithm to run convolution",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "CUDA error: out of memory",
+    ],
+)
+def test_the_libraries_words_for_out_of_memory(text):
+    assert is_out_of_memory(RuntimeError(text))
+    assert not is_out_of_memory(InputError(f"{text}.mp4: no such file"))
+
+
+def failing_with(text):
+    return f"import torch\ndef fail(*_, **__): raise RuntimeError({text!r})\ntorch.distributed.new_group = fail"
+
+
+def test_an_error_that_may_have_another_cause_is_quoted(tmp_path):
+    message = refuse("train_vae.py", "--out", tmp_path, before=failing_with(NO_ENGINE))
+    assert NO_ENGINE in message and "out of memory" in message
+
+
+def test_a_failed_gloo_connection_names_the_variable(tmp_path):
+    cause = "Gloo connectFullMesh failed with [pair.cc:152] SO_ERROR: Connection refused, remote=[127.0.1.1]:1421"
+    message = refuse("train_vae.py", "--out", tmp_path, ranks=2, before=failing_with(cause))
+    assert "GLOO_SOCKET_IFNAME" in message and cause in message
+
+
+ON_THE_NPU = """
+import pytest, torch, torch_npu
+from torch.nn.functional import scaled_dot_product_attention as attend
+from models.pose_unet import PoseConfig, PoseUNet
+from models.presets.pose import PRESETS
+from models.vae.patch import PatchAutoencoder, PatchConfig
+
+def ones(*shape, **options):
+    return torch.ones(shape, **options).to("npu")
+
+x = ones(2, 3, 8, 8)
+for convert in (x.contiguous, x.to):
+    with pytest.raises(AssertionError, match="channels-last"):
+        convert(memory_format=torch.channels_last)
+attend(x, x, x, ones(2, 1, 8, 8, dtype=torch.bool))
+with pytest.raises(AssertionError, match="no mask"):
+    attend(x, x, x, ones(2, 1, 1, 8, dtype=torch.bool))
+attend(*[ones(2049, 1, 2, 4)] * 3)
+with pytest.raises(AssertionError, match="heads"):
+    attend(*[ones(1, 2049, 2, 4)] * 3)
+
+PatchAutoencoder(PatchConfig()).to("npu").encode(ones(1, 3, 2, 16, 16), None)
+image, pose = ones(1, 3, 16, 16), ones(1, 16, 16, 20).permute(0, 3, 1, 2)
+PoseUNet(PoseConfig(**PRESETS["tiny"]["model"])).to("npu")(image, pose, ones(1), image)
+"""
+
+
+def test_the_simulated_npu_refuses_what_ascend_does_and_the_models_avoid_it():
+    subprocess.run([sys.executable, "-c", NPU + ON_THE_NPU], cwd=ROOT, check=True)
