@@ -76,7 +76,7 @@ def test_only_a_trained_norm_is_left_to_autocast(is_trained, tmp_path):
         got = reconstruct(vae, video)
     assert seen.autocast_states(F.group_norm) == {is_trained}
     assert seen.autocast_states(F.interpolate) == {False}
-    assert error(got, want) < 0.1
+    assert error(got, want.detach()) < 0.1
 
 
 @torch.no_grad()

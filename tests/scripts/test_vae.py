@@ -107,7 +107,7 @@ def test_the_saved_settings_hold_without_the_config_json(kl, tmp_path):
 
 
 def test_evaluation_turns_tf32_off(tmp_path):
-    report = on_call("torch.nn.functional.pixel_shuffle", [0], "print('tf32', torch.backends.cudnn.allow_tf32)")
+    report = on_call("torch.nn.functional.pixel_shuffle", [1], "print('tf32', torch.backends.cudnn.allow_tf32)")
     assert "tf32 False" in run("eval_vae.py", "--out", tmp_path, "--size", 16, "--frames", 1, before=report)
 
 
