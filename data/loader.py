@@ -214,6 +214,10 @@ class DataShard:
         steps = max(1, batches // (self.ranks * self.accumulate))
         return max(all_gather_dict(self.stream, steps, group).values())
 
+    def val_batches(self, specs: list[BatchSpec], workers: int, device: torch.device) -> Iterator[Batch]:
+        """These validation batches, which loader workers decode while the device computes."""
+        return load_batches(self.val, specs, min(workers, len(specs)), device, **self.loader_options)
+
     def named_losses(self, loss: Tensor) -> dict[str, Any]:
         """This rank's terms of the logged losses, which are their means over all ranks."""
         factors = {"loss": self.loss_weight} | self.dataset_loss_factors
