@@ -344,7 +344,7 @@ def main(args: argparse.Namespace) -> None:
     model = build_model(args, model_config, init_ckpt, preset["frozen"]).to(device)
     del init_ckpt
     encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval()
-    cast_frozen(vae, args.precision, args.device)
+    cast_frozen(vae, vae.working_precision(args.precision), args.device)
     encoders.to("cpu" if args.cache else device)
     loss_fn = partial(
         compute_loss, vae=vae, text_encoder=text_encoder, objective=objective, mask_ratios=mask_ratios,

@@ -285,7 +285,7 @@ def sample_mar(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
             "--vae patch is for training; give the autoencoder that the model was trained with"
         )
     vae = image_stage(full_vae)
-    freeze(vae, args.precision, device)
+    freeze(vae, vae.working_precision(args.precision), device)
 
     # The position embeddings are learned, so the size and length must be the model's own.
     settings = config["sampling"] | overrides(args)

@@ -439,7 +439,7 @@ def prepare_encoders(
     if dist.get_rank() == 0:
         keep_autoencoder(vae, args.out)
     encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval()
-    cast_frozen(vae, args.precision, args.device)
+    cast_frozen(vae, vae.working_precision(args.precision), args.device)
     encoders.to(device)
     if args.cache:
         vae_key = metadata["config"]["vae"]["fingerprint"]
@@ -451,13 +451,18 @@ def prepare_encoders(
 
 
 def validate(
-    model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
+    args: argparse.Namespace,
+    model: nn.Module,
+    data: DataShard,
+    loss_fn: Callable[..., Tensor],
+    cpu_group: dist.ProcessGroup,
 ) -> float:
     """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time."""
     local_specs = data.val_specs()[data.rank :: data.ranks]
+    batches = data.val_batches(local_specs, args.workers, next(model.parameters()).device)
     losses = [torch.tensor([math.nan])]  # what a rank that fails contributes
     with warn_on_failure("validation"):
-        losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
+        losses = [loss_fn(model, batch).cpu() for batch in batches]
     return mean_over_ranks(losses, cpu_group)
 
 
@@ -641,7 +646,7 @@ def main(args: argparse.Namespace) -> None:
         # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
         if due(args.val_every):
             with ema.eval_mode(), autocast(device, args.precision):
-                log.write({"step": step, "val_loss": validate(model, data, loss_fn, cpu_group)})
+                log.write({"step": step, "val_loss": validate(args, model, data, loss_fn, cpu_group)})
         if due(args.sample_every):
             with ema.eval_mode(), autocast(device, args.precision):
                 if rank == 0:

@@ -393,7 +393,7 @@ def prepare_encoder(
     if dist.get_rank() == 0:
         keep_autoencoder(full_vae, args.out)
     vae = image_stage(full_vae).requires_grad_(False).eval()
-    cast_frozen(vae, args.precision, args.device)
+    cast_frozen(vae, vae.working_precision(args.precision), args.device)
     vae.to(device)
     if args.cache:
         cache = Cache(args.cache, args.cache_windows, fingerprint(vae.state_dict()), None, args.precision)
@@ -404,15 +404,21 @@ def prepare_encoder(
 
 
 def validate(
-    model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
+    args: argparse.Namespace,
+    model: nn.Module,
+    data: DataShard,
+    loss_fn: Callable[..., Tensor],
+    cpu_group: dist.ProcessGroup,
 ) -> float:
     """The mean of `compute_loss` on 64 validation samples, with mask ratios spread as in training."""
     specs = data.val_specs(batch_size=1)  # a batch has only one mask ratio
     quantiles = [(index + 0.5) / len(specs) for index in range(len(specs))]
-    local = list(zip(specs, quantiles, strict=True))[data.rank :: data.ranks]
+    local_specs = specs[data.rank :: data.ranks]
+    batches = data.val_batches(local_specs, args.workers, next(model.parameters()).device)
+    local = zip(batches, quantiles[data.rank :: data.ranks], strict=True)
     losses = [torch.tensor([math.nan])]  # what a rank that fails contributes
     with warn_on_failure("validation"):
-        losses = [loss_fn(model, load_batch(data.val, spec), quantile=q).cpu() for spec, q in local]
+        losses = [loss_fn(model, batch, quantile=q).cpu() for batch, q in local]
     return mean_over_ranks(losses, cpu_group)
 
 
@@ -561,7 +567,7 @@ def main(args: argparse.Namespace) -> None:
         # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
         if due(args.val_every):
             with ema.eval_mode(), autocast(device, args.precision):
-                log.write({"step": step, "val_loss": validate(model, data, loss_fn, cpu_group)})
+                log.write({"step": step, "val_loss": validate(args, model, data, loss_fn, cpu_group)})
         if due(args.sample_every):
             with ema.eval_mode(), autocast(device, args.precision):
                 if rank == 0:

@@ -235,6 +235,9 @@ def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tupl
     defaults = preset["flags"] | {"prediction": base_config["prediction"]}
     defaults["size"] = base_config["sampling"].get("size", defaults["size"])
     flags.fill_from_preset(args, defaults)
+    if args.channels_last and args.device == "npu":
+        print0("--channels-last is ignored, because an NPU has no such layout")
+        args.channels_last = False
     return preset, base_config
 
 
@@ -306,13 +309,18 @@ def build_model(
 
 
 def validate(
-    model: nn.Module, data: DataShard, loss_fn: Callable[..., Tensor], cpu_group: dist.ProcessGroup
+    args: argparse.Namespace,
+    model: nn.Module,
+    data: DataShard,
+    loss_fn: Callable[..., Tensor],
+    cpu_group: dist.ProcessGroup,
 ) -> float:
     """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time."""
     local_specs = data.val_specs()[data.rank :: data.ranks]
+    batches = data.val_batches(local_specs, args.workers, next(model.parameters()).device)
     losses = [torch.tensor([math.nan])]  # what a rank that fails contributes
     with warn_on_failure("validation"):
-        losses = [loss_fn(model, load_batch(data.val, spec)).cpu() for spec in local_specs]
+        losses = [loss_fn(model, batch).cpu() for batch in batches]
     return mean_over_ranks(losses, cpu_group)
 
 
@@ -498,7 +506,7 @@ def main(args: argparse.Namespace) -> None:
         # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
         if due(args.val_every):
             with ema.eval_mode(), autocast(device, args.precision):
-                log.write({"step": step, "val_loss": validate(model, data, loss_fn, cpu_group)})
+                log.write({"step": step, "val_loss": validate(args, model, data, loss_fn, cpu_group)})
                 log.write({"step": step} | score_samples(args, model, sampling, data.val, cpu_group))
         if due(args.sample_every):
             with ema.eval_mode(), autocast(device, args.precision):

@@ -322,6 +322,6 @@ def build_text_to_video(
     encoder = choose_text_encoder(config, text_encoder)
     load_text_encoder(encoder, precision, ckpt, text_encoder)
     model = build_dit(STDiTConfig(**config["model"]), ckpt, name)
-    freeze(autoencoder, precision, device)
+    freeze(autoencoder, autoencoder.working_precision(precision), device)
     freeze(model, precision, device)
     return TextToVideo(model, autoencoder, encoder, make_objective(**config["objective"]))

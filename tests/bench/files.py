@@ -142,6 +142,7 @@ def overhead(folder):
     figures = {}
     for name, flags in runs.items():
         command = [f"train_{name.removesuffix('_cached')}.py", "--out", folder / name, "--steps", 150, *flags]
+        command += ["--val-every", 0]  # the stopwatch would take its batches for a step's
         output = subprocess.check_output([sys.executable, "-c", code, *map(str, command)], stderr=subprocess.DEVNULL)
         figures[name] = float(output.split()[-1])
     return figures

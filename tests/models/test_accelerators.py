@@ -21,7 +21,7 @@ from models.presets.vae import load_autoencoder
 from models.runtime.console import InputError, is_out_of_memory
 from models.runtime.distributed import autocast, cast_frozen
 from models.runtime.rng import BatchRNG, make_generator
-from tests.launch import ROOT, refuse
+from tests.launch import ROOT, logged, refuse, run
 from tests.models.test_parity import write_autoencoder
 from tests.reference import Case, error
 from tests.scripts.test_contract import NPU
@@ -199,3 +199,36 @@ PoseUNet(PoseConfig(**PRESETS["tiny"]["model"])).to("npu")(image, pose, ones(1),
 
 def test_the_simulated_npu_refuses_what_ascend_does_and_the_models_avoid_it():
     subprocess.run([sys.executable, "-c", NPU + ON_THE_NPU], cwd=ROOT, check=True)
+
+
+def test_channels_last_is_named_as_ignored_on_an_npu(tmp_path):
+    flags = ["--size", 16, "--steps", 1, "--batch-size", 1, "--val-every", 0, "--sample-every", 0, "--channels-last"]
+    output = run("train_pose.py", *flags, "--out", tmp_path, "--device", "npu", before=NPU)
+    assert "--channels-last is ignored" in output
+
+
+COUNT_LOADS = """
+import os, data.loader
+def load_batch(*args, rank=os.getpid(), original=data.loader.load_batch):
+    print("loaded by", "the rank" if os.getpid() == rank else "a worker", flush=True)
+    return original(*args)
+data.loader.load_batch = load_batch
+"""
+
+
+@pytest.mark.parametrize("script", ["train_vae.py", pytest.param("train_mar.py", marks=pytest.mark.slow)])
+def test_workers_decode_the_validation_batches(script, tmp_path):
+    flags = [script, "--size", 16, "--frames", 2, "--batch-size", 8, "--steps", 1, "--sample-every", 0]
+    alone = run(*flags, "--out", tmp_path / "alone", "--workers", 0, before=COUNT_LOADS)
+    helped = run(*flags, "--out", tmp_path / "helped", "--workers", 1, before=COUNT_LOADS)
+    assert alone.count("by the rank") - helped.count("by the rank") >= 1 + 64 // 8  # a step, and the validation
+    assert logged(tmp_path / "helped", "val_loss") == logged(tmp_path / "alone", "val_loss") != []
+
+
+@pytest.mark.parametrize("script", ["train_dit.py", pytest.param("train_mar.py", marks=pytest.mark.slow)])
+def test_the_scripts_keep_an_upcast_vae_in_float32(script, tmp_path):
+    flags = ["--size", 16, "--frames", 2, "--batch-size", 1, "--sample-every", 0, "--val-every", 0]
+    common = ["--precision", "fp16", "--steps", 2]
+    run(script, *flags, *common, "--vae", write_autoencoder(KL, tmp_path / "vae"), "--out", tmp_path / "run")
+    inputs = ["--prompt", "a"] if script == "train_dit.py" else ["--image", ROOT / "tests/inputs/media/cmyk.jpg"]
+    run("sample.py", "--ckpt", tmp_path / "run", *inputs, *common, "--out", tmp_path / "made")
