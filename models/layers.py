@@ -19,6 +19,11 @@ MAX_UNFUSED_TOKENS = 32
 MAX_FUSED_BATCH = 65535  # the limit of a CUDA grid axis
 
 
+def autocast_device(x: Tensor) -> str:
+    """The device type whose autocast applies to x. The meta device, used for counting, has none of its own."""
+    return "cpu" if x.is_meta else x.device.type
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0) -> Tensor:
     """Attention on (batch, tokens, heads, d). `mask` (batch, keys) is true on keys to attend to."""
     num_queries, num_keys = q.shape[1], k.shape[1]
@@ -64,7 +69,7 @@ class ScalarEmbedder(nn.Module):
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """Adaptive LayerNorm (adaLN): LayerNorm(x) (1 + scale) + shift. The norm has no weights of its own."""
     # CUDA's autocast would copy x to float32, though the kernel computes in float32 anyway.
-    with torch.autocast(x.device.type, enabled=False):
+    with torch.autocast(autocast_device(x), enabled=False):
         return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.layers import attention
+from models.layers import attention, autocast_device
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, frame_by_frame
 
@@ -42,7 +42,7 @@ class GroupNorm(nn.GroupNorm):
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and self.weight.requires_grad:
             return super().forward(x)
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast(autocast_device(x), enabled=False):
             return F.group_norm(
                 x, self.num_groups, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps
             )
@@ -92,7 +92,7 @@ class Upsample(nn.Module):
         self.conv = conv(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):  # CUDA's would repeat the pixels in float32
+        with torch.autocast(autocast_device(x), enabled=False):  # CUDA's would repeat the pixels in float32
             x = F.interpolate(x, scale_factor=2.0)
         return self.conv(x)
 
@@ -175,7 +175,7 @@ class KLAutoencoder(Autoencoder):
 
     def each_frame(self, first: nn.Module, second: nn.Module, x: Tensor, upscale: int = 1) -> Tensor:
         """Apply `first` and then `second` to every frame of x (B, C, T, H, W), which grows by `upscale`."""
-        device = x.device.type
+        device = autocast_device(x)
         in_fp16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
         if in_fp16 and self.force_upcast:
             with torch.autocast(device, enabled=False):
