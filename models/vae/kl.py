@@ -184,8 +184,8 @@ class KLAutoencoder(Autoencoder):
         B, _, _, H, W = x.shape
         max_images = max(1, MAX_PIXELS // (H * W * upscale**2))
         # A CPU gains nothing from more frames at once, and much from the channels-last layout.
-        frames_at_once = 1 if device == "cpu" else max(1, max_images // B)
-        layout = torch.channels_last if device == "cpu" else torch.preserve_format
+        frames_at_once = 1 if x.is_cpu else max(1, max_images // B)
+        layout = torch.channels_last if x.is_cpu else torch.preserve_format
 
         def network(images: Tensor) -> Tensor:
             pieces = images.to(memory_format=layout).split(max_images)
