@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import files, scale, steps
+from tests.bench import files, memory, scale, steps
 
 CASES = {
     "dit-train": lambda folder: steps.training_cost(*steps.dit_workload()),
@@ -20,6 +20,7 @@ CASES = {
     "pose-switches": lambda folder: steps.switches(steps.pose_workload),
     "growth": steps.growth,
     "xl": steps.xl,
+    "memory": memory.memory,
     "overhead": files.overhead,
     "vae": steps.vae,
     "window": files.window,
@@ -32,6 +33,15 @@ CASES = {
     "sequence-parallel": scale.sequence_parallel,
     "buckets": scale.buckets,
 }
+
+
+def describe(figures):
+    """One line, and one more for each of the case's "rows", if it has any."""
+    own = {key: value for key, value in figures.items() if key != "rows"}
+    shown = (f"{key} {value:,.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in own.items())
+    rows = [f"  {name}: {describe(row)}" for name, row in figures.get("rows", {}).items()]
+    return "\n".join([", ".join(shown), *rows])
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -46,5 +56,4 @@ if __name__ == "__main__":
         sys.exit()
     with tempfile.TemporaryDirectory() as folder:
         figures = {"case": args.cases[0]} | CASES[args.cases[0]](Path(folder))
-    shown = (f"{key} {value:,.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in figures.items())
-    print(json.dumps(figures) if args.json else ", ".join(shown))
+    print(json.dumps(figures) if args.json else describe(figures))

@@ -1,0 +1,191 @@
+"""The modelled peak memory of XL/2 on a GPU in bf16, through the code of train_dit.py and sample.py.
+
+Nothing here runs on a GPU: simulated_cuda.py counts the bytes, and docs/clusters.md gives the model's limits.
+"""
+
+import contextlib
+import functools
+import gc
+import json
+import math
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import sample
+import train_dit
+from data.buckets import aspect_table, parse_bucket_table, parse_buckets
+from data.loader import BatchSpec
+from models.diffusion import RectifiedFlow, parse_mask_ratios
+from models.presets.dit import choose_text_encoder, load_text_encoder, read_dit
+from models.presets.vae import autoencoder_from_checkpoint
+from models.runtime.distributed import autocast, rendezvous
+from models.runtime.pretrained import ExternalCheckpoint
+from models.stdit import STDiT3, STDiTConfig
+from models.text_encoder import T5Encoder
+from models.text_to_video import TextToVideo
+from models.vae.video import VideoAutoencoder, VideoConfig
+from tests.bench.simulated_cuda import DEVICE, SimulatedCuda, blank
+
+STAGES = json.loads(Path(__file__).with_name("open_sora_buckets.json").read_text())["stages"]
+XL = STDiTConfig()
+T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "num_layers": 24, "feed_forward_proj": "gated-gelu"}
+
+# The allowance for what is not a tensor. These three are assumptions, not measurements.
+CONTEXT_GB = 1.0  # the CUDA context and the libraries' kernels
+NCCL_GB = 2.0  # with more than one rank
+FRAGMENTATION = 0.1  # of the tensors' peak
+
+
+def tokenize(captions, **options):
+    """Stands in for T5's tokenizer, with one token for each character."""
+    if isinstance(captions, str):
+        return SimpleNamespace(input_ids=[0] * len(captions))
+    lengths = torch.tensor([len(caption) for caption in captions])
+    mask = (torch.arange(lengths.max()) < lengths[:, None]).long()
+    return SimpleNamespace(input_ids=mask, attention_mask=mask)
+
+
+def fetch_t5(encoder, auto_class, dtype, **options):
+    import transformers
+
+    with DEVICE:
+        network = transformers.T5EncoderModel(transformers.T5Config(**T5_XXL))
+    return network.to("cpu", dtype), {"missing_keys": []}
+
+
+def released_checkpoint():
+    """Open-Sora 1.2's weights and its VAE's, as blanks on the host."""
+    with DEVICE:
+        model, vae = STDiT3(XL), VideoAutoencoder(VideoConfig())
+    ckpt = read_dit(ExternalCheckpoint(model.cpu().state_dict(), {}), "XL/2")
+    ckpt["config"]["vae"] = {"kind": vae.kind, "settings": asdict(vae.config)}
+    return ckpt | {"vae": vae.cpu().state_dict()}
+
+
+@contextlib.contextmanager
+def simulated_script(script, flags):
+    """Yields the device's counter, the script's parsed flags and the checkpoint that it starts from."""
+    with contextlib.ExitStack() as stack:
+        dist.init_process_group("gloo", **rendezvous())
+        stack.callback(dist.destroy_process_group)
+        stack.enter_context(contextlib.redirect_stdout(None))
+        stack.enter_context(mock.patch.object(sys, "argv", [script.__file__, "--precision", "bf16", *flags.split()]))
+        stack.enter_context(mock.patch.multiple(T5Encoder, tokenizer=staticmethod(tokenize), fetch=fetch_t5))
+        stack.enter_context(mock.patch("models.vae.base.check_finite"))
+        cuda = stack.enter_context(SimulatedCuda())
+        ckpt = released_checkpoint()
+        cuda.reset_peak()
+        yield cuda, script.parse_args(), ckpt
+
+
+def figures(cuda, ranks, limit_gb):
+    tensors_gb = cuda.peak / 1e9
+    total_gb = tensors_gb * (1 + FRAGMENTATION) + CONTEXT_GB + (NCCL_GB if ranks > 1 else 0)
+    return {
+        "tensors_gb": round(tensors_gb, 1),
+        "with_allowance_gb": round(total_gb, 1),
+        "limit_gb": limit_gb,
+        "fits": total_gb <= limit_gb,
+        "peak_at": cuda.peak_at,
+    }
+
+
+def training_state(params, ranks):
+    """One rank's share of what DDP, ZeRO and the EMA hold. Their own classes need a real device."""
+    for param in params:
+        param.grad = torch.empty_like(param)  # a view of one of DDP's buckets, which are never freed
+    shard = math.ceil(sum(param.numel() for param in params) / ranks)
+    return [torch.empty(shard, device=DEVICE) for _ in ("exp_avg", "exp_avg_sq", "ema")]
+
+
+def largest_shape(vae, resolution, frames):
+    """The resolution's aspect ratio with the most tokens, and of those the one with the most pixels."""
+    shapes = [(frames, *size) for _, size in aspect_table(resolution)[1]]
+    return max(shapes, key=lambda shape: (XL.tokens(vae.latent_shape(*shape)[1:]), math.prod(shape)))
+
+
+def make_batch(vae, shape, batch_size, cached):
+    """Captions have the greatest length, but for the second, so that attention needs a padding mask."""
+    lengths = [XL.model_max_length - (row == 1) for row in range(batch_size)]
+    batch = {
+        "order": BatchSpec(list(range(batch_size)), shape, seed=0, step=1, positions=range(batch_size), place=(0, 0)),
+        "text": ["x" * length for length in lengths],
+        "fps": torch.full((batch_size,), 24.0),
+    }
+    if not cached:
+        return batch | {"video": blank(batch_size, 3, *shape, dtype=torch.uint8)}
+    features = [blank(length, XL.caption_channels) for length in lengths]
+    return batch | {"moments": blank(batch_size, *vae.moments_shape(*shape)), "features": features}
+
+
+def training(buckets, ranks=8, limit_gb=80, flags="", cached=False):
+    """{bucket: the figures of one step}, where a bucket is (resolution, frames, batch size)."""
+    with simulated_script(train_dit, f"--init XL/2 {flags}") as (cuda, args, ckpt):
+        preset, config = train_dit.apply_preset(args, ckpt)
+        vae, objective = autoencoder_from_checkpoint(ckpt, None), RectifiedFlow()
+        text_encoder = choose_text_encoder(config, None)
+        load_text_encoder(text_encoder, args.precision, ckpt, None)
+        model = train_dit.build_model(args, XL, ckpt, None, preset["frozen"]).to(DEVICE)
+        if not cached:
+            with mock.patch.object(train_dit, "keep_autoencoder"):
+                pipeline = TextToVideo(model, vae, text_encoder, objective)
+                train_dit.prepare_encoders(args, None, pipeline, ckpt, DEVICE, None)
+        _state = training_state([param for param in model.parameters() if param.requires_grad], ranks)
+        loss_fn = functools.partial(
+            train_dit.compute_loss, vae=vae, text_encoder=text_encoder, objective=objective, sp_group=None,
+            device=DEVICE, caption_dropout=XL.class_dropout_prob, mask_ratios=parse_mask_ratios(args.masks),
+        )  # fmt: skip
+
+        results = {}
+        for resolution, frames, batch_size in buckets:
+            shape = largest_shape(vae, resolution, frames)
+            gc.collect()
+            cuda.reset_peak()
+            row = {"size": f"{shape[1]}x{shape[2]}", "resident_gb": round(cuda.live / 1e9, 1)}
+            with autocast(DEVICE, args.precision):
+                loss = loss_fn(model, make_batch(vae, shape, batch_size, cached)).mean()
+            loss.backward()
+            results[resolution, frames, batch_size] = row | figures(cuda, ranks, limit_gb)
+        return results
+
+
+def lora():
+    """Rank 32 on one GPU with --cache, on one clip of 51 frames at 480p."""
+    [row] = training([("480p", 51, 1)], ranks=1, limit_gb=24, flags="--lora-rank 32", cached=True).values()
+    return row
+
+
+def sampling(resolution="720p", frames=51):
+    """One clip from sample.py. Every denoising step after the first has the peak of the second."""
+    flags = f"--ckpt XL/2 --resolution {resolution} --frames {frames} --steps 2 --prompt {'x' * 277}"
+    with simulated_script(sample, flags) as (cuda, args, ckpt):
+        with mock.patch.multiple(sample, prepare_outputs=mock.MagicMock(), open_sample=mock.MagicMock()):
+            sample.sample_dit(args, ckpt, DEVICE)
+        return figures(cuda, ranks=1, limit_gb=24)
+
+
+def shipped_buckets():
+    """{(resolution, frames, batch size): the stages that train on it}, from the smallest to the largest."""
+    stages = {}
+    for stage, table in STAGES.items():
+        for bucket in parse_buckets(parse_bucket_table(table)):
+            if bucket.keep:
+                stages.setdefault((bucket.resolution, bucket.frames, bucket.batch_size), []).append(stage)
+    return dict(sorted(stages.items(), key=lambda item: (aspect_table(item[0][0])[0], item[0])))
+
+
+def memory(folder):
+    rows = {}
+    stages = shipped_buckets()
+    for bucket, row in training(stages).items():
+        rows["{} {}-frame x{}".format(*bucket)] = {"stages": " ".join(stages[bucket])} | row
+    rows["LoRA 480p 51-frame x1"] = lora()
+    rows["sampling 720p 51-frame x1"] = sampling()
+    over = [name for name, row in rows.items() if not row["fits"]]
+    return {"method": "a model (not measured on a GPU)", "over_the_limit": over, "rows": rows}
