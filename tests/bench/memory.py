@@ -77,7 +77,9 @@ def simulated_script(script, flags):
         stack.enter_context(contextlib.redirect_stdout(None))
         stack.enter_context(mock.patch.object(sys, "argv", [script.__file__, "--precision", "bf16", *flags.split()]))
         stack.enter_context(mock.patch.multiple(T5Encoder, tokenizer=staticmethod(tokenize), fetch=fetch_t5))
-        stack.enter_context(mock.patch("models.vae.base.check_finite"))
+        t5_files = ExternalCheckpoint({"shared.weight": blank(1)}, {})  # read only for a fingerprint
+        stack.enter_context(mock.patch("models.text_encoder.read_weights", return_value=t5_files))
+        stack.enter_context(mock.patch("models.vae.base.check_finite"))  # meta tensors have no values to check
         cuda = stack.enter_context(SimulatedCuda())
         ckpt = released_checkpoint()
         cuda.reset_peak()
@@ -163,7 +165,8 @@ def lora():
 
 def sampling(resolution="720p", frames=51):
     """One clip from sample.py. Every denoising step after the first has the peak of the second."""
-    flags = f"--ckpt XL/2 --resolution {resolution} --frames {frames} --steps 2 --prompt {'x' * 277}"
+    prompt = "x" * XL.model_max_length
+    flags = f"--ckpt XL/2 --resolution {resolution} --frames {frames} --steps 2 --aes 0 --prompt {prompt}"
     with simulated_script(sample, flags) as (cuda, args, ckpt):
         with mock.patch.multiple(sample, prepare_outputs=mock.MagicMock(), open_sample=mock.MagicMock()):
             sample.sample_dit(args, ckpt, DEVICE)
@@ -184,7 +187,7 @@ def memory(folder):
     rows = {}
     stages = shipped_buckets()
     for bucket, row in training(stages).items():
-        rows["{} {}-frame x{}".format(*bucket)] = {"stages": " ".join(stages[bucket])} | row
+        rows["{} {}-frame x{}".format(*bucket)] = {"in": " ".join(stages[bucket])} | row
     rows["LoRA 480p 51-frame x1"] = lora()
     rows["sampling 720p 51-frame x1"] = sampling()
     over = [name for name, row in rows.items() if not row["fits"]]
