@@ -30,7 +30,7 @@ from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import T5Encoder
 from models.text_to_video import TextToVideo
 from models.vae.video import VideoAutoencoder, VideoConfig
-from tests.bench.simulated_cuda import DEVICE, SimulatedCuda, blank
+from tests.bench.simulated_cuda import DEVICE, SimulatedCuda, blank, on_host
 
 STAGES = json.loads(Path(__file__).with_name("open_sora_buckets.json").read_text())["stages"]
 XL = STDiTConfig()
@@ -54,18 +54,18 @@ def tokenize(captions, **options):
 def fetch_t5(encoder, auto_class, dtype, **options):
     import transformers
 
-    with DEVICE:
-        network = transformers.T5EncoderModel(transformers.T5Config(**T5_XXL))
-    return network.to("cpu", dtype), {"missing_keys": []}
+    network = on_host(transformers.T5EncoderModel, transformers.T5Config(**T5_XXL))
+    network.encoder.embed_tokens = network.shared  # a move to or from the meta device would untie their weights
+    return network.to(dtype), {"missing_keys": []}
 
 
 def released_checkpoint():
     """Open-Sora 1.2's weights and its VAE's, as blanks on the host."""
-    with DEVICE:
-        model, vae = STDiT3(XL), VideoAutoencoder(VideoConfig())
-    ckpt = read_dit(ExternalCheckpoint(model.cpu().state_dict(), {}), "XL/2")
+    model = on_host(STDiT3, XL)
+    vae = on_host(VideoAutoencoder, VideoConfig())
+    ckpt = read_dit(ExternalCheckpoint(model.state_dict(), {}), "XL/2")
     ckpt["config"]["vae"] = {"kind": vae.kind, "settings": asdict(vae.config)}
-    return ckpt | {"vae": vae.cpu().state_dict()}
+    return ckpt | {"vae": vae.state_dict()}
 
 
 @contextlib.contextmanager
@@ -81,9 +81,7 @@ def simulated_script(script, flags):
         stack.enter_context(mock.patch("models.text_encoder.read_weights", return_value=t5_files))
         stack.enter_context(mock.patch("models.vae.base.check_finite"))  # meta tensors have no values to check
         cuda = stack.enter_context(SimulatedCuda())
-        ckpt = released_checkpoint()
-        cuda.reset_peak()
-        yield cuda, script.parse_args(), ckpt
+        yield cuda, script.parse_args(), released_checkpoint()
 
 
 def figures(cuda, ranks, limit_gb):

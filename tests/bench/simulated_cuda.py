@@ -23,7 +23,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 aten = torch.ops.aten
 DEVICE = torch.device("meta")
@@ -129,14 +129,16 @@ def autocast_policies():
     return policies
 
 
-def fused_attention(q, k, v, mask=None, dropout=0.0, is_causal=False, *, scale=None):
-    """Flash attention where it applies, else the memory-efficient kernel. Both take (batch, heads, tokens, d)."""
+def cuda_attention(q, k, v, mask=None, dropout=0.0, is_causal=False, *, scale=None):
+    """Flash attention, else the memory-efficient kernel, else plain products, on (batch, heads, tokens, d)."""
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -torch.inf)
+    if any(x.stride(-1) != 1 for x in tensors_in([q, k, v, mask])):  # no fused kernel takes such a layout
+        return aten._scaled_dot_product_attention_math(q, k, v, mask, dropout, is_causal, scale=scale)[0]
     if mask is None and q.dtype != torch.float32 and q.shape[-1] <= 256:
         return aten._scaled_dot_product_flash_attention(q, k, v, dropout, is_causal, scale=scale)[0]
     if mask is not None:
         keys = k.shape[2]
-        if mask.dtype == torch.bool:
-            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -torch.inf)
         if keys % 8:  # the kernel needs aligned rows, so torch makes a padded copy
             mask = F.pad(mask, (0, -keys % 8))[..., :keys]
         mask = mask.expand(*q.shape[:3], keys)
@@ -158,6 +160,13 @@ def blank(*shape, dtype=torch.float32):
 
 def is_blank(tensor):
     return not tensor.is_meta and tensor.numel() > 1 and not any(tensor.stride())
+
+
+def on_host(constructor, *args):
+    """Within SimulatedCuda, build a network whose weights are blanks. They count once it moves to the device."""
+    with _disable_current_modes(), DEVICE:
+        network = constructor(*args)
+    return network.cpu()
 
 
 class SimulatedCuda(LiveBytes):
@@ -218,7 +227,7 @@ class SimulatedCuda(LiveBytes):
                 is_lowered = policy == "LOWER_PRECISION_FP" or (policy == "PROMOTE" and torch.float32 not in dtypes)
                 args = self.cast(args, torch.get_autocast_dtype("cpu") if is_lowered else torch.float32)
             if dtypes and op is aten.scaled_dot_product_attention.default:
-                return fused_attention(*args, **kwargs)
+                return cuda_attention(*args, **kwargs)
             return op(*args, **kwargs)
 
     def workspace(self, op, args):

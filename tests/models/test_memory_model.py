@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from models.layers import enable_grad_checkpointing
 from models.stdit import STDiT3, STDiTConfig
 from tests.bench import memory
-from tests.bench.simulated_cuda import DEVICE, LiveBytes, SimulatedCuda, autocast_policies
+from tests.bench.simulated_cuda import DEVICE, LiveBytes, SimulatedCuda, autocast_policies, on_host
 
 MIB = 2**20
 
@@ -40,7 +40,9 @@ def test_a_storage_counts_once_and_until_its_last_view_is_gone():
 
 def test_a_module_that_leaves_the_device_frees_its_memory():
     with SimulatedCuda() as cuda:
-        layer = nn.Linear(512, 512, bias=False).to(DEVICE)
+        layer = on_host(nn.Linear, 512, 512, False)
+        assert cuda.peak == 0
+        layer.to(DEVICE)
         assert cuda.live == MIB
         layer.to("cpu", torch.bfloat16)
         assert cuda.live == 0
@@ -108,6 +110,13 @@ def test_attention_has_no_score_matrix_but_a_workspace_in_its_backward_pass(mask
     assert cuda.peak == pytest.approx(8 * one_input + workspace, rel=0.01)
 
 
+def test_a_mask_with_strided_rows_costs_a_score_matrix_in_float32():
+    with SimulatedCuda() as cuda:
+        x = empty(4, 4, 512, 8)
+        F.scaled_dot_product_attention(x, x, x, empty(512, 512).t())
+    assert cuda.peak > 4 * 4 * 512 * 512 * 4
+
+
 def cpu_peak(work):
     """The most bytes that the CPU's allocator holds for `work`, from the profiler's record of its calls."""
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -146,7 +155,7 @@ def test_open_soras_heaviest_buckets_fit_in_80_gb():
     rows = memory.training([("144p", 1, 475), ("1024", 1, 36), ("480p", 102, 3), ("1024", 51, 2), ("2048", 1, 5)])
     assert {bucket: row for bucket, row in rows.items() if not row["fits"]} == {}
     # 1.2e9 parameters at 8 + 12 / 8 bytes, and T5's 4.76e9 and the VAE's 0.39e9 at 2 bytes
-    assert rows["144p", 1, 475]["resident_gb"] == pytest.approx(11.4 + 9.5 + 0.8, abs=0.3)
+    assert rows["144p", 1, 475]["resident_gb"] == pytest.approx(11.4 + 9.5 + 0.8, abs=0.15)
 
 
 @pytest.mark.slow
