@@ -127,6 +127,7 @@ def make_batch(vae, shape, batch_size, cached):
 def training(buckets, ranks=8, limit_gb=80, flags="", cached=False):
     """{bucket: the figures of one step}, where a bucket is (resolution, frames, batch size)."""
     with simulated_script(train_dit, f"--init XL/2 {flags}") as (cuda, args, ckpt):
+        args.device = DEVICE.type
         preset, config = train_dit.apply_preset(args, ckpt)
         vae, objective = autoencoder_from_checkpoint(ckpt, None), RectifiedFlow()
         text_encoder = choose_text_encoder(config, None)
