@@ -2,7 +2,7 @@ TORCH ?= torch==2.13.0
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install lint test test-full learn bench
+.PHONY: demo install lint test test-full learn bench gpu
 
 demo: .venv/core
 	$(BIN)/python train_vae.py --preset demo --out runs/demo-vae
@@ -28,6 +28,9 @@ learn: .venv/dev
 
 bench: .venv/dev
 	$(BIN)/python -m tests.bench $(CASES)
+
+gpu: .venv/core
+	$(BIN)/python -m tests.gpu $(CHECKS)
 
 .venv/core: requirements.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

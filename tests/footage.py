@@ -3,7 +3,6 @@
 import json
 from fractions import Fraction
 
-import av
 import numpy as np
 from PIL import Image
 
@@ -25,6 +24,8 @@ def quadrants(frame):
 
 
 def write_video(path, frames, codec="libx264", stamps=None, pix_fmt="yuv420p", options=None, setup=None, rate=25):
+    import av  # here, because tests.gpu uses this file without PyAV
+
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate, options or {})
         stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pix_fmt

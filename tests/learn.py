@@ -19,7 +19,6 @@ from data.formats.writer import write_clip
 from models.runtime.checkpoint import read_model, read_shards
 from tests.footage import write_person
 from tests.launch import REAL, ROOT, Job, logged, run, torchrun
-from tests.scripts.test_contract import TRAINERS, Trainer, assert_same_run
 
 RUNS = ROOT / "runs" / "learn"
 REAL_CAPTIONS = {
@@ -104,6 +103,8 @@ def real():
 
 def soak():
     """30 SIGKILLs at random moments, to one rank or to both, in a run that saves at every other step."""
+    from tests.scripts.test_contract import TRAINERS, Trainer, assert_same_run  # here, because it imports pytest
+
     rng, folder = random.Random(0), RUNS / "soak"
     shutil.rmtree(folder, ignore_errors=True)
     cut_saves = 0

@@ -18,7 +18,7 @@ def fill(key, shape, seed):
 
 
 class Case:
-    def __init__(self, path):
+    def __init__(self, path, device="cpu"):
         with np.load(path) as file:
             self.meta = json.loads(file["meta"].tobytes())
             self.inputs, self.outputs, self.fixed = (
@@ -26,16 +26,24 @@ class Case:
                 for prefix in ("in.", "out.", "fixed.")
             )
         self.config = self.meta.get("config", {})
+        self.device = device
+        self.inputs = {key: value.to(device) for key, value in self.inputs.items()}
 
     def weights(self):
         shapes = self.meta.get("shapes", {})
         return {key: fill(key, shape, self.meta["seed"]) for key, shape in shapes.items()} | self.fixed
 
-    def check(self, results):
+    def errors(self, results):
+        found = {}
         for key, want in self.outputs.items():
             if not key.startswith("trace."):
                 assert results[key].shape == want.shape, key
-                assert error(results[key], want) <= self.meta["tolerance"], key
+                found[key] = error(results[key].cpu(), want)
+        return found
+
+    def check(self, results):
+        for key, value in self.errors(results).items():
+            assert value <= self.meta["tolerance"], key
 
 
 def error(got, want):

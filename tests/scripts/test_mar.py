@@ -14,7 +14,7 @@ from models.presets.mar import PRESETS, VIDEO_ONLY_KEYS
 from models.runtime.checkpoint import read_model
 from tests.footage import gif_folder
 from tests.launch import INPUTS, lines, logged, refuse, run, without
-from tests.models.test_parity import mar, mar_sample, write_autoencoder
+from tests.parity import mar, mar_sample, write_autoencoder
 from tests.reference import Case
 from tests.scripts.test_contract import assert_same_run, on_call
 from tests.scripts.test_open_sora import made

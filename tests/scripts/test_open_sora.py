@@ -39,7 +39,7 @@ from models.text_to_video import (
 )
 from tests.footage import gif_folder
 from tests.launch import INPUTS, Job, logged, refuse, run
-from tests.models.test_parity import load_dit, stdit, write_autoencoder, write_dit
+from tests.parity import load_dit, stdit, write_autoencoder, write_dit
 from tests.reference import Case, error
 from tests.scripts.test_contract import NPU, assert_same_run, on_call
 from tests.scripts.test_vae import CASES, VIDEO, write_sharded
@@ -53,7 +53,7 @@ SMALL = ["--size", 16, "--frames", 4, "--batch-size", 2, "--log-every", 1, "--sa
 def released(tmp_path_factory):
     """Flags that give a small model of the released layout its encoders."""
     folder = tmp_path_factory.mktemp("released")
-    write_dit(CASE, folder / "dit")
+    write_dit(CASE, folder / "dit", save_file, "model.safetensors")
     return [folder / "dit", "--vae", write_autoencoder(VIDEO, folder / "vae"), "--text-encoder", "words"]
 
 
@@ -62,7 +62,12 @@ def test_the_three_layouts_and_hub_names(tmp_path, monkeypatch):
     write_sharded(CASE.weights() | {"pos_embed": torch.ones(1)}, training / "model")
     torch.save(CASE.weights(), tmp_path / "ema.pt")
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, allow_patterns: tmp_path / "hub")
-    for name in (write_dit(CASE, tmp_path / "hub"), training, tmp_path / "ema.pt", "someone/stdit"):
+    for name in (
+        write_dit(CASE, tmp_path / "hub", save_file, "model.safetensors"),
+        training,
+        tmp_path / "ema.pt",
+        "someone/stdit",
+    ):
         CASE.check(stdit(CASE, load_dit(name)))
 
 

@@ -28,7 +28,7 @@ from models.runtime.console import InputError
 from models.runtime.rng import BatchRNG
 from tests.footage import gif_folder, people_folder
 from tests.launch import lines, logged, refuse, run
-from tests.models.test_parity import pose_of
+from tests.parity import pose_of
 from tests.reference import Case
 from tests.scripts.test_contract import on_call
 from tests.scripts.test_open_sora import made

@@ -23,7 +23,7 @@ from models.vae.patch import PatchAutoencoder, PatchConfig
 from models.vae.tile import TileAutoencoder, TileConfig
 from tests.footage import gif_folder
 from tests.launch import ROOT, logged, refuse, run
-from tests.models.test_parity import write_autoencoder, write_lpips
+from tests.parity import write_autoencoder, write_lpips
 from tests.reference import Case, error
 from tests.scripts.test_contract import NPU, assert_equal, on_call
 

@@ -1,0 +1,113 @@
+"""XL/2's speed and memory, from bench_buckets.py with the xl preset, random weights and made-up batches."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from models.stdit import STDiT3, STDiTConfig
+from models.vae.kl import KLAutoencoder, KLConfig
+from models.vae.video import TemporalConfig, VideoAutoencoder, VideoConfig
+from tests.bench.measure import seconds
+from tests.gpu.context import record
+
+TOY_DIT = STDiTConfig(hidden_size=32, depth=1, num_heads=2, caption_channels=16)
+TOY_KL = KLConfig(widths=(32, 32, 32, 64), res_blocks=1)
+TOY_VIDEO = VideoConfig(TOY_KL, TemporalConfig(filters=32, num_res_blocks=1))
+CAPTION_TOKENS = 120
+# (resolution, frames, batch size) from configs/opensora-v1-2/train/stage3.py. They have the most tokens
+# among stills and among clips, the largest batch, and the largest image.
+HEAVIEST = [("1024", 1, 36), ("1024", 51, 2), ("144p", 1, 475), ("2048", 1, 5)]
+TOY_HEAVIEST = [("16x16", 1, 3), ("16x16", 17, 2)]
+
+
+def write_random(context, name, build):
+    """A file of random weights. The device draws them, for a CPU would take most of a check's time."""
+    with torch.device(context.device):
+        network = build()
+    for parameter in network.parameters():
+        if parameter.dim() > 1 and not parameter.any():  # a GPU multiplies zeros faster than real weights
+            nn.init.normal_(parameter, std=0.02)
+    path = context.folder / name
+    torch.save({key: value.bfloat16().cpu() for key, value in network.state_dict().items()}, path)
+    return path
+
+
+def search(context, config, build_vae, buckets, *flags):
+    """Try each (resolution, frames, batch size). Below a batch that does not fit, the search finds one that does."""
+    models = ["--preset", "xl", "--text-encoder", "words"]
+    models += ["--init", write_random(context, "dit.pt", lambda: STDiT3(config))]
+    models += ["--vae", write_random(context, "vae.pt", build_vae)]
+    torch.cuda.empty_cache()  # the script is another process, and needs the memory
+    table = {}
+    for resolution, frames, batch_size in buckets:
+        table.setdefault(resolution, {})[frames] = [1, [batch_size, batch_size + 1]]
+    return context.search(table, *models, *flags)
+
+
+def matmul_rate(context):
+    """FLOP/s on a large product in bf16."""
+    side = 256 if context.toy else 8192
+    matrix = torch.randn(side, side, dtype=torch.bfloat16, device=context.device)
+
+    def ten_products():
+        for _ in range(10):
+            torch.mm(matrix, matrix)
+        torch.get_device_module(context.device).synchronize()
+
+    return 10 * 2 * side**3 / seconds(ten_products, repeats=5)[0]
+
+
+def time_steps(context, config, flags):
+    """Time steps on the ready latents of 16x256x256 clips. Returns the trial, and the number of graphs."""
+    bucket = ("32x32", 2, 2) if context.toy else ("256x256", 16, 8)
+    timing = ["--cache", "--caption-tokens", CAPTION_TOKENS, "--warmup-steps", 2, "--active-steps", 5]
+    # With --cache the autoencoder gives only the latents' shape, so a small one serves.
+    graphs = search(context, config, lambda: KLAutoencoder(TOY_KL), [bucket], *timing, *flags)["graphs"]
+    record(graphs=graphs)
+    assert (graphs > 0) == ("--compile" in flags), "nothing was compiled"
+    return max((trial for trial in context.trials() if "seconds" in trial), key=lambda trial: trial["batch_size"])
+
+
+def blocks(context):
+    """One pair of XL/2's blocks compiles. This also fills torch's cache, which shortens xl-compiled."""
+    time_steps(context, TOY_DIT if context.toy else replace(STDiTConfig(), depth=1), ["--compile"])
+
+
+def speed(context, flags=()):
+    config = TOY_DIT if context.toy else STDiTConfig()
+    trial = time_steps(context, config, flags)
+    frames, height, width = trial["shape"]
+    latents = (frames, height // 8, width // 8)
+    clips_per_second = trial["batch_size"] / trial["seconds"]
+    record(batch_size=trial["batch_size"], peak_gb=trial["peak_bytes"] / 1e9)
+    record(tokens_per_second=round(clips_per_second * math.prod(config.tokens(latents))))
+    rate = matmul_rate(context)
+    flops = 3 * config.flops(latents, CAPTION_TOKENS)  # recomputed activations do not count
+    record(matmul_tflops=rate / 1e12, share_of_matmul=clips_per_second * flops / rate)
+
+
+def buckets(context):
+    """Open-Sora's heaviest buckets fit at their batch sizes, with its video VAE and the longest captions."""
+    config, vae_config, wanted = STDiTConfig(), VideoConfig(), HEAVIEST
+    if context.toy:
+        config, vae_config, wanted = TOY_DIT, TOY_VIDEO, TOY_HEAVIEST
+    flags = [
+        "--caption-tokens",
+        config.model_max_length,
+        "--memory-margin",
+        0,
+        "--warmup-steps",
+        0,
+        "--active-steps",
+        1,
+    ]
+    search(context, config, lambda: VideoAutoencoder(vae_config), wanted, *flags)
+
+    trials = {"x".join(map(str, (trial["batch_size"], *trial["shape"]))): trial for trial in context.trials()}
+    peaks = {name: trial["peak_bytes"] / 1e9 for name, trial in trials.items() if "peak_bytes" in trial}
+    record(**{f"peak_gb_{name}": peak for name, peak in peaks.items()})
+    too_large = [name for name in trials if name not in peaks]
+    assert not too_large, f"out of memory at {', '.join(too_large)}"
+    assert len(peaks) == len(wanted), "a bucket was not tried"
