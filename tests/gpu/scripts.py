@@ -37,7 +37,7 @@ TRAINERS = {
     "pose": Trainer(
         "train_pose.py",
         flags=["--size", 16, "--batch-size", 2],
-        use=["sample.py", "--image", PHOTO, "--pose", INPUTS / "pose.txt", "--ckpt"],
+        use=["sample.py", "--image", PHOTO, "--pose", INPUTS / "pose.txt", "--steps", 2, "--ckpt"],
     ),
     "vae": Trainer("train_vae.py", flags=["--frames", 2, "--batch-size", 2], use=["eval_vae.py", "--vae"]),
 }

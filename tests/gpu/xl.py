@@ -13,7 +13,7 @@ from tests.bench.measure import seconds
 from tests.gpu.context import record
 
 TOY_DIT = STDiTConfig(hidden_size=32, depth=1, num_heads=2, caption_channels=16)
-TOY_KL = KLConfig(widths=(32, 32, 32, 64), res_blocks=1)
+TOY_KL = KLConfig(widths=(32, 32, 64, 64), res_blocks=1)
 TOY_VIDEO = VideoConfig(TOY_KL, TemporalConfig(filters=32, num_res_blocks=1))
 CAPTION_TOKENS = 120
 # (resolution, frames, batch size) from configs/opensora-v1-2/train/stage3.py. They have the most tokens
