@@ -27,7 +27,7 @@ TRAINERS = {
         "train_dit.py",
         flags=["--masks", "image_head=0.5"],
         use=["sample.py", "--prompt", "a red square moving left", "--steps", 4, "--ckpt"],
-        buckets={"64x64": {"3": [1, 2], "7": [0.5, 2]}},  # 64 tokens a frame, enough for fused attention
+        buckets={"48x48": {"3": [1, 2], "7": [0.5, 2]}},  # 36 tokens a frame, enough for fused attention
     ),
     "mar": Trainer(
         "train_mar.py",
@@ -42,7 +42,7 @@ TRAINERS = {
     "vae": Trainer("train_vae.py", flags=["--frames", 2, "--batch-size", 2], use=["eval_vae.py", "--vae"]),
 }
 # Stills need graphs of their own, and one process could not compile them all in time.
-STILLS = TRAINERS["dit"]._replace(buckets={"64x64": {"1": [1, 3]}})
+STILLS = TRAINERS["dit"]._replace(buckets={"48x48": {"1": [1, 3]}})
 
 
 def short_run(context, trainer, name, *flags, **options):
