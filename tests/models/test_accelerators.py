@@ -22,7 +22,7 @@ from models.runtime.console import InputError, is_out_of_memory
 from models.runtime.distributed import autocast, cast_frozen
 from models.runtime.rng import BatchRNG, make_generator
 from tests.launch import ROOT, logged, refuse, run
-from tests.models.test_parity import write_autoencoder
+from tests.parity import write_autoencoder
 from tests.reference import Case, error
 from tests.scripts.test_contract import NPU
 
