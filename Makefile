@@ -5,8 +5,11 @@ BIN := .venv/bin
 .PHONY: demo install lint test test-full learn bench gpu
 
 demo: .venv/core
-	$(BIN)/python train_vae.py --preset demo --out runs/demo-vae
-	$(BIN)/python train_dit.py --preset demo --out runs/demo --vae runs/demo-vae
+	@if [ -e runs/demo/model.pt ] && ! grep -qs '"preset": "pixel"' runs/demo/checkpoints/*/state.json; then \
+		aside=$$(mktemp -d runs/demo-old-XXXX) && rmdir $$aside && mv runs/demo $$aside && \
+		echo "runs/demo held a run of another preset, which is now in $$aside"; \
+	fi
+	$(BIN)/python train_dit.py --preset pixel --out runs/demo
 	$(BIN)/python sample.py --ckpt runs/demo --out runs/demo/generated --batch-size 8
 	@echo "report: runs/demo/report.html"
 

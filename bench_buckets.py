@@ -57,6 +57,8 @@ from models.presets.dit import (
     choose_objective,
     choose_text_encoder,
     configure,
+    fit_autoencoder,
+    fit_to_size,
     load_dit,
     load_text_encoder,
 )
@@ -86,12 +88,12 @@ from models.runtime.distributed import (
     to_device,
     tune_backends,
 )
+from models.runtime.muon import MuonAdamW, parameter_groups
 from models.runtime.rng import BatchRNG
 from models.sequence_parallel import FakeProcessGroup
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import TextEncoder, batch_features, encode_text
 from models.vae.base import Autoencoder, check_size, encode_video
-from models.vae.patch import PatchAutoencoder, PatchConfig
 
 
 def compute_loss(
@@ -336,9 +338,12 @@ def main(args: argparse.Namespace) -> None:
     text_encoder = choose_text_encoder(init_ckpt["config"] if init_ckpt else preset, args.text_encoder)
     with rank_zero_first(cpu_group):
         load_text_encoder(text_encoder, args.precision, init_ckpt, args.text_encoder)
-        vae = choose_autoencoder(args.vae, init_ckpt, preset) or PatchAutoencoder(PatchConfig())
+        vae = choose_autoencoder(args.vae, init_ckpt, preset) or fit_autoencoder(
+            args.vae, preset, videos=None
+        )
     for entry in entries:
         check_size(entry.shape[1:], vae.stride, exact=False)
+    preset = fit_to_size(preset, vae, min(min(entry.shape[1:]) for entry in entries))
     objective = choose_objective(args.objective, init_ckpt, preset)
     model_config = choose_model_config(init_ckpt, preset, vae, text_encoder, objective)
     model = build_model(args, model_config, init_ckpt, preset["frozen"]).to(device)
@@ -357,9 +362,9 @@ def main(args: argparse.Namespace) -> None:
     caption_tokens = min(caption_tokens, text_encoder.max_length)
 
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
-    params = [param for param in model.parameters() if param.requires_grad]
+    groups = parameter_groups(model, preset["muon"])  # all for AdamW, unless the preset gives Muon a rate
     optimizer = ZeroRedundancyOptimizer(
-        params, torch.optim.AdamW, lr=0.0, **preset["adam"],
+        groups, MuonAdamW, lr=0.0, **preset["adam"],
         parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
     dist.barrier(cpu_group)  # ranks finish loading at different times, and DDP has the short timeout
@@ -378,7 +383,7 @@ def main(args: argparse.Namespace) -> None:
                     loss = loss_fn(ddp, batch, sp_group=sp_group).mean() / args.grad_accum
                 scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
-        local = {"loss": loss.detach(), "grad_norm": nn.utils.clip_grad_norm_(params, 1.0)}
+        local = {"loss": loss.detach(), "grad_norm": nn.utils.clip_grad_norm_(model.parameters(), 1.0)}
         if math.isfinite(all_reduce_mean(local, device)["grad_norm"]):
             optimizer.step()
             ema.update(1)

@@ -1,7 +1,7 @@
 """Train a text-to-video diffusion transformer (Open-Sora's STDiT3) with rectified flow or DDPM.
 
-    python train_dit.py --out runs/shapes                      the built-in clips, in minutes on a CPU
-    python train_dit.py --data my_clips --out runs/mine        your own clips: a folder or a manifest
+    python train_dit.py --preset pixel --out runs/shapes                           built-in clips, on a CPU
+    python train_dit.py --preset pixel --data my_clips --size 64 --out runs/mine   a folder or a manifest
     torchrun --nproc_per_node 8 train_dit.py --preset xl --data clips.csv --out runs/xl
 
 The same command, or --resume RUN, continues the run. In the source, `compute_loss` is the task and `main` is the
@@ -45,6 +45,7 @@ from data.loader import (
     preview_captions,
     preview_shape,
     to_video,
+    true_clips,
 )
 from data.mix import UserDataset, read_mix
 from data.scan import scan
@@ -59,6 +60,8 @@ from models.presets.dit import (
     choose_objective,
     choose_text_encoder,
     configure,
+    fit_autoencoder,
+    fit_to_size,
     load_dit,
     load_text_encoder,
     needs_download,
@@ -97,13 +100,13 @@ from models.runtime.distributed import (
     to_device,
     tune_backends,
 )
+from models.runtime.muon import MuonAdamW, parameter_groups
 from models.runtime.rng import BatchRNG, seed_dropout
 from models.runtime.stopping import StopSignal, check_weights
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import TextEncoder, batch_features, encode_text
 from models.text_to_video import Sampling, TextToVideo
 from models.vae.base import Autoencoder, check_size, describe_autoencoder, encode_video, keep_autoencoder
-from models.vae.patch import PatchConfig, fit_pca_autoencoder
 
 TASK = "dit"
 MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 to find its scale
@@ -193,8 +196,8 @@ def parse_args() -> argparse.Namespace:
 
     add = parser.add_argument_group("model").add_argument
     add("--vae",
-        help="autoencoder: a file, folder, run or hub name, or patch, which is fitted to the data by PCA "
-             "(default: the checkpoint's, else patch, but a trained VAE for demo and xl)")
+        help="autoencoder: a file, folder, run or hub name, patch (fitted to the data by PCA) or pixel (none) "
+             "(default: the checkpoint's, else the preset's; tiny: patch)")
     add("--text-encoder",
         help="text encoder: a T5's hub name or folder, or words, which needs no download "
              "(default: the checkpoint's, else words, but T5-XXL for xl)")
@@ -296,6 +299,8 @@ def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tupl
     flags.fill_from_preset(args, preset["flags"])
     if not args.buckets:
         flags.note_new_size(init_ckpt, args.size)
+    if args.preset == "tiny" and (args.data or args.mix) and not (init_ckpt or args.vae):
+        print0("the tiny preset draws real footage as blocks of colour: --preset pixel does far better")
     parse_mask_ratios(args.masks or "")  # refuses a mistake before the data is scanned
     if args.lora_rank and not init_ckpt:
         raise InputError("--lora-rank needs --init, the model to adapt")
@@ -359,9 +364,9 @@ def load_encoders(
     with rank_zero_first(cpu_group):
         load_text_encoder(text_encoder, args.precision, init_ckpt, args.text_encoder)
         vae = choose_autoencoder(args.vae, init_ckpt, preset, resuming=bool(resume_dir))
-    if vae is None:  # the patch autoencoder, which rank 0 fits to the training clips by PCA
+    if vae is None:  # the patch autoencoder or plain pixels, which rank 0 fits to the training clips
         videos = (video for dataset in train_sets for video in clips_for_pca(dataset))
-        fitted = fit_pca_autoencoder(PatchConfig(), videos) if dist.get_rank() == 0 else None
+        fitted = fit_autoencoder(args.vae, preset, videos) if dist.get_rank() == 0 else None
         vae = broadcast_object(fitted, cpu_group)
     # --size must be a multiple of the VAE's stride. The sizes of --buckets need only be as large as it.
     for bucket in data.train.buckets:
@@ -482,13 +487,14 @@ def preview(
     log: RunLog,
     step: int,
 ) -> None:
-    """Generate a clip for each prompt, for the report."""
+    """Generate a clip for each prompt. The report shows it beside a training clip that has this caption."""
     device = next(pipeline.model.parameters()).device
     sampling = Sampling.of(metadata["config"]["sampling"])
     batch_size = min(bucket.batch_size for bucket in data.train.buckets)
     with warn_on_failure("the preview"), moved_to(pipeline.vae, device):  # --cache keeps it on the CPU
         clips = pipeline.previews(prompts, args.seed, sampling, batch_size, loop_syntax=bool(args.prompts))
-        log.previews(step, clips, prompts, sampling.fps, note=shapes.score_text(clips, prompts))
+        truths = true_clips(data.train, prompts, (sampling.frames, *sampling.size))
+        log.previews(step, clips, prompts, sampling.fps, shapes.score_text(clips, prompts), truths)
 
 
 def throughput(
@@ -538,6 +544,7 @@ def main(args: argparse.Namespace) -> None:
 
     # The frozen VAE and text encoder, the objective and the model.
     vae = load_encoders(args, init_ckpt, resume_dir, preset, text_encoder, data, train_sets, cpu_group)
+    preset = fit_to_size(preset, vae, data.shortest_side(cpu_group))
     objective = choose_objective(args.objective, init_ckpt, preset)
     model_config = choose_model_config(init_ckpt, preset, vae, text_encoder, objective)
     metadata = build_metadata(args, base_config, model_config, vae, text_encoder, objective, data.train)
@@ -557,9 +564,9 @@ def main(args: argparse.Namespace) -> None:
     )  # fmt: skip
 
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
-    params = [param for param in model.parameters() if param.requires_grad]
+    groups = parameter_groups(model, preset["muon"])  # all for AdamW, unless the preset gives Muon a rate
     optimizer = ZeroRedundancyOptimizer(
-        params, torch.optim.AdamW, lr=args.lr, weight_decay=args.weight_decay, **preset["adam"],
+        groups, MuonAdamW, lr=args.lr, weight_decay=args.weight_decay, **preset["adam"],
         parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
     dist.barrier(cpu_group)  # ranks finish loading at different times, and DDP has the short timeout
@@ -606,7 +613,7 @@ def main(args: argparse.Namespace) -> None:
                 scaler.scale(loss * data.loss_weight).backward()  # the weight is 1 without --mix
             local_loss += loss.detach()
         scaler.unscale_(optimizer)
-        grad_norm = nn.utils.clip_grad_norm_(params, args.grad_clip or math.inf)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.grad_clip or math.inf)
 
         # All-reduce the loss, gradient norm and stop flag together, so each step has one GPU-to-CPU sync.
         local = data.named_losses(local_loss)  # "loss", and with --mix one more for each dataset

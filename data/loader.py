@@ -20,6 +20,7 @@ world size count only the data-parallel ranks that read this dataset: the ranks 
 group all load the same batch, and --mix gives each dataset ranks of its own.
 """
 
+import contextlib
 import itertools
 import math
 import os
@@ -52,6 +53,7 @@ from models.runtime.distributed import all_gather_dict, to_device
 from models.runtime.rng import make_generator
 from models.runtime.stopping import STOP_SIGNALS
 from models.text_encoder import TextEncoder
+from models.vae.base import to_frames
 
 VAL_SAMPLES = 64
 _POSITIONS_PER_STREAM = 1 << 20  # keeps the random draws of a mix's datasets apart
@@ -207,6 +209,14 @@ class DataShard:
             replace(bucket, batch_size=batch_size or bucket.batch_size) for bucket in self.val.buckets
         ]
         return fixed_batch_specs(self.val.sizes, buckets, VAL_SAMPLES)
+
+    def shortest_side(self, group: dist.ProcessGroup) -> int:
+        """The shortest side of any rank's buckets. A bucket of many aspect ratios counts as its squarest."""
+        side = torch.tensor(
+            min(max(min(size) for _, size in bucket.sizes) for bucket in self.train.buckets)
+        )
+        dist.all_reduce(side, dist.ReduceOp.MIN, group)
+        return int(side)
 
     def steps_per_epoch(self, seed: int, group: dist.ProcessGroup) -> int:
         """The steps of the first epoch, of the longest dataset in a mix. All ranks must call this."""
@@ -384,6 +394,20 @@ def preview_captions(dataset: Dataset, count: int) -> list[str]:
     """The first `count` distinct captions."""
     captions = [dataset.caption(row) for row in range(min(len(dataset.sizes), 256))]
     return list(dict.fromkeys(captions))[:count]
+
+
+def true_clips(dataset: Dataset, captions: list[str], shape: Shape) -> list[np.ndarray | None]:
+    """For each caption, a uint8 clip (T, H, W, 3) of the longest of the first rows that have it, if any."""
+    rows = sorted(range(min(len(dataset.sizes), 256)), key=lambda row: dataset.sizes[row, 0])
+    row_of = {dataset.caption(row): row for row in rows}
+    clips: list[np.ndarray | None] = [None] * len(captions)
+    for index, caption in enumerate(captions):
+        if (row := row_of.get(caption)) is not None:
+            frames = min(shape[0], int(dataset.sizes[row, 0]))
+            with contextlib.suppress(UnreadableError):
+                sample = dataset.sample(row, (frames, *shape[1:]), make_generator(0, "true clip", row))
+                [clips[index]] = to_frames(to_video(sample["video"][None], torch.device("cpu")))
+    return clips
 
 
 def preview_shape(dataset: Dataset) -> Shape:

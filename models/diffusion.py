@@ -9,7 +9,7 @@ import copy
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -50,7 +50,15 @@ class RectifiedFlow:
     sample_method: str = "logit-normal"  # the distribution of training timesteps, or "uniform"
     use_timestep_transform: bool = True  # shift timesteps towards noise for larger and longer clips
     transform_scale: float = 1.0  # multiplies that shift, in training only
-    shift: float = 1.0  # not in the original: multiplies the shift in both training and sampling
+    # The rest are not in the original. The pixel recipe uses them all (docs/pixel.md).
+    shift: float = 1.0  # multiplies the shift in both training and sampling
+    logit_std: float = 1.0  # the standard deviation of logit-normal timesteps
+    prediction: str = "velocity"  # what the network outputs, or "clean" for x itself
+    loss_floor: float = 0.0  # below this s, the velocity's error is weighted by s / loss_floor
+    loss_power: float = (
+        1.0  # each sample's loss is raised to this; below 1, hard clips do not drown the rest
+    )
+    eta: float = 0.0  # as in DDIM: each sampling step replaces this much of the noise by fresh noise
 
     def ratio(self, shape: Shape) -> float:
         """The timestep shift r in t = 1000 r u / (1 + (r - 1) u). Above 1, it moves t towards noise."""
@@ -71,8 +79,9 @@ class RectifiedFlow:
     def draw_times(self, draws: BatchRNG, shape: Shape) -> Tensor:
         if self.sample_method not in ("logit-normal", "uniform"):
             raise InputError(f"sample_method is logit-normal or uniform, not {self.sample_method!r}")
-        u = draws.normal().sigmoid() if self.sample_method == "logit-normal" else draws.uniform()
-        return self.times(u, shape)
+        if self.sample_method == "uniform":
+            return self.times(draws.uniform(), shape)
+        return self.times((self.logit_std * draws.normal()).sigmoid(), shape)
 
     def add_noise(self, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
         x_t = torch.lerp(x, noise, t.view(-1, 1, 1, 1, 1) / 1000)
@@ -80,8 +89,14 @@ class RectifiedFlow:
 
     def loss(self, output: Tensor, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
         """The loss of each sample, (B). Any variance channels of the output go unused."""
-        velocity = output[:, : x.shape[1]]
-        return frame_mean((velocity - (x - noise)).square(), x_mask)
+        s = t / 1000
+        predicts_clean = self.prediction == "clean"
+        target = x if predicts_clean else x - noise
+        loss = frame_mean((output[:, : x.shape[1]] - target).square(), x_mask)
+        if predicts_clean or self.loss_floor:  # x's error is s times the velocity's
+            clean_loss = loss if predicts_clean else loss * s**2
+            loss = clean_loss / s.clamp(min=max(self.loss_floor, 1e-3)) ** 2
+        return loss if self.loss_power == 1 else (loss + 1e-3) ** self.loss_power
 
     def sampling_times(self, steps: int, shape: Shape) -> list[float]:
         """The steps + 1 shifted timesteps from 1000 down to 0, at u = i / steps."""
@@ -111,7 +126,14 @@ class RectifiedFlow:
                 z = self.add_noise(z, draws.normal(*z.shape[1:]), t, starting)
                 x_mask = x_mask | starting
             cond, uncond = (output[:, : z.shape[1]] for output in predict(z, t, x_mask))
-            z_next = z + torch.lerp(uncond, cond, guidance) * ((t_now - t_next) / 1000)
+            output = torch.lerp(uncond, cond, guidance)
+            s_now, s_next = t_now / 1000, t_next / 1000
+            velocity = (output - z) / s_now if self.prediction == "clean" else output
+            z_next = z + velocity * ((t_now - t_next) / 1000)
+            if self.eta:
+                noise = z - (1 - s_now) * velocity
+                new_noise = math.sqrt(1 - self.eta**2) * noise + self.eta * draws.normal(*z.shape[1:])
+                z_next = z_next + s_next * (new_noise - noise)
             z = z_next if x_mask is None else where_frames(x_mask, z_next, z)
         return z
 
@@ -325,8 +347,10 @@ FIXED_TIMESTEPS = (100, 300, 500, 700, 900)
 
 
 def at_timestep(objective: Objective, timestep: int) -> Objective:
-    """A copy of the objective that always draws this timestep. The draws after it are the same for any recipe."""
+    """A copy of the objective that always draws this timestep, and whose loss is not weighted."""
     fixed = copy.copy(objective)
+    if isinstance(fixed, RectifiedFlow):
+        fixed = replace(fixed, loss_floor=0.0, loss_power=1.0)
     vars(fixed)["draw_times"] = lambda draws, _: torch.full(
         (len(draws.positions),), timestep, device=draws.device
     )

@@ -41,6 +41,10 @@ class STDiTConfig:
     pred_sigma: bool = True  # output C further channels, for IDDPM's learned variance
     # Not in the original, which sees the order of frames only through RoPE and so learns motion slowly.
     frame_embedding: bool = False
+    # Nor are these three, which let a narrow network work on large patches of pixels (docs/pixel.md).
+    input_pool: int = 1  # the network sees the means of squares of this side, in which most noise cancels
+    position_grid: int | None = None  # the side of a learned table of positions, which is resized to fit
+    head_width: int | None = None  # the output layer is an MLP this wide, and not a linear layer
 
     def tokens(self, latents: tuple[int, ...]) -> tuple[int, int]:
         """The token counts (T, S), where `latents` is the shape (frames, rows, columns)."""
@@ -52,8 +56,11 @@ class STDiTConfig:
         T, S = self.tokens(latents)
         D = self.hidden_size
         linear = T * S * (6 * D + 2 * int(self.mlp_ratio * D)) * D + L * 2 * D * D  # in one block
-        attn = T * S * 2 * D * (S + T + 2 * L)  # in a pair of blocks
-        patch_in_out = T * S * D * math.prod(self.patch_size) * self.in_channels * (2 + self.pred_sigma)
+        attn = T * S * 2 * D * (S + (T if T > 1 else 0) + 2 * L)  # in a pair of blocks
+        values = math.prod(self.patch_size) * self.in_channels
+        outputs = values * (1 + self.pred_sigma)
+        head = self.head_width * (D + outputs) if self.head_width else D * outputs
+        patch_in_out = T * S * (D * values // self.input_pool**2 + head)
         caption = L * (self.caption_channels + D) * D
         multiply_adds = self.depth * (2 * linear + attn) + patch_in_out + caption
         return 2 * multiply_adds
@@ -73,13 +80,21 @@ class PatchEmbedder(nn.Module):
     def __init__(self, config: STDiTConfig) -> None:
         super().__init__()
         self.patch = config.patch_size
-        self.proj = nn.Conv3d(config.in_channels, config.hidden_size, self.patch, stride=self.patch)
+        self.pool = config.input_pool
+        pt, ph, pw = self.patch
+        kernel = (pt, ph // self.pool, pw // self.pool)
+        self.proj = nn.Conv3d(config.in_channels, config.hidden_size, kernel, stride=kernel)
 
     def forward(self, x: Tensor) -> Tensor:
         """(B, C, frames, rows, columns) -> (B, T, H, W, D). Each axis is zero-padded to whole patches."""
         pt, ph, pw = self.patch
         x = F.pad(x, (0, -x.shape[4] % pw, 0, -x.shape[3] % ph, 0, -x.shape[2] % pt))
+        if self.pool > 1:  # scaled so that noise keeps its variance
+            x = F.avg_pool2d(x.flatten(0, 1), self.pool, divisor_override=self.pool).unflatten(
+                0, x.shape[:2]
+            )
         # Patches do not overlap, so the convolution is one matrix product.
+        pt, ph, pw = self.proj.kernel_size
         x = rearrange(x, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", pt=pt, ph=ph, pw=pw)
         return F.linear(x, self.proj.weight.flatten(1), self.proj.bias)
 
@@ -188,10 +203,10 @@ class Block(nn.Module):
 
 
 class FinalLayer(nn.Module):
-    def __init__(self, width: int, out: int) -> None:
+    def __init__(self, width: int, out: int, hidden: int | None = None) -> None:
         super().__init__()
         self.scale_shift_table = nn.Parameter(torch.randn(2, width) / width**0.5)
-        self.linear = nn.Linear(width, out)
+        self.linear = MLP(width, hidden, out) if hidden else nn.Linear(width, out)
 
     def forward(self, x: Tensor, c: Tensor) -> Tensor:
         """`c` (B, T or 1, 1, D) is the sum of the timestep and fps embeddings."""
@@ -213,7 +228,9 @@ class STDiT3(nn.Module):
         self.y_embedder = CaptionEmbedder(config)
         self.spatial_blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.temporal_blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
-        self.final_layer = FinalLayer(width, math.prod(config.patch_size) * out_channels)
+        self.final_layer = FinalLayer(width, math.prod(config.patch_size) * out_channels, config.head_width)
+        if side := config.position_grid:
+            self.position_table = nn.Parameter(torch.randn(1, width, side, side))
 
         for name, layer in self.named_modules():
             if isinstance(layer, nn.Linear):
@@ -221,8 +238,10 @@ class STDiT3(nn.Module):
                 is_temporal_output = name.startswith("temporal") and name.endswith(("proj", "fc2"))
                 if name == "fps_embedder.mlp.0":
                     nn.init.normal_(layer.weight, std=0.02)
-                elif name == "fps_embedder.mlp.2" or is_temporal_output:
-                    nn.init.zeros_(layer.weight)  # so the network starts as an image model
+                elif name in ("fps_embedder.mlp.2", "final_layer.linear.fc2") or is_temporal_output:
+                    nn.init.zeros_(
+                        layer.weight
+                    )  # the network starts as an image model, an MLP head at zero
                 else:
                     nn.init.xavier_uniform_(layer.weight)
 
@@ -268,12 +287,16 @@ class STDiT3(nn.Module):
         drop: Tensor | None = None,  # (B) caption dropout, true where the null caption replaces y
         group: Group | None = None,  # sequence-parallel ranks, which must all pass the same inputs
     ) -> Tensor:
-        """Predict the velocity or noise, in float32 and x's shape. `pred_sigma` adds C variance channels."""
+        """The objective's prediction, in float32 and x's shape. `pred_sigma` adds C variance channels."""
         frames, rows, columns = x.shape[2:]
         x = self.x_embedder(x)  # (B, T, H, W, D)
         T, H, W = x.shape[1:4]
         residual_dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # fp16 could overflow
-        x = (x + self.positions(T, H, W, size, x.device)).to(residual_dtype).flatten(2, 3)  # (B, T, S, D)
+        positions = self.positions(T, H, W, size, x.device)  # (T or 1, H, W, D)
+        if self.config.position_grid:
+            table = F.interpolate(self.position_table, (H, W), mode="bilinear")
+            positions = positions + table.permute(0, 2, 3, 1)
+        x = (x + positions).to(residual_dtype).flatten(2, 3)  # (B, T, S, D)
         y = self.y_embedder(y, drop)  # (B, L, D)
 
         # The frame mask does only this: it gives the conditioning frames timestep 0.

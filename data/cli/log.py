@@ -160,9 +160,15 @@ class RunLog:
             self.wandb.log(record, step=record["step"])
 
     def previews(
-        self, step: int, clips: list[np.ndarray], captions: list[str], fps: float, note: str = ""
+        self,
+        step: int,
+        clips: list[np.ndarray],
+        captions: list[str],
+        fps: float,
+        note: str = "",
+        truths: list[np.ndarray | None] | None = None,
     ) -> None:
-        """Save uint8 (T, H, W, 3) clips under samples/, with the index that the report reads."""
+        """Save uint8 (T, H, W, 3) clips, and any true clips to show beside them, with the report's index."""
         if not self.active:
             return
         folder = self.out / "samples" / f"step-{step}"
@@ -171,6 +177,10 @@ class RunLog:
             path = clip_path(folder, clip_name(position, caption), len(clip))
             write_clip(path, clip, fps)
             entries.append({"file": path.name, "caption": caption})
+            if truths and (truth := truths[position]) is not None:
+                path = clip_path(folder / "true", clip_name(position, caption), len(truth))
+                write_clip(path, truth, fps)
+                entries[-1]["true"] = f"true/{path.name}"
         index = {"step": step, "note": note, "clips": entries}
         (folder / "index.jsonl").write_text(json.dumps(index) + "\n")
         if note:

@@ -5,10 +5,12 @@ flag (`override`) outranks the checkpoint that the run starts from, which outran
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, fields, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from models.diffusion import IDDPM, Objective, RectifiedFlow, make_objective
 from models.lora import base_weights
@@ -31,7 +33,10 @@ from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import T5Encoder, TextEncoder, WordEncoder
 from models.text_to_video import TextToVideo
 from models.vae.base import Autoencoder
+from models.vae.patch import PatchAutoencoder, PatchConfig, fit_pca_autoencoder
+from models.vae.pixel import PixelConfig, Pixels, fit_pixels
 
+FITTED = ("patch", "pixel")  # the autoencoders that a new run fits to its data
 OPEN_SORA_VAE = "hpcai-tech/OpenSora-VAE-v1.2"
 OPEN_SORA_TEXT_ENCODER = "DeepFloyd/t5-v1_1-xxl"
 OPEN_SORA_SAMPLING = {
@@ -44,8 +49,9 @@ OPEN_SORA_SAMPLING = {
     "clean": True,
 }
 
-# `model`, `rflow` and `iddpm` hold fields of STDiTConfig, RectifiedFlow and IDDPM. `frozen` names the
-# submodules that are not trained, and `flags` holds defaults for the flags of train_dit.py.
+# `model`, `pixel`, `rflow` and `iddpm` hold fields of STDiTConfig, PixelConfig, RectifiedFlow and IDDPM.
+# Unless `muon` is 0, Muon trains the matrices, at that multiple of --lr. `frozen` names the submodules that
+# are not trained, and `flags` holds defaults for the flags of train_dit.py.
 # fmt: off
 TINY: dict[str, Any] = dict(
     model=dict(hidden_size=64, depth=2, num_heads=4, patch_size=(1, 1, 1), caption_channels=64,
@@ -56,6 +62,7 @@ TINY: dict[str, Any] = dict(
     iddpm=dict(guided_channels=None, schedule="cosine", clip=4.0),
     sampling=dict(steps=20, guidance=3.0),
     adam=dict(betas=(0.9, 0.99), eps=1e-8),
+    muon=0.0,
     frozen=["fps_embedder"],  # with few clips, the model would tell them apart by fps and ignore the caption
     flags=dict(size=(32, 32), frames=8, steps=3600, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
 )
@@ -64,6 +71,17 @@ DEMO: dict[str, Any] = TINY | dict(
     rflow=dict(use_timestep_transform=False, shift=0.8),
     sampling=dict(steps=20, guidance=1.5),
     flags=TINY["flags"] | dict(steps=2400, batch_size=32, lr=5e-3, decay_steps=1200),
+)
+PIXEL: dict[str, Any] = TINY | dict(  # `fit_to_size` decides the settings that are None
+    model=TINY["model"] | dict(hidden_size=96, mlp_ratio=2.0, head_width=256, position_grid=4,
+                               patch_size=None, input_pool=None),
+    vae=dict(source="pixel"),
+    pixel={},
+    rflow=dict(use_timestep_transform=False, shift=None, logit_std=1.3, prediction="clean", loss_floor=0.5,
+               loss_power=0.5, eta=0.8),
+    sampling=dict(steps=20, guidance=1.5),
+    muon=5.0,
+    flags=TINY["flags"] | dict(steps=3000, batch_size=16, decay_steps=1200),
 )
 SMALL: dict[str, Any] = TINY | dict(
     model=TINY["model"] | dict(hidden_size=384, depth=6, num_heads=6, patch_size=(1, 2, 2),
@@ -85,6 +103,7 @@ XL: dict[str, Any] = dict(  # the last training stage of Open-Sora 1.2
     iddpm={},
     sampling=dict(steps=30, guidance=7.0),
     adam=dict(betas=(0.9, 0.999), eps=1e-15),
+    muon=0.0,
     frozen=["y_embedder"],
     flags=dict(size=(256, 256), frames=51, steps=30_000, batch_size=1, lr=1e-4, warmup_steps=1000,
                workers=8, decay_steps=0, grad_checkpoint=True,
@@ -92,7 +111,7 @@ XL: dict[str, Any] = dict(  # the last training stage of Open-Sora 1.2
                      "quarter_tail=0.002,quarter_head_tail=0.002,image_head=0.22,image_tail=0.005,"
                      "image_head_tail=0.005"),
 )
-PRESETS = {"tiny": TINY, "demo": DEMO, "small": SMALL, "base": BASE, "xl": XL}
+PRESETS = {"tiny": TINY, "pixel": PIXEL, "demo": DEMO, "small": SMALL, "base": BASE, "xl": XL}
 # fmt: on
 
 
@@ -114,22 +133,54 @@ def configure(
         kind = objective or config["objective"]["kind"]
     fixed = {"vae": "--vae", "model.in_channels": "--vae", "text.source": "--text-encoder"}
     fixed["iddpm" if kind == "rflow" else "rflow"] = f"--objective {kind}"
+    if ckpt and ckpt["config"]["vae"].get("kind") == "pixel":
+        stored["pixel"] = dict(ckpt["config"]["vae"]["settings"])
     uses_words = (text_encoder or (preset | stored)["text"]["source"]) == "words"
     fixed["text.normalize" if uses_words else "model.caption_channels"] = "--text-encoder"
-    classes = {"model": STDiTConfig, "rflow": RectifiedFlow, "iddpm": IDDPM}
+    classes = {"model": STDiTConfig, "pixel": PixelConfig, "rflow": RectifiedFlow, "iddpm": IDDPM}
     preset = apply_settings(preset, assignments, classes, stored, fixed, show)
     if assignments:
         _check_settings(preset)
+    if ckpt and "pixel" in stored:
+        require(preset["pixel"] == ckpt["config"]["vae"]["settings"], "pixel: the checkpoint decides this")
+    return preset
+
+
+def fit_to_size(preset: dict[str, Any], vae: Autoencoder, side: int) -> dict[str, Any]:
+    """Decide the settings that the preset leaves as None. `side` is the shortest side of any bucket.
+
+    A patch is a quarter of that side, rounded to a multiple of 4 from 4 to 32, and the network sees it as
+    4 x 4 means. The more values a patch has, the more noise it takes to hide it, so the shift grows with them.
+    """
+    model, rflow = dict(preset["model"]), dict(preset["rflow"])
+    if None not in (model.get("patch_size", 1), model.get("input_pool", 1), rflow.get("shift", 1)):
+        return preset
+    patch = 4 * min(max(round(side / vae.stride / 16), 1), 8)
+    model["patch_size"] = pt, ph, pw = model["patch_size"] or (1, patch, patch)
+    model["input_pool"] = model["input_pool"] or (math.gcd(ph, pw) // 4 if ph % 4 == pw % 4 == 0 else 1)
+    rflow["shift"] = rflow.get("shift") or round(3.3 * (vae.channels * pt * ph * pw / 384) ** 0.75, 1)
+    print0(
+        f"for a side of {side} pixels: model.patch_size={pt},{ph},{pw} model.input_pool={model['input_pool']} "
+        f"rflow.shift={rflow['shift']}"
+    )
+    preset = preset | {"model": model, "rflow": rflow}
+    _check_settings(preset)
     return preset
 
 
 def _check_settings(preset: dict[str, Any]) -> None:
+    if None in (preset["model"].get("patch_size", 1), preset["model"].get("input_pool", 1)):
+        return  # until `fit_to_size` has decided them
     model = STDiTConfig(**preset["model"])
     require(
         model.hidden_size % 4 == 0 and model.hidden_size % (2 * model.num_heads) == 0,
         f"model.hidden_size ({model.hidden_size}) must be a multiple of 4 and of twice model.num_heads",
     )
     require(min(model.patch_size) > 0, "model.patch_size must be 1 or more on each axis")
+    require(
+        math.gcd(*model.patch_size[1:]) % model.input_pool == 0,
+        "model.input_pool must divide the height and the width of model.patch_size",
+    )
     require(
         model.mlp_ratio > 0 and model.input_sq_size > 0, "model.mlp_ratio and input_sq_size must be above 0"
     )
@@ -139,7 +190,13 @@ def _check_settings(preset: dict[str, Any]) -> None:
     require(
         rflow.get("sample_method", "uniform") in methods, "rflow.sample_method is logit-normal or uniform"
     )
-    require(rflow.get("shift", 1) * rflow.get("transform_scale", 1), "rflow's shifts must be above 0")
+    for name in ("shift", "transform_scale", "loss_power"):
+        require(rflow.get(name) != 0, f"rflow.{name} must be above 0")
+    require(
+        rflow.get("prediction", "clean") in ("velocity", "clean"), "rflow.prediction is velocity or clean"
+    )
+    require(rflow.get("eta", 0) <= 1, "rflow.eta must be from 0 to 1")
+    require(preset.get("pixel", {}).get("deviation") != 0, "pixel.deviation must be above 0")
     require(iddpm.get("schedule", "linear") in ("linear", "cosine"), "iddpm.schedule is linear or cosine")
     with torch.device("meta"):
         modules = dict(STDiT3(model).named_modules())
@@ -152,13 +209,23 @@ def _check_settings(preset: dict[str, Any]) -> None:
 def choose_autoencoder(
     override: str | None, ckpt: Checkpoint | None, preset: dict[str, Any], resuming: bool = False
 ) -> Autoencoder | None:
-    """Returns None if the caller must fit a new patch autoencoder to the data."""
+    """Returns None if the caller must fit a new one to the data, with `fit_autoencoder`."""
     if ckpt:
-        if override == "patch" and "vae" in ckpt:
+        if override in FITTED and "vae" in ckpt:
             override = None  # keep the autoencoder that is stored in the checkpoint
         return autoencoder_from_checkpoint(ckpt, override, resuming)
     name = override or preset["vae"]["source"]
-    return None if name == "patch" else load_autoencoder(name)
+    return None if name in FITTED else load_autoencoder(name)
+
+
+def fit_autoencoder(
+    override: str | None, preset: dict[str, Any], videos: Iterable[Tensor] | None
+) -> Autoencoder:
+    """The patch autoencoder or plain pixels, fitted to these clips. With None, only its shapes are right."""
+    if (override or preset["vae"]["source"]) == "pixel":
+        config = PixelConfig(**preset.get("pixel", {}))
+        return fit_pixels(config, videos) if videos else Pixels(config)
+    return fit_pca_autoencoder(PatchConfig(), videos) if videos else PatchAutoencoder(PatchConfig())
 
 
 def choose_objective(override: str | None, ckpt: Checkpoint | None, preset: dict[str, Any]) -> Objective:
@@ -220,7 +287,7 @@ def load_text_encoder(
 
 def needs_download(config: dict[str, Any], vae: str | None, text_encoder: TextEncoder) -> bool:
     """Whether an encoder is on the hub. A dry run then checks only the names, for T5-XXL takes 19 GB."""
-    names = {vae or config["vae"].get("source", "patch"), text_encoder.source} - {"patch", "words"}
+    names = {vae or config["vae"].get("source", "patch"), text_encoder.source} - {*FITTED, "words"}
     hub_names = sorted(filter(is_hub_name, names))
     if hub_names:
         for name in names - {OPEN_SORA_VAE, OPEN_SORA_TEXT_ENCODER}:

@@ -22,6 +22,7 @@ from models.runtime.weights import StateDict, build_with_weights, fingerprint
 from models.vae.base import Autoencoder
 from models.vae.kl import KLAutoencoder, KLConfig
 from models.vae.patch import PatchAutoencoder, PatchConfig
+from models.vae.pixel import PixelConfig, Pixels
 from models.vae.tile import TileAutoencoder, TileConfig
 from models.vae.video import TemporalConfig, VideoAutoencoder, VideoConfig
 
@@ -181,6 +182,8 @@ def new_autoencoder(kind: str, settings: dict[str, Any]) -> Autoencoder:
         return VideoAutoencoder(VideoConfig(spatial, temporal, settings["micro_frame_size"]))
     if kind == "tile":
         return TileAutoencoder(TileConfig(**settings))
+    if kind == "pixel":
+        return Pixels(PixelConfig(**settings))
     if kind == "kl":
         return KLAutoencoder(KLConfig(**settings))
     return PatchAutoencoder(PatchConfig(**settings))

@@ -23,7 +23,11 @@ from models.runtime.rng import BatchRNG
 from models.runtime.weights import compact_cpu_copy, fingerprint, read_file, write_file
 from models.sequence_parallel import Group, all_reduce_sum
 
-_EMBEDDED_KINDS = ("patch", "tile")  # small enough to be stored in the model.pt of a generative model
+_EMBEDDED_KINDS = (
+    "patch",
+    "tile",
+    "pixel",
+)  # small enough to be stored in the model.pt of a generative model
 
 # With channels-last inputs, a 1x1 kernel's gradient has other strides than DDP expects, but the same layout.
 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
@@ -71,7 +75,7 @@ def frame_by_frame(network: Callable[[Tensor], Tensor], x: Tensor, frames_at_onc
 class Autoencoder(nn.Module):
     """`encode` gives the posterior's moments, `sample` draws scaled latents, and `decode` gives a video."""
 
-    kind: str  # "patch", "tile", "kl" or "video"
+    kind: str  # "patch", "tile", "pixel", "kl" or "video"
     config: Any  # the dataclass from which the network can be rebuilt
     channels: int  # latent channels
     stride: int  # pixels per latent, along the height and the width

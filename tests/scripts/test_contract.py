@@ -540,7 +540,7 @@ def test_speed_figures_and_the_trace(trainer, reference, tmp_path):
     assert record["samples_per_second"] * record["step_seconds"] == pytest.approx(2)
     assert 0.05 < record["peak_memory_gb"] < 5 and logged(tmp_path) == logged(reference)
     names = [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
-    assert names.count("Optimizer.step#AdamW.step") == 3
+    assert names.count("Optimizer.step#ZeroRedundancyOptimizer.step") == 3
 
 
 @slow
