@@ -46,6 +46,7 @@ from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.presets.dit import build_text_to_video, read_dit
 from models.presets.mar import build_mar, choose_autoencoder, image_stage, read_mar, square_size
 from models.presets.pose import read_pose
+from models.runtime.adapters import apply_adapters
 from models.runtime.checkpoint import Checkpoint
 from models.runtime.console import InputError, print0, progress_bar, short_errors
 from models.runtime.distributed import (
@@ -68,7 +69,8 @@ from models.vae.base import check_size, to_frames
 # The flags that apply to some tasks only. Giving one to a model of another task is an error.
 TASK_FLAGS = {
     "dit": "vae text_encoder prompt prompts negative_prompt aes flow camera_motion resolution frames fps "
-    "reference_path mask_strategy loop condition_frame_length align guidance sp_size num_sample sample_name",
+    "reference_path mask_strategy loop condition_frame_length align guidance sp_size num_sample sample_name "
+    "lora lora_scale",
     "mar": "vae frames fps iterations temperature num_heads",
     "pose": "pose pose_frame reference mask guidance sampler",
 }
@@ -82,6 +84,9 @@ def parse_args() -> argparse.Namespace:
         help="model to sample: a run folder, a checkpoint in it, a model.pt or released weights (required)")
     add("--vae", help="autoencoder: a file, folder, run or hub name (default: the checkpoint's)")
     add("--text-encoder", help="text encoder: a T5's hub name or folder, or words (default: the checkpoint's)")
+    add("--lora", nargs="+", action="extend", help="adapters to apply: files, or runs that wrote a lora.safetensors")
+    add("--lora-scale", type=flags.number(float, -100, 100), nargs="+", action="extend",
+        help="strength of the adapters: one number for all, or one for each (default: 1)")
     add("--num-heads", type=flags.positive,
         help="attention heads of weights from UVA or MAR (default: those of the released size)")
     add("config", nargs="?", type=Path, help="Open-Sora inference config, which is parsed but never run")
@@ -158,6 +163,8 @@ def parse_args() -> argparse.Namespace:
         parser.error("--image is short for --reference-path FILE --mask-strategy 0: give one or the other")
     if (args.size and args.resolution and not args.config) or (args.aspect_ratio and not args.resolution):
         parser.error("give either --size, or --resolution with an --aspect-ratio")
+    if args.lora_scale and not args.lora:
+        parser.error("--lora-scale needs --lora, the adapter to apply")
     if args.format == "mp4":
         import_av("--format mp4")
     return args
@@ -181,6 +188,7 @@ def local_batches(num_samples: int, batch_size: int, sp_size: int = 1) -> Iterat
 def describe_launch(args: argparse.Namespace, ckpt: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:
     """What the lines of samples.jsonl share. A run's weights change as it trains, hence their hash."""
     model_flags = {"vae": args.vae, "text_encoder": args.text_encoder, "num_heads": args.num_heads}
+    model_flags |= {"lora": args.lora, "lora_scale": args.lora_scale}
     settings = settings | model_flags | {"precision": args.precision}
     return {
         "seed": args.seed,
@@ -228,6 +236,8 @@ def sample_dit(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
         print0("this model was trained without --masks, so it will not follow given frames well")
 
     # The VAE, the text encoder and the model.
+    if args.lora:
+        ckpt["model"] = apply_adapters(ckpt["model"], args.lora, args.lora_scale or [1.0])
     with rank_zero_first():
         pipeline = build_text_to_video(ckpt, args.ckpt, device, args.precision, args.vae, args.text_encoder)
     pipeline.group = sp_group

@@ -49,7 +49,7 @@ from data.loader import (
 )
 from data.mix import UserDataset, read_mix
 from data.scan import scan
-from models.diffusion import Objective, parse_mask_ratios, sample_frame_masks
+from models.diffusion import FIXED_TIMESTEPS, Objective, at_timestep, parse_mask_ratios, sample_frame_masks
 from models.layers import compile_block, describe_parameters, enable_grad_checkpointing
 from models.lora import add_lora
 from models.presets.dit import (
@@ -161,6 +161,7 @@ def parse_args() -> argparse.Namespace:
     add("--out", "--outputs", type=Path, default=Path("runs") / TASK,
         help="folder for checkpoints, logs and previews")
     add("--resume", type=Path, metavar="RUN", help="run folder to continue, with its saved flags as defaults")
+    add("--flags-from", type=Path, metavar="RUN", help="run whose flags and settings are a new run's defaults")
     add("--preset", choices=PRESETS,
         help="flag defaults and, without --init, the model size (default: the checkpoint's, else tiny)")
     add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE",
@@ -460,15 +461,25 @@ def validate(
     model: nn.Module,
     data: DataShard,
     loss_fn: Callable[..., Tensor],
+    objective: Objective,
     cpu_group: dist.ProcessGroup,
-) -> float:
-    """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time."""
+) -> dict[str, float]:
+    """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time.
+
+    val_loss has the training timesteps. The others have fixed ones, so they can be compared across recipes.
+    """
+    fixed = {f"val_loss_t{t}": at_timestep(objective, t) for t in FIXED_TIMESTEPS}
+    objectives = {"val_loss": objective} | fixed
     local_specs = data.val_specs()[data.rank :: data.ranks]
     batches = data.val_batches(local_specs, args.workers, next(model.parameters()).device)
-    losses = [torch.tensor([math.nan])]  # what a rank that fails contributes
+    losses = [dict.fromkeys(objectives, torch.tensor([math.nan]))]  # what a rank that fails contributes
     with warn_on_failure("validation"):
-        losses = [loss_fn(model, batch).cpu() for batch in batches]
-    return mean_over_ranks(losses, cpu_group)
+        losses = [
+            {name: loss_fn(model, batch, objective=each).cpu() for name, each in objectives.items()}
+            for batch in batches
+        ]
+    means = {name: mean_over_ranks([loss[name] for loss in losses], cpu_group) for name in objectives}
+    return means | {"val_loss_fixed": sum(means[name] for name in fixed) / len(fixed)}
 
 
 def preview_prompts(args: argparse.Namespace, train_set: Dataset) -> list[str]:
@@ -653,7 +664,7 @@ def main(args: argparse.Namespace) -> None:
         # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
         if due(args.val_every):
             with ema.eval_mode(), autocast(device, args.precision):
-                log.write({"step": step, "val_loss": validate(args, model, data, loss_fn, cpu_group)})
+                log.write({"step": step} | validate(args, model, data, loss_fn, objective, cpu_group))
         if due(args.sample_every):
             with ema.eval_mode(), autocast(device, args.precision):
                 if rank == 0:
@@ -664,7 +675,7 @@ def main(args: argparse.Namespace) -> None:
 
     log.close()
     stop_signal.raise_if_failed(step, args.steps)
-    print0(log.summary(step))
+    print0(log.summary(step, "sample", "--ckpt", args.out, f"--prompt={' '.join(prompts[0].split())}"))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 from data.buckets import single_size_buckets
 from data.cache import Cache, check_cache, fill_cache
 from data.cli import flags, saved_flags
+from data.cli.examples import write_example_frame
 from data.cli.log import RunLog, open_run_dir
 from data.clips import Layout, Resize, Source, Stride
 from data.loader import (
@@ -151,6 +152,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("run").add_argument
     add("--out", type=Path, default=Path("runs") / TASK, help="folder for checkpoints, logs and previews")
     add("--resume", type=Path, metavar="RUN", help="run folder to continue, with its saved flags as defaults")
+    add("--flags-from", type=Path, metavar="RUN", help="run whose flags and settings are a new run's defaults")
     add("--preset", choices=PRESETS,
         help="flag defaults and, without --init, the model size (default: the checkpoint's, else tiny)")
     add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE",
@@ -578,7 +580,11 @@ def main(args: argparse.Namespace) -> None:
 
     log.close()
     stop_signal.raise_if_failed(step, args.steps)
-    print0(log.summary(step))
+    print0(
+        log.summary(
+            step, "sample", "--ckpt", args.out, "--image", write_example_frame(args.out, preview_set)
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from data.cli import flags, saved_flags
+from data.cli.examples import write_example_pair
 from data.cli.log import EpochTimes, RunLog, open_run_dir
 from data.cli.sample_inputs import pose_frame
 from data.keypoints import PoseMap
@@ -122,6 +123,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("run").add_argument
     add("--out", type=Path, default=Path("runs") / TASK, help="folder for checkpoints, logs and previews")
     add("--resume", type=Path, metavar="RUN", help="run folder to continue, with its saved flags as defaults")
+    add("--flags-from", type=Path, metavar="RUN", help="run whose flags and settings are a new run's defaults")
     add("--preset", choices=PRESETS,
         help="flag defaults and, without --init, the model size (default: the checkpoint's, else tiny)")
     add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE",
@@ -518,7 +520,9 @@ def main(args: argparse.Namespace) -> None:
 
     log.close()
     stop_signal.raise_if_failed(step, args.steps)
-    print0(log.summary(step))
+    print0(
+        log.summary(step, "sample", "--ckpt", args.out, *write_example_pair(args.out, data.val, args.size))
+    )
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from data.buckets import single_size_buckets
 from data.cli import flags, saved_flags
+from data.cli.examples import data_flags
 from data.cli.log import RunLog, open_run_dir
 from data.clips import AugmentedDataset, Layout, Resize, Source, Stride
 from data.loader import (
@@ -114,6 +115,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument_group("run").add_argument
     add("--out", type=Path, default=Path("runs") / TASK, help="folder for checkpoints, logs and previews")
     add("--resume", type=Path, metavar="RUN", help="run folder to continue, with its saved flags as defaults")
+    add("--flags-from", type=Path, metavar="RUN", help="run whose flags and settings are a new run's defaults")
     add("--preset", choices=PRESETS,
         help="flag defaults and, without --init, the model size (default: the checkpoint's, else tiny)")
     add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE",
@@ -477,7 +479,7 @@ def main(args: argparse.Namespace) -> None:
 
     log.close()
     stop_signal.raise_if_failed(step, args.steps)
-    print0(log.summary(step))
+    print0(log.summary(step, "eval_vae", "--vae", args.out, *data_flags(args)))
 
 
 if __name__ == "__main__":

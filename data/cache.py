@@ -64,6 +64,9 @@ class CachedDataset:
         self.kept: dict[Window, dict[str, Any]] = {}
         self.memory = MEMORY_BYTES  # bytes left for `kept`
 
+    def columns(self, row: int) -> dict[str, Any]:
+        return self.dataset.columns(row) if hasattr(self.dataset, "columns") else {}
+
     def starts(self, row: int, shape: Shape) -> list[float]:
         """Where a clip's cached windows start: evenly spread, and no more than the clip has room for."""
         if isinstance(self.dataset, ClipDataset) and self.dataset.source.first_frames:

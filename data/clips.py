@@ -131,6 +131,10 @@ class ClipDataset:
     def caption(self, row: int) -> str:
         return self.text_of(self.record(row))
 
+    def columns(self, row: int) -> dict[str, Any]:
+        """The manifest's cells, by their lower-case column names. Those of a CSV file are text."""
+        return self.record(row).get("columns", {})
+
     def text(self, row: int, shape: Shape, start: float) -> str:
         """The text of a window, without decoding its pixels."""
         record = self.record(row)

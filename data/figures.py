@@ -90,6 +90,11 @@ class FiguresDataset:
     def caption(self, row: int) -> str:
         return ""
 
+    def example(self, size: Size) -> tuple[np.ndarray, np.ndarray]:
+        """A source photo (H, W, 3), and the joints of a target pose as fractions of the width and height."""
+        colours, (source, target) = random_figure(make_generator(0, f"figures/{self.name}"))
+        return draw_figure(colours, source, size), target
+
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         size = shape[1:]
         colours, poses = random_figure(make_generator(0, f"figures/{self.name}", row))

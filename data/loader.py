@@ -2,11 +2,12 @@
 
 A batch is a dict of B samples that have one shape. Its tensors are on the CPU.
 
-    "video"  uint8 (B, 3, T, H, W), RGB from 0 to 255. `to_video` makes it float32 in [-1, 1] on the device.
-             A user's dataset class may give floats in [-1, 1] instead. A still has T = 1.
-    "text"   a list of B captions
-    "fps"    float64 (B,), the frame rate that the model is conditioned on; STILL_FPS for a still
-    "order"  the BatchSpec that was loaded, whose seed, step and positions key the batch's random draws
+    "video"    uint8 (B, 3, T, H, W), RGB from 0 to 255. `to_video` makes it float32 in [-1, 1] on the device.
+               A user's dataset class may give floats in [-1, 1] instead. A still has T = 1.
+    "text"     a list of B captions
+    "fps"      float64 (B,), the frame rate that the model is conditioned on; STILL_FPS for a still
+    "columns"  a list of B dicts, each with the cells of the sample's row in the manifest, if there is one
+    "order"    the BatchSpec that was loaded, whose seed, step and positions key the batch's random draws
 
 With --cache, the VAE's "moments" (B, C, T, H, W at latent size) replace "video", and a text encoder adds
 "features", a list of B tensors (L, D). A pose batch has "photos" (B, 2, 3, H, W) and "poses"
@@ -277,7 +278,8 @@ def load_batch(dataset: Dataset, order: BatchSpec, failed_reads: FailedReads | N
         for row, position in zip(spec.rows, positions, strict=True):
             rng = make_generator(order.seed, "augment", order.step, position)
             try:
-                samples.append(dataset.sample(row, spec.shape, rng))
+                columns = {"columns": dataset.columns(row)} if hasattr(dataset, "columns") else {}
+                samples.append(dataset.sample(row, spec.shape, rng) | columns)
                 failed_reads.add(row, failed=False)
             except UnreadableError:  # the dataset has already reported the file
                 failed_reads.add(row, failed=True)
@@ -294,7 +296,7 @@ def load_batch(dataset: Dataset, order: BatchSpec, failed_reads: FailedReads | N
 
 
 def collate(samples: list[dict[str, Any]]) -> Batch:
-    """Stack the samples. Text features differ in length, so they stay a list."""
+    """Stack the samples. Text features differ in length and columns in type, so they stay lists."""
     shapes = {tuple(sample["video"].shape) for sample in samples if "video" in sample}
     if len(shapes) > 1:
         raise InputError(
@@ -304,7 +306,7 @@ def collate(samples: list[dict[str, Any]]) -> Batch:
     batch = {}
     for key in samples[0]:
         values = [sample[key] for sample in samples]
-        batch[key] = values if key == "features" else default_collate(values)
+        batch[key] = values if key in ("features", "columns") else default_collate(values)
     return batch
 
 

@@ -108,6 +108,12 @@ class PeopleDataset:
         joints = photo.joints * image.size - (left, top)
         return pixels.transpose(2, 0, 1), self.pose_map(joints, (height, width))
 
+    def example(self, size: Size) -> tuple[np.ndarray, np.ndarray]:
+        """A source photo (H, W, 3), and the joints of a target pose as fractions of the width and height."""
+        source = self.sample(0, (1, *size), np.random.default_rng(0))["photos"][0]
+        target, _ = self.rows[0]
+        return source.permute(1, 2, 0).numpy(), self.photos[target].joints
+
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         """uint8 "photos" (2, 3, H, W) and "poses" (2, 20, H, W): the source, then the target."""
         target, sources = self.rows[row]

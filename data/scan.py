@@ -273,7 +273,7 @@ def scan_source(
             variable_rate += "times" in record.get("probe", {})
             total_frames += record["frames"]
             total_pixels += record["frames"] * record["height"] * record["width"]
-        if row.columns and (source.prompt or source.spans):
+        if row.columns:
             record["columns"] = json.loads(json.dumps(row.columns, default=str))
         offset += file.write(json.dumps(record).encode() + b"\n")
     print0(str(summary))

@@ -19,6 +19,7 @@ BACKGROUND = np.array((24, 24, 28), dtype=np.float32)
 KINDS = list(itertools.product(COLOURS, SHAPES, DIRECTIONS))
 CAPTIONS = [f"a {colour} {shape} moving {direction}" for colour, shape, direction in KINDS]
 FPS = 10.0
+RADII = (4, 6)  # at 32x32
 
 
 def coverage(shape: str, rows: np.ndarray, columns: np.ndarray, radius: float) -> np.ndarray:
@@ -37,7 +38,7 @@ def draw_clip(
     """
     frames, height, width = size
     scale = min(height, width) / 32
-    radius = rng.uniform(4, 6) * scale
+    radius = rng.uniform(*RADII) * scale
     velocity = np.array(DIRECTIONS[direction]) * scale * min(2, 18 / max(frames - 1, 1))
     travel = velocity * (frames - 1)
     start = rng.uniform(radius - travel.clip(max=0), (height, width) - travel.clip(min=0) - radius)
@@ -71,6 +72,10 @@ class ShapesDataset:
 
     def caption(self, row: int) -> str:
         return CAPTIONS[row % len(CAPTIONS)]
+
+    def columns(self, row: int) -> dict[str, Any]:
+        """As a manifest might give it: the radius at 32x32, which is the clip's first random draw."""
+        return {"radius": make_generator(0, f"shapes/{self.name}", row).uniform(*RADII)}
 
     def text(self, row: int, shape: Shape, start: float) -> str:
         return self.caption(row)

@@ -54,7 +54,6 @@ class RectifiedFlow:
     shift: float = 1.0  # multiplies the shift in both training and sampling
     logit_std: float = 1.0  # the standard deviation of logit-normal timesteps
     prediction: str = "velocity"  # what the network outputs, or "clean" for x itself
-    loss_floor: float = 0.0  # below this s, the velocity's error is weighted by s / loss_floor
     loss_power: float = (
         1.0  # each sample's loss is raised to this; below 1, hard clips do not drown the rest
     )
@@ -89,13 +88,8 @@ class RectifiedFlow:
 
     def loss(self, output: Tensor, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
         """The loss of each sample, (B). Any variance channels of the output go unused."""
-        s = t / 1000
-        predicts_clean = self.prediction == "clean"
-        target = x if predicts_clean else x - noise
+        target = x if self.prediction == "clean" else x - noise
         loss = frame_mean((output[:, : x.shape[1]] - target).square(), x_mask)
-        if predicts_clean or self.loss_floor:  # x's error is s times the velocity's
-            clean_loss = loss if predicts_clean else loss * s**2
-            loss = clean_loss / s.clamp(min=max(self.loss_floor, 1e-3)) ** 2
         return loss if self.loss_power == 1 else (loss + 1e-3) ** self.loss_power
 
     def sampling_times(self, steps: int, shape: Shape) -> list[float]:
@@ -347,10 +341,12 @@ FIXED_TIMESTEPS = (100, 300, 500, 700, 900)
 
 
 def at_timestep(objective: Objective, timestep: int) -> Objective:
-    """A copy of the objective that always draws this timestep, and whose loss is not weighted."""
+    """A copy of the objective that always draws this timestep, and whose loss is the same for any recipe."""
     fixed = copy.copy(objective)
-    if isinstance(fixed, RectifiedFlow):
-        fixed = replace(fixed, loss_floor=0.0, loss_power=1.0)
+    if isinstance(objective, RectifiedFlow):  # the velocity's plain squared error, which is x's over s^2
+        plain = replace(objective, loss_power=1.0)
+        s = timestep / 1000 if objective.prediction == "clean" else 1
+        vars(fixed)["loss"] = lambda *inputs: plain.loss(*inputs) / s**2
     vars(fixed)["draw_times"] = lambda draws, _: torch.full(
         (len(draws.positions),), timestep, device=draws.device
     )

@@ -1,4 +1,7 @@
-"""LoRA: a frozen linear layer W becomes W + B A, where A and B have low rank and B starts at 0."""
+"""LoRA: a frozen linear layer W becomes W + B A, where A and B have low rank and B starts at 0.
+
+Adapters as files are in runtime/adapters.py.
+"""
 
 import torch
 import torch.nn.functional as F

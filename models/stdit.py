@@ -275,6 +275,10 @@ class STDiT3(nn.Module):
         waves = (frame[..., None] * frequency + phase).cos()  # (T, 1, 1, D)
         return embedding * (1 + 2 * waves) + sinusoidal_embedding(frame, D)
 
+    def embed_conditions(self, t: Tensor, fps: Tensor) -> Tensor:
+        """Timesteps (B, T or 1) and frame rates (B) -> (B, T or 1, D), which drives every block's adaLN."""
+        return self.t_embedder(t) + self.fps_embedder(fps[:, None])
+
     def forward(
         self,
         x: Tensor,  # (B, C, frames, rows, columns) noisy latents
@@ -286,6 +290,7 @@ class STDiT3(nn.Module):
         x_mask: Tensor | None = None,  # (B, T), true on frames to generate and false on conditioning frames
         drop: Tensor | None = None,  # (B) caption dropout, true where the null caption replaces y
         group: Group | None = None,  # sequence-parallel ranks, which must all pass the same inputs
+        **extra: Tensor,  # (B, ...) further conditions, for a subclass's `embed_conditions`
     ) -> Tensor:
         """The objective's prediction, in float32 and x's shape. `pred_sigma` adds C variance channels."""
         frames, rows, columns = x.shape[2:]
@@ -301,7 +306,7 @@ class STDiT3(nn.Module):
 
         # The frame mask does only this: it gives the conditioning frames timestep 0.
         t = t[:, None] if x_mask is None else t[:, None] * x_mask  # (B, T or 1)
-        cond = (self.t_embedder(t) + self.fps_embedder(fps[:, None]))[:, :, None]  # (B, T or 1, 1, D)
+        cond = self.embed_conditions(t, fps, **extra)[:, :, None]  # (B, T or 1, 1, D)
         adaln = self.t_block(cond).unflatten(-1, (6, -1))  # (B, T or 1, 1, 6, D)
         rotation = self.rope(T)  # (2, T, 1, d / 2)
 

@@ -161,7 +161,13 @@ class Sampling:
 
 
 def guided_predictor(
-    model: STDiT3, y: Tensor, y_mask: Tensor | None, fps: Tensor, size: Size, group: Group | None = None
+    model: STDiT3,
+    y: Tensor,
+    y_mask: Tensor | None,
+    fps: Tensor,
+    size: Size,
+    group: Group | None = None,
+    **extra: Tensor,
 ) -> Predict:
     """Run the conditional and unconditional branches of classifier-free guidance as one batch of 2 B.
 
@@ -175,9 +181,13 @@ def guided_predictor(
         y = torch.cat([y, y])
         y_mask = None if y_mask is None else torch.cat([y_mask, y_mask])
 
+    extra = {name: torch.cat([value, value]) for name, value in extra.items()}
+
     def predict(z: Tensor, t: Tensor, x_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         x_mask = None if x_mask is None else torch.cat([x_mask, x_mask])
-        output = model(torch.cat([z, z]), t.repeat(2), y, y_mask, fps.repeat(2), size, x_mask, drop, group)
+        output = model(
+            torch.cat([z, z]), t.repeat(2), y, y_mask, fps.repeat(2), size, x_mask, drop, group, **extra
+        )
         cond, uncond = output.chunk(2)
         return cond, uncond
 
@@ -222,10 +232,12 @@ class TextToVideo:
         seed: int,
         sampling: Sampling,
         conditions: list[Condition] | None = None,
+        **extra: Tensor,
     ) -> Iterator[np.ndarray]:
         """Yield each loop's new frames as uint8 (B, T, H, W, 3).
 
         `positions` numbers the prompts. A clip depends on the seed and its position, not on the batch.
+        `extra` goes to the network: further conditions (B, ...) that a forked one takes.
         """
         device = self.model.rope.freqs.device
         shape = (sampling.frames, *sampling.size)
@@ -261,7 +273,7 @@ class TextToVideo:
                 features = self.text_encoder(captions)
             y, y_mask = batch_features(features, self.text_encoder.max_length, device)
 
-            predict = guided_predictor(self.model, y, y_mask, fps, sampling.size, self.group)
+            predict = guided_predictor(self.model, y, y_mask, fps, sampling.size, self.group, **extra)
             z = self.objective.sample(
                 predict, z, shape, sampling.steps, sampling.guidance, edit if conditioned else None, rng
             )

@@ -11,7 +11,7 @@ from PIL import Image
 from data.formats.media import read_frames
 from models.runtime.checkpoint import read_model, read_shards
 from tests.footage import gif_folder, people_folder
-from tests.launch import ROOT, logged, run
+from tests.launch import ROOT, logged, refuse, run
 from tests.reference import error
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -105,6 +105,52 @@ def test_another_dataset_class(tmp_path):
         run(script, "--out", tmp_path / out, *SMALL, "--steps", steps, "--sample-every", 4, ranks=2)
     assert logged(tmp_path / "whole") == logged(tmp_path / "resumed")
     assert read_frames(tmp_path / "whole/samples/step-4/0000-a-fade-to-black.gif").shape == (4, 32, 32, 3)
+
+
+def test_a_new_condition(tmp_path, trained):
+    """It starts as the old model, reads its column through the cache, and is sampled by the page's own lines."""
+    script, clips = fork("A new condition", tmp_path), gif_folder(tmp_path / "clips", clips=4)
+
+    def losses(script, out, radii, *flags):
+        rows = "".join(f"clip{index}x.gif,a card,{radius}\n" for index, radius in enumerate(radii))
+        (clips / "list.csv").write_text("path,text,Radius\n" + rows)
+        data = ["--data", clips / "list.csv", "--cache", tmp_path / "cache", "--init", trained, "--lr", 0.02]
+        run(script, "--out", tmp_path / out, *SMALL, *data, "--steps", 3, *flags)
+        return logged(tmp_path / out)
+
+    plain, flat = losses("train_dit.py", "plain", [5] * 4), losses(script, "flat", [5] * 4)
+    varied = losses(script, "runs/radius", [2, 4, 6, 8], "--sample-every", 3)
+    assert plain[0] == flat[0] == varied[0] and flat[2] != varied[2]
+    assert "radius_embedder" in refuse("train_dit.py", "--init", tmp_path / "flat", "--out", tmp_path / "strict")
+
+    [lines] = python_blocks("forking.md")
+    same_noise = "a, b = (generate(['a card'], extra={'radius': torch.tensor([r])}) for r in (2.0, 8.0))"
+    (tmp_path / "use.py").write_text(f"{lines}\n{same_noise}\nassert not torch.equal(a, b)")
+    run(tmp_path / "use.py", before=f"import os, sys; os.chdir({str(tmp_path)!r}); sys.path.append(os.getcwd())")
+
+
+def python_blocks(page):
+    return re.findall("(?s)```python\n(.*?)```", (ROOT / "docs" / page).read_text())
+
+
+@pytest.mark.parametrize("index, task", enumerate(["dit", "mar", "pose", "vae"]))
+def test_the_last_line_of_a_run_works_and_python_gives_the_same_frames(index, task, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    here = f"import os; os.chdir({str(tmp_path)!r})"
+    output = run(f"train_{task}.py", *SHORT[f"train_{task}.py"].split(), "--steps", 2, before=here)
+    _, script, *flags = shlex.split(output.strip().splitlines()[-1].removeprefix("Try it: "))
+    as_in_the_page = {"dit": ["--prompt", "a cat", "--frames", 4, "--steps", 10], "vae": ["--size", 16]}.get(task, [])
+    if task == "dit":
+        assert flags.pop() == "--prompt=a red square moving left"
+    run(tmp_path / script, *flags, *as_in_the_page, *([] if task == "vae" else ["--format", "png"]), before=here)
+
+    names = {}
+    exec(python_blocks("python.md")[index], names)
+    if task == "vae":
+        assert names["video"].shape == (1, 3, 4, 32, 32) and (tmp_path / "runs/eval/metrics.json").exists()
+    else:
+        [written] = map(read_frames, tmp_path.glob("samples/0*"))
+        assert (names["video"][0].int() - torch.from_numpy(written)).abs().max() <= 1
 
 
 def test_fully_shard(tmp_path):

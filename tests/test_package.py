@@ -8,6 +8,7 @@ import pytest
 
 from tests.footage import gif_folder, people_folder
 from tests.launch import ROOT, free_port, run, without
+from tests.test_docs import python_blocks
 
 
 def every_script(folder):
@@ -63,3 +64,4 @@ def test_installed(tmp_path, origin):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
         call(*(["site/bin/nanoreel"] if origin == "wheel" else [*torchrun, "-m", "nanoreel"]), *command)
     assert_all_was_written(tmp_path)
+    call(sys.executable, "-c", "import nanoreel\n" + python_blocks("python.md")[0])

@@ -15,6 +15,7 @@ import numpy as np
 import torch.distributed as dist
 from torch import profiler
 
+from data.cli.provenance import command_line, record_launch
 from data.cli.report import write_report
 from data.formats.parsers import read_jsonl
 from data.formats.records import adopt_records
@@ -78,7 +79,7 @@ def _discard_logs_after(out: Path, step: int) -> None:
     with partial.open("w") as file:
         file.writelines(json.dumps(line) + "\n" for line in read_jsonl(metrics) if line["step"] <= step)
     partial.replace(metrics)
-    for folder in out.glob("samples/step-*"):
+    for folder in [*out.glob("samples/step-*"), *out.glob("launches/step-*")]:
         number = folder.name.removeprefix("step-")
         if number.isdecimal() and int(number) > step:
             shutil.rmtree(folder)
@@ -121,6 +122,7 @@ class RunLog:
         if self.active:
             adopt_records(out)
             _discard_logs_after(out, step)
+            record_launch(out, step)
             if wandb:
                 self.wandb = _start_wandb(out, settings)
 
@@ -205,9 +207,11 @@ class RunLog:
         if self.active:
             write_report(self.out, self.settings)
 
-    def summary(self, step: int) -> str:
+    def summary(self, step: int, *command: object) -> str:
+        """The run's last words. `command` is a script's name and flags that try the model."""
         outcome = "stopped" if step < self.steps else "finished"
-        return f"{outcome} at step {step}, saved. Report: {self.out / 'report.html'}"
+        text = f"{outcome} at step {step}, saved. Report: {self.out / 'report.html'}"
+        return f"{text}\nTry it: {command_line(*map(str, command))}" if command else text
 
     def close(self) -> None:
         self.bar.close()

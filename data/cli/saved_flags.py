@@ -1,13 +1,14 @@
-"""--resume RUN: the flags that a run saved in its newest checkpoint become the defaults of this launch."""
+"""--resume and --flags-from: the flags in a run's newest checkpoint become the defaults of this launch."""
 
 import argparse
+import os
 import shlex
 from pathlib import Path
 from typing import Any
 
 from data.cli.flags import Parser
 from models.runtime.checkpoint import readable_states
-from models.runtime.console import InputError, print0
+from models.runtime.console import InputError, pluralize, print0
 
 # These describe one launch, and not the run.
 _LAUNCH_ONLY = {"out", "dry_run", "world_size", "profile"}
@@ -20,7 +21,7 @@ _MAYBE_PATHS = {"init", "vae", "text_encoder"}
 
 
 def restore(parser: Parser, args: argparse.Namespace) -> None:
-    """With --resume, give each flag that the command line left alone the value that the run saved.
+    """With --resume or --flags-from, give each flag that was left alone the value that the run saved.
 
     A launch that names no data, into a run that had its own, does the same. It would otherwise train that
     run on the built-in set.
@@ -36,11 +37,38 @@ def restore(parser: Parser, args: argparse.Namespace) -> None:
         raise InputError(f"--resume {resume}: expected a run folder that has saved a checkpoint")
     saved = states[-1].get("flags", {}) if states else {}
     _keep_settings(args, saved)
-    if not resume:
-        if _names_data(vars(args)) or not _names_data(saved):
-            return
+    if template := vars(args).pop("flags_from", None):
+        if resume or template.resolve() == args.out.resolve():
+            parser.error("--flags-from starts a new run, so it needs an --out of its own and no --resume")
+        _copy_flags(parser, args, template)
+    elif resume:
+        _fill_from_state(parser, args, states[-1], args.out)
+    elif _names_data(saved) and not _names_data(vars(args)):
         print0(f"no data is named, so {args.out} continues with its saved flags, as with --resume")
+        _fill_from_state(parser, args, states[-1], args.out)
 
+
+def _copy_flags(parser: Parser, args: argparse.Namespace, template: Path) -> None:
+    states = list(readable_states(template).values())
+    if not states:
+        raise InputError(f"--flags-from {template}: expected a run folder that has saved a checkpoint")
+    state = states[-1]
+    _keep_settings(args, state["flags"])
+    if state["flags"].get("epochs"):  # its steps followed from its data and its batch size
+        state["flags"]["steps"] = None
+    _fill_from_state(parser, args, state, template)
+    if unknown := sorted(state["flags"].keys() - vars(args).keys()):
+        raise InputError(
+            f"--flags-from {template} is a run of another script, which has --{unknown[0].replace('_', '-')}"
+        )
+    if state["ranks"] != int(os.environ.get("WORLD_SIZE", "1")):
+        print0(
+            f"{template} ran on {pluralize(state['ranks'], 'rank')}, so its global batch was not this run's"
+        )
+
+
+def _fill_from_state(parser: Parser, args: argparse.Namespace, state: dict[str, Any], run: Path) -> None:
+    saved = state.get("flags", {})
     actions = {action.dest: action for action in parser._actions if action.dest in args}
     given = {
         name
@@ -48,7 +76,7 @@ def restore(parser: Parser, args: argparse.Namespace) -> None:
         if parser.typed(*action.option_strings) or getattr(args, name) != action.default
     }
     given = given.union(*(pair for pair in _ALTERNATIVES if pair & given))
-    launched_from = Path(states[-1].get("cwd", "."))  # release 0.1 did not store it
+    launched_from = Path(state.get("cwd", "."))  # release 0.1 did not store it
     for name in (saved.keys() & actions.keys()) - given - _LAUNCH_ONLY:
         setattr(args, name, _parse_saved(actions[name], saved[name], launched_from))
 
@@ -60,7 +88,7 @@ def restore(parser: Parser, args: argparse.Namespace) -> None:
     ]
     if missing:
         raise InputError(
-            f"{args.out} was launched with {', '.join(missing)}, not found from here: give the present path"
+            f"{run} was launched with {', '.join(missing)}, not found from here: give the present path"
         )
 
 

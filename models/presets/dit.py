@@ -77,8 +77,8 @@ PIXEL: dict[str, Any] = TINY | dict(  # `fit_to_size` decides the settings that 
                                patch_size=None, input_pool=None),
     vae=dict(source="pixel"),
     pixel={},
-    rflow=dict(use_timestep_transform=False, shift=None, logit_std=1.3, prediction="clean", loss_floor=0.5,
-               loss_power=0.5, eta=0.8),
+    rflow=dict(use_timestep_transform=False, shift=None, logit_std=1.3, prediction="clean",
+               loss_power=0.1, eta=0.9),
     sampling=dict(steps=20, guidance=1.5),
     muon=5.0,
     flags=TINY["flags"] | dict(steps=3000, batch_size=16, decay_steps=1200),
@@ -367,9 +367,18 @@ def load_dit(name: str) -> Checkpoint:
     return read_dit(read_weights(name), name)
 
 
-def build_dit(model_config: STDiTConfig, ckpt: Checkpoint, name: object) -> STDiT3:
-    """The network with a checkpoint's weights, less any LoRA adapters. Errors call the checkpoint `name`."""
-    return build_with_weights(lambda: STDiT3(model_config), base_weights(ckpt["model"]), name)
+def build_dit(
+    model_config: STDiTConfig,
+    ckpt: Checkpoint,
+    name: object,
+    network: type[STDiT3] = STDiT3,
+    new: tuple[str, ...] = (),
+) -> STDiT3:
+    """The network with a checkpoint's weights, less any LoRA adapters. Errors call the checkpoint `name`.
+
+    A fork gives its subclass as `network`, and names in `new` the submodules that a checkpoint may lack.
+    """
+    return build_with_weights(lambda: network(model_config), base_weights(ckpt["model"]), name, new)
 
 
 def build_text_to_video(
@@ -379,6 +388,7 @@ def build_text_to_video(
     precision: str = "fp32",
     vae: str | None = None,
     text_encoder: str | None = None,
+    network: type[STDiT3] = STDiT3,
 ) -> TextToVideo:
     """A checkpoint's networks, frozen. `vae` and `text_encoder` name other encoders than the checkpoint's.
 
@@ -388,7 +398,7 @@ def build_text_to_video(
     autoencoder = autoencoder_from_checkpoint(ckpt, vae)
     encoder = choose_text_encoder(config, text_encoder)
     load_text_encoder(encoder, precision, ckpt, text_encoder)
-    model = build_dit(STDiTConfig(**config["model"]), ckpt, name)
+    model = build_dit(STDiTConfig(**config["model"]), ckpt, name, network)
     freeze(autoencoder, autoencoder.working_precision(precision), device)
     freeze(model, precision, device)
     return TextToVideo(model, autoencoder, encoder, make_objective(**config["objective"]))

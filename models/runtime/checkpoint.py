@@ -4,6 +4,7 @@ A run folder holds these files:
 
     model.pt            The file to share, replaced at every save: "format", "task", "config", the EMA
                         weights under "model", and, if the autoencoder is small, its weights under "vae".
+    lora.safetensors    With LoRA only, and also replaced at every save: the adapters' EMA weights alone.
     checkpoints/step-N/
         state.json      The step, the position in the data, the flags, the working directory, the gradient
                         scaler's state and the number of shards.
@@ -36,8 +37,16 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from models.lora import merge_lora
+from models.runtime import adapters
 from models.runtime.console import InputError, list_some, pluralize, print0
-from models.runtime.weights import StateDict, compact_cpu_copy, is_intact, read_file, write_file
+from models.runtime.weights import (
+    StateDict,
+    compact_cpu_copy,
+    fingerprint,
+    is_intact,
+    read_file,
+    write_file,
+)
 
 FORMAT = 1
 KEEP_NEWEST = 3  # checkpoints that stay, besides those that --keep-every has kept
@@ -195,6 +204,7 @@ def read_shards(checkpoint: Path) -> dict[str, StateDict]:
 def read_checkpoint(checkpoint: Path, which: str = "ema") -> Checkpoint:
     """Assemble a checkpoint into the form of a model.pt. `which` is "ema" or the training "weight"."""
     ckpt = read_file(frozen_file(checkpoint, read_state(checkpoint)))
+    ckpt.pop("init", None)
     ckpt["model"] |= {name: entry[which] for name, entry in read_shards(checkpoint).items()}
     if which == "ema":
         # EMA weights are for sharing, so LoRA is merged in, and the keys are those the run started from.
@@ -288,13 +298,20 @@ def save_checkpoint(
     if rank == 0:
         complete = partial.rename(partial.with_name(f"step-{state['step']}"))
         fsync_paths(complete.parent)
-        (complete / "model.pt").replace(out / "model.pt")
+        _publish(complete, out)
         _mark_kept_checkpoints(out, keep_every)
         for old in list(list_checkpoints(out).values())[:-KEEP_NEWEST]:
             if not (old / "keep").exists():
                 # It is renamed first, so that a half-deleted checkpoint never has a step's name.
                 shutil.rmtree(old.rename(partial))
     dist.barrier(group)
+
+
+def _publish(checkpoint: Path, out: Path) -> None:
+    """Move the files to share from a complete checkpoint into the run folder."""
+    for name in (adapters.FILE_NAME, "model.pt"):
+        if (checkpoint / name).exists():
+            (checkpoint / name).replace(out / name)
 
 
 def _mark_kept_checkpoints(out: Path, keep_every: int) -> None:
@@ -313,15 +330,24 @@ def _write_unsharded_files(
     """Rank 0's part of a save, once all shards are written: the frozen weights, state.json and model.pt."""
     config = metadata["config"]
     uses_lora = config.get("lora_rank")
+    init = state.get("flags", {}).get("init")  # base.pt keeps the first launch's
     frozen_name = "../../base.pt" if uses_lora else "frozen.pt"
     if not uses_lora or not list_checkpoints(out):
-        write_file(partial / frozen_name, {"format": FORMAT, **metadata, "model": compact_cpu_copy(frozen)})
+        content = {"format": FORMAT, **metadata, "model": compact_cpu_copy(frozen)}
+        write_file(partial / frozen_name, content | ({"init": init} if uses_lora else {}))
     world_size = dist.get_world_size()
     header = {"format": FORMAT, "task": metadata["task"], "shards": world_size, "frozen": frozen_name}
     header["cwd"] = os.getcwd()  # where the flags' relative paths start
     write_file(partial / "state.json", json.dumps(header | state, indent=1))
     # base.pt has the config of the first launch, and model.pt needs the current one.
     write_file(partial / "model.pt", read_checkpoint(partial) | {"config": config})
+    if uses_lora and adapters.can_write_adapters():
+        about = {"rank": uses_lora, "alpha": uses_lora, "step": state["step"]}
+        about["base"] = read_file(partial / frozen_name).get("init") or init
+        about["base_fingerprint"] = fingerprint(frozen)
+        ema_weights = {name: entry["ema"] for name, entry in read_shards(partial).items()}
+        adapters.write_adapter(partial / adapters.FILE_NAME, ema_weights, about)
+        fsync_paths(partial / adapters.FILE_NAME)
     fsync_paths(partial / frozen_name, partial / "state.json", partial / "model.pt", partial)
 
 
@@ -360,8 +386,7 @@ def find_resume(out: Path) -> Path | None:
             write_file(checkpoint / "model.partial", read_checkpoint(checkpoint))
             (checkpoint / "model.partial").replace(checkpoint / "model.pt")
             print0(f"{out / 'model.pt'} was missing or damaged, and is rebuilt from {checkpoint.name}")
-        if (checkpoint / "model.pt").exists():  # The last save may have been killed just before this move.
-            (checkpoint / "model.pt").replace(out / "model.pt")
+        _publish(checkpoint, out)  # The last save may have been killed just before this.
         return checkpoint
     if damaged:
         _, file = damaged[0]

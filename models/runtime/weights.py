@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from models.runtime.console import InputError, import_extra, list_some
+from models.runtime.console import InputError, import_extra, list_some, print0
 
 StateDict = dict[str, Tensor]
 Network = TypeVar("Network", bound=nn.Module)
@@ -41,11 +41,11 @@ def background_fsync(descriptor: int) -> Iterator[None]:
 
 
 def write_file(path: Path, content: object) -> None:
-    """Write a string as text, and anything else with torch.save."""
+    """Write a string as text, bytes as they are, and anything else with torch.save."""
     try:
         with path.open("wb") as file, background_fsync(file.fileno()):
-            if isinstance(content, str):
-                file.write(content.encode())
+            if isinstance(content, (str, bytes)):
+                file.write(content.encode() if isinstance(content, str) else content)
             else:
                 torch.save(content, file)
     except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError.
@@ -144,12 +144,18 @@ def compact_cpu_copy(weights: Mapping[str, Tensor]) -> StateDict:
 
 
 def build_with_weights(
-    constructor: Callable[[], Network], weights: Mapping[str, Tensor], source: object
+    constructor: Callable[[], Network],
+    weights: Mapping[str, Tensor],
+    source: object,
+    new: tuple[str, ...] = (),
 ) -> Network:
     """Build a network with exactly these weights in float32, skipping its random initialisation.
 
-    `source` names the weights in the error message.
+    `source` names the weights in the error message. `new` names the parameters or submodules that the network
+    has gained. Those that `weights` lacks are initialised as usual.
     """
+    if new:
+        weights = _new_weights(constructor(), new, weights, source) | dict(weights)
     with torch.device("meta"):
         network = constructor()
     expected = network.state_dict()
@@ -168,6 +174,20 @@ def build_with_weights(
         raise InputError(f"{source} does not hold this {type(network).__name__}. Keys {details}")
     network.load_state_dict({key: weights[key].float().contiguous() for key in expected}, assign=True)
     return network
+
+
+def _new_weights(
+    network: nn.Module, new: tuple[str, ...], weights: Mapping[str, Tensor], source: object
+) -> StateDict:
+    fresh: StateDict = {}
+    for name in new:
+        matches = {key: x for key, x in network.state_dict().items() if f"{key}.".startswith(f"{name}.")}
+        if not matches:
+            raise InputError(f"{name} is named as new, but {type(network).__name__} has no such weights")
+        fresh |= {key: x for key, x in matches.items() if key not in weights}
+    if fresh:
+        print0(f"{source} lacks these new weights, which start afresh: {list_some(fresh)}")
+    return fresh
 
 
 def fingerprint(weights: Mapping[str, Tensor]) -> str:

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -39,14 +38,12 @@ def test_pixels_are_standardised_and_lose_nothing(frames):
 
 def test_the_loss_of_a_clean_prediction():
     x, noise = torch.randn(2, 2, 3, 2, 4, 4)
-    t = torch.tensor([200.0, 800.0])
-    clean = RectifiedFlow(prediction="clean", loss_floor=0.5, loss_power=0.5)
-    expected = (0.3**2 / torch.tensor([0.5, 0.8]) ** 2 + 1e-3).sqrt()
-    torch.testing.assert_close(clean.loss(x + 0.3, x, noise, t, None), expected)
+    t = torch.tensor([200.0, 200.0])
+    clean = RectifiedFlow(prediction="clean", loss_power=0.5)
+    assert clean.loss(x + 0.3, x, noise, t, None).tolist() == pytest.approx([(0.3**2 + 1e-3) ** 0.5] * 2)
 
-    # The same mistake, made as a velocity, costs the same. At a fixed timestep, no recipe weights it.
+    # At a fixed timestep, it costs what the same mistake costs a network that predicts the velocity.
     velocity = (x + 0.3 - clean.add_noise(x, noise, t, None)) / (t / 1000).view(2, 1, 1, 1, 1)
-    torch.testing.assert_close(replace(clean, prediction="velocity").loss(velocity, x, noise, t, None), expected)
     plain = RectifiedFlow().loss(velocity, x, noise, t, None)
     torch.testing.assert_close(at_timestep(clean, 200).loss(x + 0.3, x, noise, t, None), plain)
 
@@ -83,10 +80,6 @@ def test_muon_evens_out_singular_values_and_leaves_the_rest_to_adamw(shape):
     assert core.diag().min() > 0.6 and core.diag().max() < 1.25 and (core - core.diag().diag()).norm() < 1e-3
 
     matrix, ours, theirs = (torch.nn.Parameter(torch.zeros(shape)) for _ in range(3))
-    optimizers = (
-        MuonAdamW([{"params": [ours]}, {"params": [matrix], "muon": 5}], 0.01),
-        torch.optim.AdamW([theirs], 0.01),
-    )
     for param in (matrix, ours, theirs):
         param.grad = gradient.clone()
     MuonAdamW([{"params": [ours]}, {"params": [matrix], "muon": 5}], lr=0.01).step()

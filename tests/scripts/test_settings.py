@@ -1,8 +1,10 @@
 """--set, --epochs, and Open-Sora's configs, which are read as these and other flags."""
 
 import contextlib
+import json
 import re
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from data.formats.media import read_frames
 from models.presets import dit
 from models.runtime.checkpoint import list_checkpoints, read_model, read_state
 from models.runtime.console import InputError
-from tests.launch import lines, logged, refuse, run
+from tests.launch import ROOT, lines, logged, refuse, run
 from tests.scripts.test_contract import QUIET, assert_same_run, trainer  # noqa: F401
 
 SETTINGS = {
@@ -191,3 +193,36 @@ def test_a_search_config(config, tmp_path):
     output = run("bench_buckets.py", config(text), *TOY[:4], "-o", tmp_path / "found.json", "--active-steps", 1)
     assert "in bf16" in output and "--masks=random=0.5" in output and "--step-time=99" in output
     assert output.index("16x16, 1 frame") < output.index("16x16, 2 frames")
+
+
+def test_flags_from_repeats_a_run_from_its_own_copy_of_the_script(clips, tmp_path):
+    first, again = tmp_path / "first", tmp_path / "again"
+    flags = ["--data", clips, "--size", 16, "--frames", 2, "--epochs", 1, "--seed", 3, "--lr", 0.01, *QUIET]
+    run("train_dit.py", "--out", first, *flags, "--set", "model.depth=1", "rflow.shift=2")
+    launch = json.loads((first / "launches/step-0/launch.json").read_text())
+    head = subprocess.run(["git", "-C", ROOT, "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()
+    assert launch["command"].endswith("--set model.depth=1 rflow.shift=2") and launch["torch"] == torch.__version__
+    assert launch["commit"] == (head or None) and (first / "launches/step-0/changes.diff").exists() == bool(
+        launch["dirty"]
+    )
+    run(first / "launches/step-0/train_dit.py", "--flags-from", first, "--out", again)
+    assert_same_run(first, again)
+
+    run("train_dit.py", "--flags-from", first, "--out", tmp_path / "other", "--batch-size", 4, "--set", "rflow.shift=5")
+    config = read_model(tmp_path / "other")["config"]
+    assert (config["model"]["depth"], config["objective"]["shift"]) == (1, 5)
+    assert len(logged(tmp_path / "other")) < len(logged(first))
+    assert "--out of its own" in refuse("train_dit.py", "--flags-from", first, "--out", first)
+    assert "another script" in refuse("train_vae.py", "--flags-from", first, "--out", tmp_path / "vae")
+
+
+def test_the_loss_at_fixed_timesteps_does_not_depend_on_the_recipe(trained, tmp_path):
+    flags = ["--init", trained, "--size", 16, "--frames", 2, "--steps", 1, "--lr", 0, "--sample-every", 0]
+    recipe = ["rflow.shift=0.3", "rflow.sample_method=uniform", "rflow.loss_power=0.5"]
+    run("train_dit.py", "--out", tmp_path / "a", *flags)
+    run("train_dit.py", "--out", tmp_path / "b", *flags, "--set", *recipe)
+    [a], [b] = (lines(tmp_path / name / "metrics.jsonl") for name in "ab")
+    levels = [f"val_loss_t{t}" for t in (100, 300, 500, 700, 900)]
+    assert a["val_loss"] != b["val_loss"] and [a[key] for key in levels] == [b[key] for key in levels]
+    assert len({a[key] for key in levels}) == 5
+    assert a["val_loss_fixed"] == pytest.approx(sum(a[key] for key in levels) / 5)

@@ -1,0 +1,8 @@
+"""The installed package's __init__.py. After `import nanoreel`, `models` and `data` import as in a checkout."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(
+    str(Path(__file__).resolve().parent)
+)  # last, so that it hides none of the program's modules
