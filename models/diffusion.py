@@ -54,6 +54,7 @@ class RectifiedFlow:
     shift: float = 1.0  # multiplies the shift in both training and sampling
     logit_std: float = 1.0  # the standard deviation of logit-normal timesteps
     prediction: str = "velocity"  # what the network outputs, or "clean" for x itself
+    motion_weight: float = 0.0  # extra weight on the part of the error that changes from frame to frame
     loss_power: float = (
         1.0  # each sample's loss is raised to this; below 1, hard clips do not drown the rest
     )
@@ -89,7 +90,15 @@ class RectifiedFlow:
     def loss(self, output: Tensor, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
         """The loss of each sample, (B). Any variance channels of the output go unused."""
         target = x if self.prediction == "clean" else x - noise
-        loss = frame_mean((output[:, : x.shape[1]] - target).square(), x_mask)
+        error = output[:, : x.shape[1]] - target
+        loss = frame_mean(error.square(), x_mask)
+        if (
+            self.motion_weight
+        ):  # the variance over generated frames is the mean square less the squared mean
+            weights = torch.ones_like(error[:, 0, :, 0, 0]) if x_mask is None else x_mask.float()  # (B, T)
+            weights = weights / weights.sum(1, keepdim=True).clamp(min=1)
+            still_error = (error * weights[:, None, :, None, None]).sum(2)
+            loss = loss + self.motion_weight * (loss - still_error.square().mean((1, 2, 3)))
         return loss if self.loss_power == 1 else (loss + 1e-3) ** self.loss_power
 
     def sampling_times(self, steps: int, shape: Shape) -> list[float]:
@@ -344,7 +353,7 @@ def at_timestep(objective: Objective, timestep: int) -> Objective:
     """A copy of the objective that always draws this timestep, and whose loss is the same for any recipe."""
     fixed = copy.copy(objective)
     if isinstance(objective, RectifiedFlow):  # the velocity's plain squared error, which is x's over s^2
-        plain = replace(objective, loss_power=1.0)
+        plain = replace(objective, motion_weight=0.0, loss_power=1.0)
         s = timestep / 1000 if objective.prediction == "clean" else 1
         vars(fixed)["loss"] = lambda *inputs: plain.loss(*inputs) / s**2
     vars(fixed)["draw_times"] = lambda draws, _: torch.full(

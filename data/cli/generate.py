@@ -64,7 +64,7 @@ def load_text_to_video(
 
 def load_frames_to_video(name: File, device: str = "cpu", precision: str = "fp32") -> Callable[..., Tensor]:
     target = torch.device(device)
-    ckpt = read_mar(read_weights(str(name)), str(name))
+    ckpt = read_mar(read_weights(str(name)), str(name), num_heads=None)
     config, settings = MARConfig(**ckpt["config"]["model"]), ckpt["config"]["sampling"]
     model = build_mar(config, ckpt, name)
     vae = image_stage(autoencoder_from_checkpoint(ckpt, override=None))

@@ -78,10 +78,10 @@ PIXEL: dict[str, Any] = TINY | dict(  # `fit_to_size` decides the settings that 
     vae=dict(source="pixel"),
     pixel={},
     rflow=dict(use_timestep_transform=False, shift=None, logit_std=1.3, prediction="clean",
-               loss_power=0.1, eta=0.9),
+               motion_weight=4.0, loss_power=0.1, eta=0.9),
     sampling=dict(steps=20, guidance=1.5),
     muon=5.0,
-    flags=TINY["flags"] | dict(steps=3000, batch_size=16, decay_steps=1200),
+    flags=TINY["flags"] | dict(steps=2400, batch_size=16, decay_steps=1000),
 )
 SMALL: dict[str, Any] = TINY | dict(
     model=TINY["model"] | dict(hidden_size=384, depth=6, num_heads=6, patch_size=(1, 2, 2),

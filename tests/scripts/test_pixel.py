@@ -48,6 +48,14 @@ def test_the_loss_of_a_clean_prediction():
     torch.testing.assert_close(at_timestep(clean, 200).loss(x + 0.3, x, noise, t, None), plain)
 
 
+def test_motion_weighs_only_the_error_that_changes_between_generated_frames():
+    x, t, flow = torch.zeros(2, 1, 3, 2, 2), torch.zeros(2), RectifiedFlow(prediction="clean", motion_weight=4)
+    output = torch.tensor([[9.0, 2, 2], [9, 1, 3]]).view(2, 1, 3, 1, 1).expand_as(x)
+    x_mask = torch.tensor([[False, True, True]] * 2)
+    assert flow.loss(output, x, x, t, x_mask).tolist() == [4, 5 + 4 * 1]
+    assert flow.loss(output[:, :, 1:], x[:, :, 1:], x, t, None).tolist() == [4, 5 + 4 * 1]
+
+
 def test_the_spread_of_timesteps():
     t = RectifiedFlow(use_timestep_transform=False, shift=3, logit_std=1.3).draw_times(rng(4000), (1, 8, 8))
     logits = (t / 1000).logit()

@@ -202,9 +202,8 @@ def test_flags_from_repeats_a_run_from_its_own_copy_of_the_script(clips, tmp_pat
     launch = json.loads((first / "launches/step-0/launch.json").read_text())
     head = subprocess.run(["git", "-C", ROOT, "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()
     assert launch["command"].endswith("--set model.depth=1 rflow.shift=2") and launch["torch"] == torch.__version__
-    assert launch["commit"] == (head or None) and (first / "launches/step-0/changes.diff").exists() == bool(
-        launch["dirty"]
-    )
+    assert launch["commit"] == (head or None)
+    assert (first / "launches/step-0/changes.diff").exists() == bool(launch["dirty"])
     run(first / "launches/step-0/train_dit.py", "--flags-from", first, "--out", again)
     assert_same_run(first, again)
 
