@@ -225,6 +225,13 @@ class DataShard:
         steps = max(1, batches // (self.ranks * self.accumulate))
         return max(all_gather_dict(self.stream, steps, group).values())
 
+    def train_batches(
+        self, seed: int, step: int, cursor: DataPosition, workers: int, device: torch.device
+    ) -> Iterator[Batch]:
+        """This rank's endless stream of batches, from the step after `step`."""
+        specs = self.train_specs(seed, step, cursor)
+        return load_batches(self.train, specs, workers, device, **self.loader_options)
+
     def val_batches(self, specs: list[BatchSpec], workers: int, device: torch.device) -> Iterator[Batch]:
         """These validation batches, which loader workers decode while the device computes."""
         return load_batches(self.val, specs, min(workers, len(specs)), device, **self.loader_options)

@@ -133,7 +133,7 @@ def python_blocks(page):
     return re.findall("(?s)```python\n(.*?)```", (ROOT / "docs" / page).read_text())
 
 
-@pytest.mark.parametrize("index, task", enumerate(["dit", "mar", "pose", "vae"]))
+@pytest.mark.parametrize("index, task", list(enumerate(["dit", "mar", "pose", "vae"])))
 def test_the_last_line_of_a_run_works_and_python_gives_the_same_frames(index, task, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     here = f"import os; os.chdir({str(tmp_path)!r})"
