@@ -7,17 +7,17 @@ from pathlib import Path
 
 def main() -> None:
     folder = Path(__file__).resolve().parent
-    scripts = sorted(path.stem for path in folder.glob("[a-z]*.py"))
+    scripts = {path.stem: path for path in sorted(folder.glob("[a-z]*.py"))}
+    scripts["report"] = folder / "data" / "cli" / "report.py"
     name = sys.argv[1].removesuffix(".py") if len(sys.argv) > 1 else ""
     if name not in scripts:
         asked = name in ("-h", "--help")
         print(f"usage: nanoreel {{{','.join(scripts)}}} [flags]", file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
-    sys.path.insert(
-        0, str(folder)
-    )  # the scripts import `models` and `data` by those names, as in a checkout
+    # The scripts import `models` and `data` by those names, as in a checkout.
+    sys.path.insert(0, str(folder))
     del sys.argv[0]
-    runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")
+    runpy.run_path(str(scripts[name]), run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """report.html: a run's loss curves, throughput, previews, skipped files and settings.
 
 The page has no scripts, makes no outside requests, and does not grow with the length of the run.
+As a command, this module draws several runs on one page: python -m data.cli.report RUN RUN --out page.html
 """
 
 import itertools
 import math
+import re
 from collections.abc import Iterable
 from html import escape
 from pathlib import Path
@@ -13,21 +15,26 @@ from urllib.parse import quote
 
 import numpy as np
 
+from data.cli.flags import Parser
 from data.formats.parsers import read_jsonl
-from models.runtime.checkpoint import readable_states
+from models.runtime.checkpoint import frozen_file, readable_states
+from models.runtime.console import InputError, print0, short_errors
+from models.runtime.weights import read_file
 
-MAX_POINTS = 300  # in one chart
+MAX_POINTS = 300  # in a chart of up to three curves
 MAX_PREVIEWS = 8  # steps whose previews are shown
 MAX_ROWS = 200  # clips in a gallery, or skipped files
 TITLES = {
     "loss": "Training loss", "val_loss": "Validation loss", "val_psnr": "Validation PSNR, dB",
     "val_ssim": "Validation SSIM", "grad_norm": "Gradient norm", "lr": "Learning rate",
 }  # fmt: skip
+LEARNING_TITLES = TITLES | {"val_loss_fixed": "Validation loss at fixed timesteps"}
 SPEED_TITLES = {
     "samples_per_second": "Samples a second", "tokens_per_second": "Tokens a second",
     "flops_per_second": "FLOP a second", "step_seconds": "Seconds a step",
     "data_seconds": "Seconds waiting for data", "peak_memory_gb": "Peak memory, GB",
 }  # fmt: skip
+COLOURS = ("#3b82f6", "#f97316", "#10b981", "#e11d48", "#a855f7", "#ca8a04", "#06b6d4", "#78716c")
 STYLE = """
 :root { color-scheme: light dark; --faint: #8883; --card: #8881; --soft: light-dark(#5b6270, #a4abb8) }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
@@ -48,6 +55,12 @@ th { font-weight: normal; width: 40% } .settings { columns: 20rem; column-gap: 2
 tr { break-inside: avoid }
 .settings th { width: 55% }
 """
+COMPARISON_STYLE = """
+g polyline { stroke: currentColor } g circle { fill: currentColor }
+.legend span { display: inline-block; margin-right: .8rem; font-size: 13px; overflow-wrap: anywhere }
+.grid { overflow-x: auto } .grid th { width: auto; min-width: 8rem } .grid td { min-width: 4rem }
+"""
+Curve = list[tuple[float, float]]
 
 
 def format_number(value: float) -> str:
@@ -64,22 +77,45 @@ def rescale(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.interp(values, (values.min(), values.max()), (low, high))
 
 
-def chart(title: str, points: list[tuple[float, float]], axis: str = "step") -> str:
-    """An SVG line through at most MAX_POINTS means of neighbouring points.
+def smooth(curve: Curve, max_points: int) -> np.ndarray:
+    """At most `max_points` means of neighbouring points, (N, 2)."""
+    window = math.ceil(len(curve) / max_points)
+    return np.array(
+        [np.mean(curve[start : start + window], axis=0) for start in range(0, len(curve), window)]
+    )
+
+
+def chart(title: str, points: Curve | dict[str, Curve], axis: str = "step") -> str:
+    """An SVG chart of one curve, or of named curves with a legend. A curve's colour follows its position.
 
     The y axis is logarithmic if the values span a decade, except for the learning rate.
     """
-    if not points:
+    named = points if isinstance(points, dict) else {"": points}
+    colours = dict(zip(named, itertools.cycle(COLOURS)))
+    curves = {name: curve for name, curve in named.items() if curve}
+    if not curves:
         return ""
-    window = math.ceil(len(points) / MAX_POINTS)
-    means = [np.mean(points[start : start + window], axis=0) for start in range(0, len(points), window)]
-    x, y = np.array(means).T
-    log_scale = y.min() > 0 and y.max() > 10 * y.min() and title != TITLES["lr"]
+    max_points = MAX_POINTS // min(len(curves), 3)  # for each curve
+    means = [smooth(curve, max_points) for curve in curves.values()]
+    x, y = np.concatenate(means).T
+    log_scale = y.min() > 0 and y.max() > 10 * y.min() and title != LEARNING_TITLES["lr"]
 
     left, right, top, bottom = 60, 352, 10, 160  # the plot area inside the 360 x 184 view box
-    svg_x = rescale(x, left, right)
-    svg_y = rescale(np.log(y) if log_scale else y, bottom, top)
-    line = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(svg_x, svg_y, strict=True))
+    places = np.stack(
+        [rescale(x, left, right), rescale(np.log(y) if log_scale else y, bottom, top)], axis=1
+    )
+    ends = np.cumsum([len(curve) for curve in means])
+    lines = legend = caption = ""
+    for name, line in zip(curves, np.split(places, ends[:-1]), strict=True):
+        style = f'style="color: {colours[name]}"'
+        corners = " ".join(f"{a:.1f},{b:.1f}" for a, b in line)
+        lines += f'<g {style}><polyline points="{corners}"/>'
+        lines += f'<circle cx="{line[-1, 0]:.1f}" cy="{line[-1, 1]:.1f}" r="3"/></g>'
+        latest = f": {format_number(curves[name][-1][1])}"
+        if name:
+            legend += f"<span {style}>{escape(name)}{latest}</span>"
+        else:
+            caption = latest
 
     spacing = np.geomspace if log_scale else np.linspace
     ticks = spacing(y.min(), y.max(), 4 if np.ptp(y) else 1)
@@ -89,12 +125,14 @@ def chart(title: str, points: list[tuple[float, float]], axis: str = "step") -> 
         f'<text x="{left - 5}" y="{row + 4}" text-anchor="end">{format_number(tick)}</text>'
         for row, tick in zip(tick_rows, ticks, strict=True)
     )
+    first = min(curve[0][0] for curve in curves.values())
+    last = max(curve[-1][0] for curve in curves.values())
     return (
-        f"<figure><figcaption>{escape(title)}: {format_number(points[-1][1])}</figcaption>"
-        f'<svg viewBox="0 0 360 184" role="img" aria-label="{escape(title)}">{grid}'
-        f'<polyline points="{line}"/><circle cx="{svg_x[-1]:.1f}" cy="{svg_y[-1]:.1f}" r="3"/>'
-        f'<text x="{left}" y="178">{axis} {points[0][0]:,}</text>'
-        f'<text x="{right}" y="178" text-anchor="end">{points[-1][0]:,}</text></svg></figure>'
+        f"<figure><figcaption>{escape(title)}{caption}</figcaption>"
+        f'<svg viewBox="0 0 360 184" role="img" aria-label="{escape(title)}">{grid}{lines}'
+        f'<text x="{left}" y="178">{axis} {first:,}</text>'
+        f'<text x="{right}" y="178" text-anchor="end">{last:,}</text></svg>'
+        f'<div class="legend">{legend}</div></figure>'
     )
 
 
@@ -109,18 +147,19 @@ def tiles(figures: dict[str, float]) -> str:
     return f"<dl>{''.join(cells)}</dl>"
 
 
-def table(rows: Iterable[tuple[object, object]]) -> str:
-    cells = "".join(f"<tr><th>{escape(str(name))}<td>{escape(str(value))}" for name, value in rows)
+def table(rows: Iterable[Iterable[object]]) -> str:
+    """Each row is a name and then its values."""
+    cells = "".join("<tr><th>" + "<td>".join(escape(str(cell)) for cell in row) for row in rows)
     return f"<table>{cells}</table>"
 
 
-def gallery(folder: str, clips: list[dict[str, str]]) -> str:
+def gallery(folder: str, clips: list[dict[str, str]], wide: bool = False) -> str:
     figures = "".join(
         f'<figure><img src="{quote(folder + "/" + clip["file"])}" alt="">'
         f"<figcaption>{escape(clip['caption'][:300])}</figcaption></figure>"
         for clip in clips[:MAX_ROWS]
     )
-    classes = "clips wide" if len(clips) <= 8 else "clips"
+    classes = "clips wide" if wide or len(clips) <= 8 else "clips"
     return f'<div class="{classes}">{figures}</div>'
 
 
@@ -136,18 +175,20 @@ def skipped_files(out: Path) -> str:
     return "<h2>Skipped files</h2>" + body
 
 
-def write_page(out: Path, summary: str, body: str, settings: dict[str, Any]) -> None:
-    title = escape(out.resolve().name)
-    rows = [(name, value) for name, value in settings.items() if value is not None]
-    page = (
+def page(title: str, summary: str, body: str) -> str:
+    return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
-        f'<link rel="icon" href="data:,"><title>{title}</title><style>{STYLE}</style>'
-        f"<h1>{title}</h1><p>{escape(summary)}</p>{body}{skipped_files(out)}"
-        f'<h2>Settings</h2><div class="settings">{table(rows)}</div></html>'
+        f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{STYLE}{COMPARISON_STYLE}</style>'
+        f"<h1>{escape(title)}</h1><p>{escape(summary)}</p>{body}</html>"
     )
+
+
+def write_page(out: Path, summary: str, body: str, settings: dict[str, Any]) -> None:
+    rows = [(name, value) for name, value in settings.items() if value is not None]
+    body += f'{skipped_files(out)}<h2>Settings</h2><div class="settings">{table(rows)}</div>'
     partial = out / "report.partial"
-    partial.write_text(page, encoding="utf-8", errors="replace")
+    partial.write_text(page(out.resolve().name, summary, body), encoding="utf-8", errors="replace")
     partial.replace(out / "report.html")
 
 
@@ -178,28 +219,99 @@ def _validation_mark(out: Path) -> str:
     return " (on training files)" if all(val_is_train) else " (partly on training files)"
 
 
-def write_report(out: Path, settings: dict[str, Any]) -> None:
-    """Write a training run's page from the files in its directory."""
-    curves: dict[str, list[tuple[float, float]]] = {}
+def read_curves(out: Path) -> tuple[dict[str, Curve], int]:
+    """Every number that a run has logged, by name, and its last step."""
+    curves: dict[str, Curve] = {}
     step = 0
     for record in read_jsonl(out / "metrics.jsonl"):
         step = record.pop("step")
         for name, value in record.items():
             if isinstance(value, float):
                 curves.setdefault(name, []).append((step, value))
+    return curves, step
+
+
+def write_report(out: Path, settings: dict[str, Any]) -> None:
+    """Write a training run's page from the files in its directory."""
+    curves, step = read_curves(out)
+    timesteps = [name for name in curves if re.fullmatch(r"val_loss_t\d+", name)]
+    by_timestep = {name.replace("val_loss_t", "t = "): curves.pop(name) for name in timesteps}
 
     mark = _validation_mark(out)
-    titles = TITLES | {name: title + mark for name, title in TITLES.items() if name.startswith("val")}
+    titles = {
+        name: title + mark if name.startswith("val") else title for name, title in LEARNING_TITLES.items()
+    }
 
     # The headline has the latest validation scores, and the median speed and memory of the last records.
-    validation = [name for name in TITLES if name.startswith("val") and name in curves]
+    validation = [name for name in titles if name.startswith("val") and name in curves]
     headline = {titles[name]: curves[name][-1][1] for name in validation}
     for name in ("samples_per_second", "tokens_per_second", "peak_memory_gb"):
         if name in curves:
             headline[SPEED_TITLES[name]] = float(np.median([value for _, value in curves[name][-100:]]))
 
-    learning = [name for name in {**TITLES, **curves} if name in curves and name not in SPEED_TITLES]
+    learning = [name for name in {**titles, **curves} if name in curves and name not in SPEED_TITLES]
     body = tiles(headline) + _previews_section(out)
-    body += charts("Learning", (chart(titles.get(name, name), curves[name]) for name in learning))
+    figures = [chart(titles.get(name, name), curves[name]) for name in learning]
+    body += charts("Learning", [*figures, chart("Validation loss by timestep" + mark, by_timestep)])
     body += charts("Speed", (chart(title, curves.get(name, [])) for name, title in SPEED_TITLES.items()))
     write_page(out, f"Step {step:,} of {settings['steps']:,}", body, settings)
+
+
+def read_settings(out: Path) -> dict[str, Any]:
+    """The flags of a run's newest checkpoint, and the settings of its model."""
+    states = readable_states(out)
+    if not states:
+        return {}
+    step, state = states.popitem()
+    settings = {f"--{name.replace('_', '-')}": value for name, value in state["flags"].items()}
+    del settings["--out"]
+    config = read_file(frozen_file(out / "checkpoints" / f"step-{step}", state))["config"]
+    for section, values in config.items():
+        if isinstance(values, dict):
+            settings |= {f"{section}.{name}": value for name, value in values.items()}
+    return settings | {"ranks": state["ranks"]}
+
+
+def compare_runs(runs: list[Path]) -> str:
+    """A page with the curves of all these runs, and the flags and settings in which they differ."""
+    curves = {str(run): read_curves(run)[0] for run in runs}
+    for run, logged in curves.items():
+        if not logged:
+            raise InputError(f"{run} has logged nothing: expected a run folder with a metrics.jsonl")
+
+    def compare(name: str, title: str) -> str:
+        return chart(title, {run: logged.get(name, []) for run, logged in curves.items()})
+
+    names = dict.fromkeys(itertools.chain(LEARNING_TITLES, *curves.values()))
+    titles = {name: LEARNING_TITLES.get(name, name) for name in names if name not in SPEED_TITLES}
+    body = charts("Learning", (compare(name, title) for name, title in titles.items()))
+    body += charts("Speed", (compare(name, title) for name, title in SPEED_TITLES.items()))
+
+    settings = {str(run): saved for run in runs if (saved := read_settings(run))}
+    rows: list[list[object]] = [["", *settings]]
+    for name in dict.fromkeys(itertools.chain(*settings.values())):
+        values = [str(saved.get(name)) for saved in settings.values()]
+        if len(set(values)) > 1:
+            rows.append([name, *values])
+    body += f'<h2>Where they differ</h2><div class="grid">{table(rows)}</div>'
+    if len(settings) < len(curves):
+        body += "<p>A run that has not saved a checkpoint is left out of this table.</p>"
+    return page("Runs compared", ", ".join(curves), body)
+
+
+def main() -> None:
+    parser = Parser("Draw the curves of several runs on one page, with the settings in which they differ.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders (required)")
+    parser.add_argument("--out", type=Path, default=Path("runs.html"), help="the page to write")
+    args = parser.parse_args()
+    if args.out.suffix != ".html":
+        parser.error(f"--out {args.out} must end in .html")
+    comparison = compare_runs(args.runs)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    args.out.write_text(comparison, encoding="utf-8", errors="replace")
+    print0(f"Report: {args.out}")
+
+
+if __name__ == "__main__":
+    with short_errors("Give fewer runs"):
+        main()

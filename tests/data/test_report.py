@@ -9,10 +9,10 @@ import subprocess
 
 import pytest
 
-from data.cli.report import write_report
+from data.cli.report import COLOURS, chart, write_report
 from tests.data.test_mix import write_mix
 from tests.footage import gif_folder, people_folder
-from tests.launch import run
+from tests.launch import ROOT, refuse, run
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 MARKUP = "<img src=x onerror=document.write('ran')><b>&amp;"
@@ -43,9 +43,10 @@ def browse(folder):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome on the PATH")
-@pytest.mark.parametrize("script", ["train_dit.py", "train_mar.py", "train_pose.py", "train_vae.py", "eval_vae.py"])
+@pytest.mark.parametrize("script", [path.name for path in sorted([*ROOT.glob("train_*.py"), *ROOT.glob("eval_*.py")])])
 def test_in_a_browser(script, tmp_path):
     data, flags = tmp_path / "data", ["--size", 16, *["--steps", 2, "--log-every", 1] * script.startswith("train")]
+    flags += ["--samples", data] * (script == "eval_dit.py")
     if script == "train_pose.py":
         people_folder(data, people=1)
     else:
@@ -57,6 +58,57 @@ def test_in_a_browser(script, tmp_path):
         assert seen["loaded"] and all(seen["loaded"]) and seen["overflow"] <= 0
         assert f"a file {MARKUP}.png" in seen["text"] and not {"b", "script"} & set(seen["tags"])
         assert script != "train_dit.py" or f"a caption {MARKUP}" in seen["text"]
+
+
+def lines_of(page, title):
+    """The lines of the chart with this title, as {colour: points}."""
+    figure = re.search(f"<figcaption>{title}[:<].*?</figure>", page)[0]
+    lines = re.findall(r'color: (#\w+)"><polyline points="(.*?)"', figure)
+    return {colour: [tuple(map(float, point.split(","))) for point in points.split()] for colour, points in lines}
+
+
+def test_curves_share_their_axes_and_keep_their_colours():
+    figure = chart("Loss", {"empty": [], "short": [(0, 4.0), (5, 3.0)], "long": [(0, 4.0), (10, 2.0)]})
+    assert lines_of(figure, "Loss") == {COLOURS[1]: [(60, 10), (206, 85)], COLOURS[2]: [(60, 10), (352, 160)]}
+    assert ">short: 3<" in figure and ">long: 2<" in figure and "empty" not in figure
+
+
+def test_the_losses_at_fixed_timesteps_share_a_chart(tmp_path):
+    records = [{"step": n, "val_loss_t100": 3 / n, "val_loss_t900": 1 / n, "val_loss_fixed": 2 / n} for n in (1, 2)]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    write_report(tmp_path, {"steps": 2})
+    page = (tmp_path / "report.html").read_text()
+    assert len(lines_of(page, "Validation loss by timestep")) == 2 and page.count("<svg") == 2
+    assert ">t = 100: 1.5<" in page and "<dt>Validation loss at fixed timesteps<dd>1<" in page
+
+
+@pytest.fixture(scope="module")
+def compared(trained, tmp_path_factory):
+    """A page of three runs, made as the installed command makes it. The last run has saved no checkpoint."""
+    folder = tmp_path_factory.mktemp("compared")
+    flags = ["--size", 16, "--frames", 4, "--steps", 2, "--log-every", 1, "--sample-every", 0, "--val-every", 0]
+    run("train_dit.py", "--out", folder / MARKUP, *flags, "--lr", 0.125, "--set", "model.depth=1")
+    (folder / "unsaved").mkdir()
+    shutil.copy(trained / "metrics.jsonl", folder / "unsaved")
+    run("__main__.py", "report", trained, folder / MARKUP, folder / "unsaved", "--out", folder / "run/report.html")
+    return folder
+
+
+def test_several_runs_on_one_page(compared, trained):
+    page = (compared / "run/report.html").read_text()
+    first, second, third = lines_of(page, "Training loss").values()
+    assert first == third != second and len(second) == 2
+    assert "<th>--lr<td>0.002<td>0.125<" in page and "<th>model.depth<td>2<td>1<" in page
+    assert "--frames" not in page and "has not saved a checkpoint" in page and MARKUP not in page
+    assert "has logged nothing" in refuse("__main__.py", "report", trained, compared / "absent")
+    assert "must end in .html" in refuse("__main__.py", "report", trained, "--out", compared / "unsaved")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome on the PATH")
+def test_several_runs_in_a_browser(compared):
+    for seen in browse(compared):
+        assert seen["overflow"] <= 0 and MARKUP in seen["text"] and not {"b", "img", "script"} & set(seen["tags"])
 
 
 def test_it_stays_small(trained, tmp_path):
