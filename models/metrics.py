@@ -1,4 +1,4 @@
-"""Reconstruction quality: PSNR, SSIM, LPIPS, side-by-side previews and Open-Sora's VAE loss.
+"""Scores of reconstructions (PSNR, SSIM, LPIPS, Open-Sora's VAE loss), and then of generated clips.
 
 Videos are (B, C, T, H, W), and an image is a video with T = 1, except in LPIPS, which takes (B, C, H, W).
 """
@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from models.compat import keep_old_names
-from models.runtime.console import InputError
+from models.runtime.console import InputError, import_extra, list_some
+from models.runtime.pretrained import read_weights
 from models.runtime.rng import BatchRNG
-from models.runtime.weights import StateDict, build_with_weights, read_file
+from models.runtime.weights import StateDict, build_with_weights, fingerprint, read_file
 from models.vae.base import Autoencoder, mean_and_logvar, to_frames
 
 SSIM_WINDOW = 11  # the side of the Gaussian window, in pixels
@@ -25,6 +27,12 @@ VGG_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # (width, number
 LPIPS_SHIFT = (-0.030, -0.088, -0.188)
 LPIPS_SCALE = (0.458, 0.448, 0.450)
 LPIPS_MIN_SIDE = 16
+NOISE_FLOOR = 0.01  # of values in [-1, 1]: about one grey level, below which detail and motion do not count
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+DINO_SIDE = 224
+Features = dict[str, Tensor]  # a clip's "frame" features and, unless it is a still, its "motion" features
+Groups = list[list[Features]]
 
 
 def to_unit_range(video: Tensor, keep_on_gpu: bool = False) -> Tensor:
@@ -178,6 +186,133 @@ class VAELoss:
             terms["kl"] = 0.5 * (mean.square() + logvar.exp() - 1 - logvar).flatten(1).sum(1)
         nll = self.elements(x) * (error / math.exp(self.logvar) + self.logvar)
         return {"loss": nll + self.kl_weight * terms["kl"], "nll": nll} | terms
+
+
+# Generated clips. A clip is uint8 (T, H, W, 3), and a feature map is (T, C, H, W).
+
+
+def log_rms(maps: Tensor) -> Tensor:
+    """The logarithm of the root mean square in each quarter of the picture, (4)."""
+    power = F.adaptive_avg_pool2d(maps.square().mean((0, 1))[None], 2).flatten()
+    return (power + NOISE_FLOOR**2).log() / 2
+
+
+def motion_features(maps: Tensor) -> Tensor:
+    """How fast, how smoothly and which way a feature map changes over time, (14)."""
+    velocity = maps.diff(dim=0)
+    acceleration = velocity.diff(dim=0) if len(maps) > 2 else velocity
+    speed = log_rms(velocity)
+    # These two ratios tell steady motion from flicker, whatever the speed.
+    roughness = log_rms(acceleration) - speed
+    reach = log_rms(maps - maps.mean(0)) - speed
+    # For a shift along an axis, the change over time is proportional to the slope along that axis.
+    slopes = torch.gradient((maps[1:] + maps[:-1]) / 2, dim=(2, 3))
+    direction = torch.stack([cosine(velocity, slope, NOISE_FLOOR) for slope in slopes])
+    return torch.cat([speed / 2, 2 * roughness, 2 * reach, 2 * direction])  # speed varies most by nature
+
+
+def cosine(a: Tensor, b: Tensor, floor: float) -> Tensor:
+    """The cosine of two tensors, which falls to 0 as the root mean square of either goes below `floor`."""
+    return (a * b).mean() / ((a.square().mean() + floor**2) * (b.square().mean() + floor**2)).sqrt()
+
+
+class PixelFeatures:
+    """Statistics of colour, detail and motion at three scales, which need no weights."""
+
+    name = "pixels"
+
+    def __call__(self, clip: np.ndarray) -> Features:
+        pixels = rearrange(torch.from_numpy(clip), "t h w c -> t c h w").double() / 127.5 - 1
+        pyramid = [F.avg_pool2d(pixels, scale) for scale in (1, 2, 4)]
+        colours = F.adaptive_avg_pool2d(pixels, 2).mean(0).flatten()
+        edges = torch.stack([log_rms(level.diff(dim=axis)) for level in pyramid for axis in (2, 3)])
+        corners = torch.stack([log_rms(level.diff(dim=2).diff(dim=3)) for level in pyramid])
+        contrast = edges[-2:].mean(0)
+        sharpness = torch.cat([edges[:-2], corners]) - contrast  # fine detail, relative to coarse
+        features = {"frame": torch.cat([colours, contrast, 2 * sharpness.flatten()])}
+        if len(clip) > 1:
+            features["motion"] = torch.cat([motion_features(level) for level in pyramid])
+        return features
+
+
+class DinoFeatures:
+    """DINOv2's class token for the frames, and the changes of its patch tokens for motion."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        transformers = import_extra("transformers", "pretrained", f"--features {name}")
+        loaded = read_weights(name)
+        if isinstance(loaded, dict) or loaded.config.get("model_type") != "dinov2":
+            raise InputError(f"--features {name}: give pixels, or a DINOv2 such as facebook/dinov2-small")
+        # from_pretrained renames the file's keys to those of the installed version of transformers.
+        transformers.logging.disable_progress_bar()
+        config = transformers.Dinov2Config(**loaded.config)
+        self.model, info = transformers.Dinov2Model.from_pretrained(
+            None, config=config, state_dict=loaded.weights, dtype=torch.float32, output_loading_info=True
+        )
+        if info["missing_keys"]:
+            raise InputError(
+                f"--features {name} lacks the weights {list_some(sorted(info['missing_keys']), 3)}"
+            )
+        self.model.to(device)
+        self.name = f"{name}, weights {fingerprint(loaded.weights)}"
+
+    def __call__(self, clip: np.ndarray) -> Features:
+        pixels = (torch.from_numpy(clip) / 255 - torch.tensor(IMAGENET_MEAN)) / torch.tensor(IMAGENET_STD)
+        pixels = rearrange(pixels, "t h w c -> t c h w")
+        pixels = F.interpolate(pixels, DINO_SIDE, mode="bicubic", antialias=True)
+        tokens = self.model(pixels.to(self.model.device)).last_hidden_state.cpu().double()  # (T, 1 + S, D)
+        features = {"frame": tokens[:, 0].mean(0)}
+        if len(clip) > 1:
+            side = DINO_SIDE // self.model.config.patch_size
+            features["motion"] = motion_features(rearrange(tokens[:, 1:], "t (h w) d -> t d h w", h=side))
+        return features
+
+
+def mean_distance(a: Groups, b: Groups, kind: str) -> float:
+    """The mean distance between the clips of `a` and of `b`, with equal weight on each group.
+
+    A clip is not paired with itself, so the result is NaN if there is only one.
+    """
+    clips_a, clips_b = ([clip for group in groups for clip in group] for groups in (a, b))
+    x, y = (torch.stack([clip[kind] for clip in clips]) for clips in (clips_a, clips_b))
+    distances = torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist") / math.sqrt(x.shape[1])
+    counted = x.new_tensor([[one is not other for other in clips_b] for one in clips_a])
+    # (groups, clips), with a 1 where the clip is in the group
+    in_a, in_b = (torch.block_diag(*(x.new_ones(len(group)) for group in groups)) for groups in (a, b))
+    return ((in_a @ distances @ in_b.T) / (in_a @ counted @ in_b.T)).nanmean().item()
+
+
+def energy_distance(x: Groups, y: Groups, kind: str) -> float | None:
+    """2 E|x - y| - E|x - x'| - E|y - y'|, where |.| is the root mean square over one kind of features.
+
+    This is the squared MMD with the kernel -|x - y|, which has no bandwidth and does not saturate. The
+    estimate is unbiased, so it may be below zero. Clips come in groups, such as the samples of a caption,
+    because pooling groups of a chosen size would bias it. It is None for too few clips, or a still's motion.
+    """
+    if not x[0] or kind not in y[0][0]:
+        return None
+    energy = 2 * mean_distance(x, y, kind) - mean_distance(x, x, kind) - mean_distance(y, y, kind)
+    return None if math.isnan(energy) else energy
+
+
+def nearest_window(clip: np.ndarray, frames: np.ndarray, windows: np.ndarray) -> int:
+    """The index of the window with the least squared error. `windows` (M, T) indexes `frames` (N, H, W, 3).
+
+    The sums are whole numbers, and exact in float64.
+    """
+    errors = torch.zeros(len(clip), len(frames), dtype=torch.float64)
+    for top in range(0, clip.shape[1], 16):  # a strip at a time, to keep the float64 copies small
+        a, b = (torch.from_numpy(x[:, top : top + 16]).flatten(1).double() for x in (clip, frames))
+        errors += b.square().sum(1) - 2 * a @ b.T  # |a - b|^2 less |a|^2, which is the same for all windows
+    return int(errors[torch.arange(len(clip)), torch.from_numpy(windows)].sum(1).argmin())
+
+
+def compare_clips(clip: np.ndarray, window: np.ndarray) -> dict[str, float]:
+    """The PSNR over the whole clip, and the cosine of the two after each loses its own mean frame."""
+    a, b = (torch.from_numpy(frames).double() / 255 for frames in (clip, window))
+    mse = (a - b).square().mean().clamp(min=1e-10)
+    motion = cosine(a - a.mean(0), b - b.mean(0), floor=1e-8)
+    return {"psnr": -10 * mse.log10().item(), "motion_cosine": motion.item()}
 
 
 keep_old_names(__name__)  # release 0.1's names still import from here

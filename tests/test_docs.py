@@ -22,6 +22,7 @@ SHORT = {  # appended to a command, where the last of two equal flags counts
     "train_pose.py": TRAIN,
     "train_vae.py": f"{TRAIN} --frames 2",
     "eval_vae.py": "--size 16 --frames 2",
+    "eval_dit.py": "--size 16 --frames 2 --max-files 2 --windows 2",
     "bench_buckets.py": "--preset tiny --batch-size-end 3 --active-steps 1",
     "sample.py": "--steps 2",
 }
@@ -48,6 +49,8 @@ def desk(tmp_path, trained):
         (tmp_path / name).write_text('{"16x16": {"1": [1.0, 2], "2": [1.0, 2]}}')
     (tmp_path / "stage3.py").write_text('bucket_config = {"16x16": {2: (1.0, 2)}}')
     shutil.copytree(trained, tmp_path / "hpcai-tech/OpenSora-STDiT-v3")
+    shutil.copytree(trained, tmp_path / "runs/trained")
+    shutil.copytree(clips, tmp_path / "made")
     return tmp_path
 
 

@@ -22,6 +22,7 @@ def every_script(folder):
         ["eval_vae", "--vae", "runs/vae", "--size", 16, *clips],
         ["bench_buckets", "buckets.json", "-o", "found.json", "--vae", "runs/vae", "--active-steps", 1],
         ["train_dit", *short, *clips, "--vae", "runs/vae", "--buckets", "found.json"],
+        ["eval_dit", "--ckpt", "runs/dit", *clips, "--steps", 2, "--num-sample", 2],
         ["train_mar", *short, *clips],
         ["train_pose", *short, "--data", "people"],
         ["sample", "--ckpt", "runs/dit", "--prompt", "a card", "--steps", 2],
@@ -31,7 +32,7 @@ def every_script(folder):
 
 
 def assert_all_was_written(folder):
-    assert len(list(folder.glob("runs/*/report.html"))) == 5 and len(list(folder.glob("runs/*/model.pt"))) == 4
+    assert len(list(folder.glob("runs/*/report.html"))) == 6 and len(list(folder.glob("runs/*/model.pt"))) == 4
     assert sorted(path.name for path in folder.glob("samples/0*")) == ["0000-0.gif", "0000-0.png", "0000-a-card.gif"]
 
 
@@ -65,3 +66,5 @@ def test_installed(tmp_path, origin):
         call(*(["site/bin/nanoreel"] if origin == "wheel" else [*torchrun, "-m", "nanoreel"]), *command)
     assert_all_was_written(tmp_path)
     call(sys.executable, "-c", "import nanoreel\n" + python_blocks("python.md")[0])
+    call("site/bin/nanoreel", "report", "runs/dit", "runs/mar")
+    assert "runs/mar: " in (tmp_path / "runs.html").read_text()

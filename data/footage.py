@@ -1,0 +1,184 @@
+"""What eval_dit.py compares: samples, and every window of a true file, which is decoded once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data.buckets import Shape
+from data.clips import ClipDataset, FirstWindows, cached_probe, probe_from_record, report_problem
+from data.formats.manifest import find_path
+from data.formats.media import read_window
+from data.formats.probe import UnreadableError
+from data.shapes import ShapesDataset
+from models.metrics import DinoFeatures, PixelFeatures, compare_clips, nearest_window
+from models.runtime.checkpoint import readable_states
+from models.runtime.console import InputError, pluralize, print0
+from models.runtime.rng import make_generator
+from models.stdit import STILL_FPS
+
+# A file with more frames or bytes than these, at the evaluation's size, gives fewer windows, evenly spaced.
+MAX_FRAMES = 2048
+MAX_BYTES = 256 << 20
+Dataset = ClipDataset | ShapesDataset
+Row = dict[str, Any]  # the scores of one sample or one true file
+
+
+@dataclass
+class Sample:
+    path: Path
+    frames: np.ndarray  # uint8 (T, H, W, 3)
+    caption: str | None = None  # without one, the sample is compared with every true file
+
+
+@dataclass
+class Footage:
+    """One true file's windows."""
+
+    row: int
+    path: str
+    caption: str
+    fps: float
+    frames: np.ndarray  # uint8 (N, H, W, 3)
+    windows: np.ndarray  # (M, T) indices into `frames`
+    first_frames: list[int]  # the number in the file of each window's first frame
+    starts: list[float]  # each window's `start` in [0, 1), with which the dataset reads it again
+
+    def window(self, index: int) -> np.ndarray:
+        return self.frames[self.windows[index]]
+
+    def indices_at(self, places: np.ndarray) -> list[int]:
+        """The windows at these fractions of the way through the file."""
+        return (places * len(self.windows)).astype(int).tolist()
+
+    def spread_indices(self, count: int) -> list[int]:
+        """This many windows, evenly spaced, or all if there are fewer."""
+        return self.indices_at(spread(min(count, len(self.windows))))
+
+    def match(self, clip: np.ndarray) -> Row:
+        """Where a clip's nearest window is, and the clip's scores against it."""
+        index = nearest_window(clip, self.frames, self.windows)
+        place = {"nearest": self.path, "first_frame": self.first_frames[index], "start": self.starts[index]}
+        return place | compare_clips(clip, self.window(index))
+
+    def control_psnr(self) -> float:
+        """What the file's mean frame scores, repeated: a model must do better to have learned any motion."""
+        mean_frame = self.frames.mean(0, keepdims=True).round().astype(np.uint8)
+        return self.match(mean_frame.repeat(self.windows.shape[1], 0))["psnr"]
+
+
+def spread(count: int) -> np.ndarray:
+    """Evenly spaced fractions: the middles of `count` equal parts of [0, 1)."""
+    return (np.arange(count) + 0.5) / count
+
+
+def read_footage(dataset: Dataset, row: int, shape: Shape) -> Footage | None:
+    """The window at every start frame of a row. A bad file is reported, and gives None."""
+    length, height, width = shape
+    if isinstance(dataset, ShapesDataset):
+        sample = dataset.window(row, shape, start=0)
+        frames = sample["video"].permute(1, 2, 3, 0).contiguous().numpy()
+        windows = np.arange(length)[None]  # a built-in clip is one window
+        name = dataset.identity(row)
+        return Footage(
+            row, name, sample["text"], sample["fps"], frames, windows, first_frames=[0], starts=[0.0]
+        )
+
+    record = dataset.record(row)
+    stride = dataset.source.stride
+    max_frames = min(MAX_FRAMES, MAX_BYTES // (3 * height * width))
+    try:
+        path = find_path(Path(record["path"]))
+        info = probe_from_record(record) if "probe" in record else cached_probe(path)
+        starts = spread(info.frames if info.frames <= max_frames else max(2, max_frames // length))
+        repeated = [stride.window(info, length, start) for start in starts]
+        numbers, distinct = np.unique(repeated, axis=0, return_index=True)  # (M, T) frame numbers
+        wanted = np.unique(numbers)
+        frames = read_window(path, info, wanted.tolist(), (height, width), dataset.source.resize)
+    except UnreadableError as error:
+        report_problem(dataset.out, record["path"], f"{error.reason}; going on without it")
+        return None
+    return Footage(
+        row=row,
+        path=record["path"],
+        caption=record["caption"],
+        fps=STILL_FPS if length == 1 else stride.rate(info.fps),
+        frames=frames,
+        windows=np.searchsorted(wanted, numbers),
+        first_frames=(info.first_frame + numbers[:, 0]).tolist(),
+        starts=starts[distinct].tolist(),
+    )
+
+
+def read_sample(dataset: Dataset, row: int, shape: Shape) -> Sample | None:
+    """The first frames of a row. A bad file is reported, and gives None."""
+    if batch := FirstWindows(dataset)[shape, [row]]:
+        return Sample(Path(batch["path"][0]), batch["video"][0].permute(1, 2, 3, 0).contiguous().numpy())
+    return None
+
+
+def score_file(
+    footage: Footage,
+    samples: list[Sample],
+    extract: PixelFeatures | DinoFeatures,
+    indices: list[int],
+    second_draw: list[int],
+) -> Row:
+    """The features of a true file's chosen windows, its control, and its best match for each sample."""
+    # A window that is in both draws has one object for its features, so it is never compared with itself.
+    features = {index: extract(footage.window(index)) for index in {*indices, *second_draw}}
+    matches = {}
+    for position, sample in enumerate(samples):
+        if sample.caption in (None, footage.caption):
+            matches[position] = footage.match(sample.frames)
+    return {
+        "row": footage.row,
+        "path": footage.path,
+        "caption": footage.caption,
+        "features": [features[index] for index in indices],
+        "second_draw": [features[index] for index in second_draw],
+        "control_psnr": footage.control_psnr(),
+        "matches": matches,
+    }
+
+
+def best_matches(samples: list[Sample], files: list[Row]) -> list[Row]:
+    """Each sample's best match in any file. `files` come from `score_file`."""
+    best = []
+    for index, sample in enumerate(samples):
+        if candidates := [file for file in files if index in file["matches"]]:
+            file = max(candidates, key=lambda file: file["matches"][index]["psnr"])
+            match = {
+                "index": index,
+                "sample": str(sample.path),
+                "caption": sample.caption,
+                "row": file["row"],
+            }
+            match |= file["matches"][index]
+            best.append(match | {"psnr_above_control": match["psnr"] - file["control_psnr"]})
+    return best
+
+
+def choose_rows(dataset: Dataset, frames: int, flag: str, max_files: int | None = None) -> list[int]:
+    """The rows that are not stills, unless `frames` is 1. Of more than `max_files`, a fixed random choice."""
+    rows = np.flatnonzero(dataset.sizes[:, 0].clip(min=1) >= frames)
+    if not len(rows):
+        raise InputError(f"{flag} has stills, but no clip of {frames} frames: --frames 1 scores stills")
+    if stills := len(dataset.sizes) - len(rows):
+        print0(f"{flag}: leaving out {pluralize(stills, 'still')}, which only --frames 1 scores")
+    if max_files and len(rows) > max_files:
+        print0(f"{flag}: using {max_files:,} of {len(rows):,} files; --max-files sets how many")
+        rows = np.sort(make_generator(0, "files").choice(rows, max_files, replace=False))
+    return rows.tolist()
+
+
+def training_windows(ckpt_name: str) -> dict[str, Any]:
+    """The flags with which a run read its windows, given its folder, a checkpoint in it or its model.pt."""
+    path = Path(ckpt_name).resolve()
+    if (path / "state.json").exists():
+        path = path.parents[1]
+    states = readable_states(path.parent if path.is_file() else path)
+    if not states:
+        return {}
+    return {name: states[max(states)]["flags"][name] for name in ("frame_interval", "fps", "antialias")}
