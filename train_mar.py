@@ -38,7 +38,6 @@ from data.loader import (
     clips_for_pca,
     describe_plan,
     load_batch,
-    load_batches,
     preview_videos,
     to_video,
 )
@@ -503,8 +502,7 @@ def main(args: argparse.Namespace) -> None:
     step, cursor = 0, (0, 0)  # the cursor is (epoch, batches consumed): the last batch's `place`
     if resume_dir:
         step, cursor = load_training_state(resume_dir, state, data.stream, optimizer.optim, ema, scaler)
-    specs = data.train_specs(args.seed, step, cursor)
-    loader = load_batches(data.train, specs, args.workers, device)
+    loader = data.train_batches(args.seed, step, cursor, args.workers, device)
     log = RunLog(args.out, step, args.steps, state["flags"], args.wandb, args.profile)
     stop_signal = StopSignal()
     step_batches = stop_signal.watch(loader, args.grad_accum)

@@ -4,16 +4,20 @@ Runs go to runs/learn and are reused while they are there. docs/performance.md r
 """
 
 import json
+import os
 import random
+import runpy
 import shutil
 import subprocess
 import sys
 import time
 
 import numpy as np
+import torch
 from PIL import Image
 
 from data import figures, shapes
+from data.cli.generate import load_text_to_video
 from data.formats.media import Resize, read_frames
 from data.formats.writer import write_clip
 from models.runtime.checkpoint import read_model, read_shards
@@ -46,14 +50,49 @@ def generate(out, prompts, *flags):
 
 def demo():
     """What `make demo` runs, on two seeds."""
-    scores = []
-    for seed in (0, 1):
-        vae, flags = RUNS / f"demo-vae-{seed}", ["--preset", "demo", "--seed", seed]
-        seconds = script("train_vae.py", "--out", vae, *flags)
-        scores.append(trained_score(f"demo-{seed}", "--vae", vae, *flags))
-        scores[-1]["seconds"] += seconds
-    right = all(s["colour"] >= 31 and s["direction"] >= 30 and s["shape"] >= 26 for s in scores)
-    return right and all(s["seconds"] <= 345 for s in scores), scores
+    scores = [trained_score(f"pixel-{seed}", "--preset", "pixel", "--seed", seed) for seed in (0, 1)]
+    return all(map(is_good_demo, scores)), scores
+
+
+def is_good_demo(score):
+    return score["colour"] >= 31 and score["direction"] >= 30 and score["shape"] >= 26 and score["seconds"] <= 345
+
+
+def tile_demo():
+    """The `demo` presets, which first train an autoencoder that suits the shapes."""
+    seconds = script("train_vae.py", "--preset", "demo", "--out", RUNS / "demo-vae")
+    score = trained_score("demo", "--preset", "demo", "--vae", RUNS / "demo-vae")
+    score["seconds"] += seconds
+    return is_good_demo(score), score
+
+
+def pixel_real():
+    """Samples must be nearer to a true window than a still is, and move as that window does."""
+    out, data = RUNS / "pixel-real", ["--data", real_folder("real-clips", REAL_CAPTIONS)]
+    seconds = script("train_dit.py", "--preset", "pixel", *data, "--size", 64, "--frame-interval", 2, "--out", out)
+    script("eval_dit.py", "--ckpt", out, *data, "--out", RUNS / "pixel-real-eval")
+    metrics = json.loads((RUNS / "pixel-real-eval/metrics.json").read_text())
+    figures = {key: round(metrics[key], 2) for key in ("psnr", "control_psnr", "motion_cosine")}
+    is_good = figures["psnr"] >= figures["control_psnr"] + 3.5 and figures["motion_cosine"] >= 0.5
+    return is_good and seconds <= 600, figures | {"seconds": seconds}
+
+
+def condition():
+    """The recipe of docs/forking.md: the radius of a sample must follow the number that it is given."""
+    from tests.test_docs import fork  # here, because it imports pytest
+
+    base, out = RUNS / "pixel-0", RUNS / "radius"
+    script("train_dit.py", "--preset", "pixel", "--out", base)
+    mine = fork("A new condition", RUNS)
+    os.environ["PYTHONPATH"] = str(ROOT)
+    seconds = script(mine, "--init", base, "--steps", 400, "--decay-steps", 200, "--out", out)
+    generate = load_text_to_video(out, network=runpy.run_path(str(mine))["RadiusSTDiT"])
+    circles, radii = [caption for caption in shapes.CAPTIONS if "circle" in caption], {}
+    for radius in (4.0, 5.0, 6.0):
+        clips = generate(circles, extra={"radius": torch.full((len(circles),), radius)}).numpy()
+        areas = (np.linalg.norm(clips - shapes.BACKGROUND, axis=-1) > 100).sum((2, 3)).mean(1)
+        radii[radius] = round(float(np.sqrt(areas / np.pi).mean()), 2)
+    return all(abs(seen - given) < 0.5 for given, seen in radii.items()), {"radii": radii, "seconds": seconds}
 
 
 def tiny():
@@ -271,7 +310,7 @@ def pose():
 
 
 CHECKS = {check.__name__: check for check in (demo, tiny, real, soak, vae, vae_real, t5, image_to_video, iddpm)}
-CHECKS |= {check.__name__: check for check in (lora, mar, mar_real, pose)}
+CHECKS |= {check.__name__: check for check in (lora, mar, mar_real, pose, tile_demo, pixel_real, condition)}
 
 if __name__ == "__main__":
     failed = False

@@ -46,6 +46,7 @@ dl, .charts, .clips { display: grid; gap: .8rem;
 dl { --w: 9.5rem } .charts { --w: 20rem } .clips { --w: 6.3rem } .wide { --w: 15rem }
 dl div, .charts figure { background: var(--card); border-radius: 8px; padding: .7rem .9rem }
 img { width: 100%; image-rendering: pixelated; border-radius: 6px; display: block; margin-bottom: .25rem }
+.clips figure div { display: grid; grid-auto-flow: column; grid-auto-columns: 1fr; gap: 2px }
 svg { width: 100% } svg text { font-size: 11px; fill: var(--soft) } svg line { stroke: var(--faint) }
 polyline { fill: none; stroke: #3b82f6; stroke-width: 1.8; stroke-linejoin: round } circle { fill: #3b82f6 }
 table { border-collapse: collapse; width: 100% } summary { cursor: pointer; margin: .6rem 0 }
@@ -154,12 +155,16 @@ def table(rows: Iterable[Iterable[object]]) -> str:
 
 
 def gallery(folder: str, clips: list[dict[str, str]], wide: bool = False) -> str:
-    figures = "".join(
-        f'<figure><img src="{quote(folder + "/" + clip["file"])}" alt="">'
-        f"<figcaption>{escape(clip['caption'][:300])}</figcaption></figure>"
-        for clip in clips[:MAX_ROWS]
-    )
-    classes = "clips wide" if wide or len(clips) <= 8 else "clips"
+    """A clip has a "file", a "caption" and perhaps a "true" file, which is shown on its right."""
+    figures = ""
+    for clip in clips[:MAX_ROWS]:
+        files = [clip[key] for key in ("file", "true") if key in clip]
+        images = "".join(f'<img src="{quote(f"{folder}/{file}")}" alt="">' for file in files)
+        figures += (
+            f"<figure><div>{images}</div><figcaption>{escape(clip['caption'][:300])}</figcaption></figure>"
+        )
+    has_pairs = any("true" in clip for clip in clips)
+    classes = "clips wide" if wide or has_pairs or len(clips) <= 8 else "clips"
     return f'<div class="{classes}">{figures}</div>'
 
 
@@ -200,6 +205,10 @@ def _previews_section(out: Path) -> str:
     indexes.sort(key=lambda index: -index["step"])
     positions = np.linspace(0, len(indexes) - 1, min(len(indexes), MAX_PREVIEWS))
     section = "<h2>Previews</h2>"
+    if any("true" in clip for clip in indexes[0]["clips"]):
+        section += (
+            "<p>Each sample is on the left, and a training clip with the same caption is on the right.</p>"
+        )
     for position in np.unique(positions.round().astype(int)):
         index = indexes[position]
         tag = "<details open>" if position == 0 else "<details>"
