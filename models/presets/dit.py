@@ -50,7 +50,7 @@ OPEN_SORA_SAMPLING = {
 }
 
 # `model`, `pixel`, `rflow` and `iddpm` hold fields of STDiTConfig, PixelConfig, RectifiedFlow and IDDPM.
-# Unless `muon` is 0, Muon trains the matrices, at that multiple of --lr. `frozen` names the submodules that
+# With `muon`, that optimiser trains the matrices, at that multiple of --lr. `frozen` names the submodules that
 # are not trained, and `flags` holds defaults for the flags of train_dit.py.
 # fmt: off
 TINY: dict[str, Any] = dict(
@@ -62,7 +62,6 @@ TINY: dict[str, Any] = dict(
     iddpm=dict(guided_channels=None, schedule="cosine", clip=4.0),
     sampling=dict(steps=20, guidance=3.0),
     adam=dict(betas=(0.9, 0.99), eps=1e-8),
-    muon=0.0,
     frozen=["fps_embedder"],  # with few clips, the model would tell them apart by fps and ignore the caption
     flags=dict(size=(32, 32), frames=8, steps=3600, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
 )
@@ -103,7 +102,6 @@ XL: dict[str, Any] = dict(  # the last training stage of Open-Sora 1.2
     iddpm={},
     sampling=dict(steps=30, guidance=7.0),
     adam=dict(betas=(0.9, 0.999), eps=1e-15),
-    muon=0.0,
     frozen=["y_embedder"],
     flags=dict(size=(256, 256), frames=51, steps=30_000, batch_size=1, lr=1e-4, warmup_steps=1000,
                workers=8, decay_steps=0, grad_checkpoint=True,
@@ -138,7 +136,7 @@ def configure(
     uses_words = (text_encoder or (preset | stored)["text"]["source"]) == "words"
     fixed["text.normalize" if uses_words else "model.caption_channels"] = "--text-encoder"
     classes = {"model": STDiTConfig, "pixel": PixelConfig, "rflow": RectifiedFlow, "iddpm": IDDPM}
-    preset = apply_settings(preset, assignments, classes, stored, fixed, show)
+    preset = apply_settings({"muon": 0.0} | preset, assignments, classes, stored, fixed, show)
     if assignments:
         _check_settings(preset)
     if ckpt and "pixel" in stored:
