@@ -51,6 +51,7 @@ from models.layers import compile_block, describe_parameters, enable_grad_checkp
 from models.lora import add_lora
 from models.presets.dit import (
     PRESETS,
+    ModelConfig,
     build_dit,
     choose_autoencoder,
     choose_model_config,
@@ -61,6 +62,7 @@ from models.presets.dit import (
     fit_to_size,
     load_dit,
     load_text_encoder,
+    new_network,
 )
 from models.runtime.checkpoint import (
     EMA,
@@ -91,8 +93,8 @@ from models.runtime.distributed import (
 from models.runtime.muon import MuonAdamW, parameter_groups
 from models.runtime.rng import BatchRNG
 from models.sequence_parallel import FakeProcessGroup
-from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import TextEncoder, batch_features, encode_text
+from models.text_to_video import Network
 from models.vae.base import Autoencoder, check_size, encode_video
 
 
@@ -227,12 +229,12 @@ def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> dict
 
 def build_model(
     args: argparse.Namespace,
-    model_config: STDiTConfig,
+    model_config: ModelConfig,
     init_ckpt: Checkpoint | None,
     frozen_modules: list[str],
-) -> STDiT3:
+) -> Network:
     torch.manual_seed(args.seed)
-    model = build_dit(model_config, init_ckpt, args.init) if init_ckpt else STDiT3(model_config)
+    model = build_dit(model_config, init_ckpt, args.init) if init_ckpt else new_network(model_config)
     if args.lora_rank:
         add_lora(model, model.blocks(), args.lora_rank, {})
     for name in frozen_modules:  # the preset's: tiny freezes the fps embedder, and xl the caption embedder
@@ -343,6 +345,7 @@ def main(args: argparse.Namespace) -> None:
         )
     for entry in entries:
         check_size(entry.shape[1:], vae.stride, exact=False)
+        vae.latent_frames(entry.frames)  # refuses a length that this autoencoder cannot take
     preset = fit_to_size(preset, vae, min(min(entry.shape[1:]) for entry in entries))
     objective = choose_objective(args.objective, init_ckpt, preset)
     model_config = choose_model_config(init_ckpt, preset, vae, text_encoder, objective)

@@ -42,7 +42,7 @@ from data.scan import scan
 from data.shapes import ShapesDataset
 from models.diffusion import FIXED_TIMESTEPS, at_timestep
 from models.metrics import DinoFeatures, Groups, PixelFeatures, energy_distance
-from models.presets.dit import build_text_to_video, load_dit
+from models.presets.dit import build_text_to_video, load_dit, shape_grid
 from models.runtime.checkpoint import Checkpoint
 from models.runtime.console import InputError, print0, progress_bar, short_errors
 from models.runtime.distributed import (
@@ -243,6 +243,7 @@ def main(args: argparse.Namespace) -> None:
         ckpt = load_dit(args.ckpt) if args.ckpt else None
         apply_defaults(args, ckpt)
         if ckpt:
+            shape_grid(ckpt["config"]).check_frames(args.frames)
             encoders = {"vae": args.vae, "text_encoder": args.text_encoder}
             pipeline = build_text_to_video(ckpt, args.ckpt, device, args.precision, **encoders)
             check_size(args.size, pipeline.vae.stride)

@@ -43,10 +43,10 @@ from data.loader import to_video
 from data.people import keypoints_beside
 from models.mar import FramesToVideo, MARConfig, patch_size
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
-from models.presets.dit import build_text_to_video, read_dit
+from models.presets.dit import build_text_to_video, check_frame_masks, merge_adapters, read_dit, shape_grid
 from models.presets.mar import build_mar, choose_autoencoder, image_stage, read_mar, square_size
 from models.presets.pose import read_pose
-from models.runtime.adapters import apply_adapters
+from models.presets.wan import find_transformer
 from models.runtime.checkpoint import Checkpoint
 from models.runtime.console import InputError, print0, progress_bar, short_errors
 from models.runtime.distributed import (
@@ -70,7 +70,7 @@ from models.vae.base import check_size, to_frames
 TASK_FLAGS = {
     "dit": "vae text_encoder prompt prompts negative_prompt aes flow camera_motion resolution frames fps "
     "reference_path mask_strategy loop condition_frame_length align guidance sp_size num_sample sample_name "
-    "lora lora_scale",
+    "lora lora_scale sampler shift",
     "mar": "vae frames fps iterations temperature num_heads",
     "pose": "pose pose_frame reference mask guidance sampler",
 }
@@ -96,7 +96,7 @@ def parse_args() -> argparse.Namespace:
         help="one prompt for each clip; '|0|a cat|2|a dog' changes the prompt at loop 2")
     add("--prompts", "--prompt-path", type=Path, help="file of prompts, one a line")
     add("--num-sample", type=flags.number(int, 1, 10_000), help="clips to generate for each prompt (default: 1)")
-    add("--negative-prompt", help="prompt that guidance steers away from (default: the null caption)")
+    add("--negative-prompt", help="prompt that guidance steers away from (default: Wan's own, else the null caption)")
     add("--aes", type=flags.amount,
         help="aesthetic score to append to each prompt, as in Open-Sora's captions; 0 appends none "
              "(default: 6.5 for Open-Sora's weights, else none)")
@@ -141,8 +141,11 @@ def parse_args() -> argparse.Namespace:
         help="denoising steps (default: the checkpoint's)")
     add("--guidance", "--cfg-scale", type=flags.amount,
         help="classifier-free guidance scale; 1 turns guidance off (default: the checkpoint's)")
-    add("--sampler", choices=("ddim", "ddpm"),
-        help="the pose model's sampler; ddpm takes 1,000 steps unless --steps is given (default: ddim)")
+    add("--sampler", choices=("euler", "unipc", "ddim", "ddpm"),
+        help="euler or unipc for text to video; ddim or ddpm for poses, where ddpm takes 1,000 steps unless "
+             "--steps is given (default: unipc for Wan, else euler or ddim)")
+    add("--shift", type=flags.rate,
+        help="timestep shift of rectified flow; more spends more steps at high noise (default: the checkpoint's)")
     add("--iterations", "--num-iter", type=flags.positive,
         help="rounds in which MAR's tokens are unmasked (default: the checkpoint's)")
     add("--temperature", type=flags.amount,
@@ -228,16 +231,19 @@ def sample_dit(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
     trained_on_shapes = config["sampling"]["built_in"]
     requests = read_requests(args, trained_on_shapes)
     settings = config["sampling"] | overrides(args)
+    grid = shape_grid(config)
     if args.resolution and not args.size:
-        settings["size"] = named_size(args.resolution, args.aspect_ratio or "9:16")
+        settings["size"] = grid.round_size(named_size(args.resolution, args.aspect_ratio or "9:16"))
     sampling = Sampling.of(settings)
+    grid.check_frames(sampling.frames)
+    grid.check_size(sampling.size)
     has_cond_frames = sampling.loop > 1 or any(request.pastes for request in requests)
     if has_cond_frames and not config["sampling"]["masks"]:
+        check_frame_masks(config, "--image, --reference-path and --loop")
         print0("this model was trained without --masks, so it will not follow given frames well")
 
     # The VAE, the text encoder and the model.
-    if args.lora:
-        ckpt["model"] = apply_adapters(ckpt["model"], args.lora, args.lora_scale or [1.0])
+    merge_adapters(ckpt, args.precision, args.lora, args.lora_scale)
     with rank_zero_first():
         pipeline = build_text_to_video(ckpt, args.ckpt, device, args.precision, args.vae, args.text_encoder)
     pipeline.group = sp_group
@@ -335,6 +341,8 @@ def read_images(paths: list[Path], size: Size, device: torch.device) -> Tensor:
 
 def sample_pose(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device) -> None:
     """A photo and a target pose to an image, or an edit of --reference inside --mask."""
+    if args.sampler in ("euler", "unipc"):
+        raise InputError(f"--sampler is ddim or ddpm for this model, not {args.sampler}")
     if bool(args.reference) != bool(args.mask):
         raise InputError("editing needs both --reference and --mask")
     pose_files = args.pose
@@ -385,7 +393,7 @@ def main(args: argparse.Namespace) -> None:
     dist.init_process_group("gloo", timeout=timedelta(days=1), **rendezvous())
 
     with rank_zero_first():
-        loaded = read_weights(args.ckpt)
+        loaded = read_weights(find_transformer(args.ckpt))
     task = detect_task(loaded)
     if task not in TASK_FLAGS:
         hint = "; eval_vae.py takes autoencoders" if task == "vae" else ""

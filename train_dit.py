@@ -1,8 +1,9 @@
-"""Train a text-to-video diffusion transformer (Open-Sora's STDiT3) with rectified flow or DDPM.
+"""Train a text-to-video diffusion transformer (Open-Sora's STDiT3, or Wan 2.1) with rectified flow or DDPM.
 
     python train_dit.py --preset pixel --out runs/shapes                           built-in clips, on a CPU
     python train_dit.py --preset pixel --data my_clips --size 64 --out runs/mine   a folder or a manifest
     torchrun --nproc_per_node 8 train_dit.py --preset xl --data clips.csv --out runs/xl
+    python train_dit.py --init Wan-AI/Wan2.1-T2V-1.3B-Diffusers --data my_clips --lora-rank 32 --cache cache
 
 The same command, or --resume RUN, continues the run. In the source, `compute_loss` is the task and `main` is the
 loop; docs/training-step.md follows one step through both.
@@ -27,8 +28,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from data import shapes
-from data.buckets import read_buckets, single_size_buckets
-from data.cache import Cache, check_cache, fill_cache
+from data.buckets import read_buckets, single_size_buckets, snap_buckets
+from data.cache import Cache, CachedTextEncoder, check_cache, fill_cache
 from data.cli import flags, open_sora, saved_flags
 from data.cli.log import RunLog, open_run_dir
 from data.cli.sample_inputs import read_prompts
@@ -50,10 +51,12 @@ from data.mix import UserDataset, read_mix
 from data.scan import scan
 from models.diffusion import FIXED_TIMESTEPS, Objective, at_timestep, parse_mask_ratios, sample_frame_masks
 from models.layers import compile_block, describe_parameters, enable_grad_checkpointing
-from models.lora import add_lora
+from models.lora import adapter_rank, add_lora
 from models.presets.dit import (
     PRESETS,
+    ModelConfig,
     build_dit,
+    check_frame_masks,
     choose_autoencoder,
     choose_model_config,
     choose_objective,
@@ -61,9 +64,14 @@ from models.presets.dit import (
     configure,
     fit_autoencoder,
     fit_to_size,
-    load_dit,
+    load_resumed,
+    load_start,
     load_text_encoder,
+    lora_config,
+    merge_adapters,
     needs_download,
+    new_network,
+    shape_grid,
 )
 from models.runtime.checkpoint import (
     EMA,
@@ -71,7 +79,6 @@ from models.runtime.checkpoint import (
     check_resumable,
     has_finished,
     load_training_state,
-    read_resumed,
     save_checkpoint,
 )
 from models.runtime.console import (
@@ -102,10 +109,16 @@ from models.runtime.distributed import (
 from models.runtime.muon import MuonAdamW, parameter_groups
 from models.runtime.rng import BatchRNG, seed_dropout
 from models.runtime.stopping import StopSignal, check_weights
-from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import TextEncoder, batch_features, encode_text
-from models.text_to_video import Sampling, TextToVideo
-from models.vae.base import Autoencoder, check_size, describe_autoencoder, encode_video, keep_autoencoder
+from models.text_to_video import Network, Sampling, TextToVideo
+from models.vae.base import (
+    Autoencoder,
+    Grid,
+    check_size,
+    describe_autoencoder,
+    encode_video,
+    keep_autoencoder,
+)
 
 TASK = "dit"
 MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 to find its scale
@@ -208,6 +221,7 @@ def parse_args() -> argparse.Namespace:
              "see docs/sampling.md (default: Open-Sora's ratios for xl, else none)")
     add("--lora-rank", type=flags.count, default=0,
         help="freeze the weights of --init and train LoRA adapters of this rank; 0 trains all weights")
+    add("--lora", help="adapter to train on from, whose rank is the default of --lora-rank: a file or a run")
 
     add = parser.add_argument_group("optimisation").add_argument
     add("--steps", type=flags.positive,
@@ -282,8 +296,8 @@ def parse_args() -> argparse.Namespace:
 def read_init_ckpt(args: argparse.Namespace, resume_dir: Path | None) -> Checkpoint | None:
     """The weights to start from: those of the run being resumed, else those of --init, else None."""
     if resume_dir:
-        return read_resumed(resume_dir, TASK)
-    return load_dit(args.init) if args.init else None
+        return load_resumed(resume_dir, args.init)
+    return load_start(args.init, args.lora) if args.init else None
 
 
 def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tuple[Config, Config]:
@@ -296,14 +310,17 @@ def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> tupl
     preset = flags.find_preset(PRESETS, args.preset, init_ckpt)
     preset = configure(preset, init_ckpt, args.set, args.objective, args.text_encoder, show=args.dry_run)
     base_config = init_ckpt["config"] if init_ckpt else preset
-    flags.fill_from_preset(args, preset["flags"])
+    if (args.lora_rank or args.lora) and not init_ckpt:
+        raise InputError("--lora-rank and --lora need --init, the model to adapt")
+    if args.lora and init_ckpt:
+        args.lora_rank = args.lora_rank or adapter_rank(init_ckpt["model"])
+    flags.fill_from_preset(args, preset["flags"] | (preset.get("lora_flags", {}) if args.lora_rank else {}))
     if not args.buckets:
         flags.note_new_size(init_ckpt, args.size)
     if args.preset == "tiny" and (args.data or args.mix) and not (init_ckpt or args.vae):
         print0("the tiny preset draws real footage as blocks of colour: --preset pixel does far better")
-    parse_mask_ratios(args.masks or "")  # refuses a mistake before the data is scanned
-    if args.lora_rank and not init_ckpt:
-        raise InputError("--lora-rank needs --init, the model to adapt")
+    if parse_mask_ratios(args.masks or ""):  # refuses a mistake before the data is scanned
+        check_frame_masks(base_config, "--masks")
     return preset, base_config
 
 
@@ -315,13 +332,13 @@ def learning_rate(step: int, args: argparse.Namespace) -> float:
 
 
 def build_data(
-    args: argparse.Namespace, text_encoder: TextEncoder, cpu_group: dist.ProcessGroup
+    args: argparse.Namespace, text_encoder: TextEncoder, cpu_group: dist.ProcessGroup, grid: Grid = Grid()
 ) -> tuple[DataShard, list[Dataset]]:
     """This rank's shard of the data, and the training sets of all ranks, of which only --mix has several."""
     buckets = single_size_buckets(args.size, args.frames, args.batch_size)
     source = Source(
         path=args.data,
-        buckets=read_buckets(args.buckets) if args.buckets else buckets,
+        buckets=snap_buckets(read_buckets(args.buckets) if args.buckets else buckets, grid),
         layout=Layout(args.root, args.frame_folders, args.caption_column),
         stride=Stride(args.frame_interval, args.fps),
         resize=Resize(args.antialias),
@@ -330,7 +347,7 @@ def build_data(
     dp_rank = dist.get_rank() // args.sp_size
     dp_size = (args.world_size or dist.get_world_size()) // args.sp_size
     if args.mix:
-        mix = read_mix(args.mix, source)
+        mix = read_mix(args.mix, source).snapped(grid)
         print0(mix.table(dp_size, args.sp_size))
         data, train_sets = mix.open(
             dp_rank, dp_size, args.grad_accum, args.seed, args.val_data, args.out, args.dry_run, cpu_group
@@ -378,7 +395,7 @@ def load_encoders(
 def build_metadata(
     args: argparse.Namespace,
     base_config: Config,
-    model_config: STDiTConfig,
+    model_config: ModelConfig,
     vae: Autoencoder,
     text_encoder: TextEncoder,
     objective: Objective,
@@ -397,7 +414,7 @@ def build_metadata(
         "preset": args.preset,
         "model": asdict(model_config),
         "objective": {"kind": objective.kind} | asdict(objective),
-        "lora_rank": args.lora_rank,
+        **lora_config(base_config, args.lora_rank),
         "vae": vae_config,
         "text": text_encoder.describe(),
         "sampling": sampling,
@@ -407,18 +424,20 @@ def build_metadata(
 
 def build_model(
     args: argparse.Namespace,
-    model_config: STDiTConfig,
+    model_config: ModelConfig,
     init_ckpt: Checkpoint | None,
     resume_dir: Path | None,
     frozen_modules: list[str],
-) -> STDiT3:
+) -> Network:
     torch.manual_seed(args.seed)
     if init_ckpt:
+        if not args.lora_rank:
+            merge_adapters(init_ckpt, "fp32")
         model = build_dit(model_config, init_ckpt, resume_dir or args.init)
         if args.lora_rank:
             add_lora(model, model.blocks(), args.lora_rank, init_ckpt["model"])
     else:
-        model = STDiT3(model_config)
+        model = new_network(model_config)
     for name in frozen_modules:  # the preset's: tiny freezes the fps embedder, and xl the caption embedder
         model.get_submodule(name).requires_grad_(False)
     for block in model.blocks():
@@ -445,14 +464,35 @@ def prepare_encoders(
         keep_autoencoder(vae, args.out)
     encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval()
     cast_frozen(vae, vae.working_precision(args.precision), args.device)
-    encoders.to(device)
+    (vae if args.cache else encoders).to(device)
     if args.cache:
         vae_key = metadata["config"]["vae"]["fingerprint"]
         cache = Cache(args.cache, args.cache_windows, vae_key, text_encoder.cache_key(), args.precision)
         with autocast(device, args.precision):
             data = fill_cache(data, cache, vae, text_encoder, args.workers, args.sp_size, cpu_group)
-        encoders.cpu()
+        vae.cpu()
+        pipeline.text_encoder = CachedTextEncoder(text_encoder, cache, device)
+    pipeline.encode_empty_caption(device)
     return data
+
+
+def bind_loss(
+    args: argparse.Namespace,
+    pipeline: TextToVideo,
+    sp_group: dist.ProcessGroup | None,
+    device: torch.device,
+) -> Callable[..., Tensor]:
+    """`compute_loss` as a function of the model and the batch alone."""
+    return partial(
+        compute_loss,
+        vae=pipeline.vae,
+        text_encoder=pipeline.text_encoder,
+        objective=pipeline.objective,
+        caption_dropout=pipeline.model.config.class_dropout_prob,
+        mask_ratios=parse_mask_ratios(args.masks or ""),
+        sp_group=sp_group,
+        device=device,
+    )
 
 
 def validate(
@@ -481,11 +521,11 @@ def validate(
     return means | {"val_loss_fixed": sum(means[name] for name in fixed) / len(fixed)}
 
 
-def preview_prompts(args: argparse.Namespace, train_set: Dataset) -> list[str]:
+def preview_prompts(args: argparse.Namespace, train_set: Dataset, count: int = 8) -> list[str]:
     if args.prompts:
         return read_prompts(args.prompts)
     is_scored = isinstance(train_set, shapes.ShapesDataset)  # a score needs more samples than a glance
-    return preview_captions(train_set, 32 if is_scored else 8)
+    return preview_captions(train_set, 32 if is_scored and count >= 8 else count)
 
 
 def preview(
@@ -546,9 +586,9 @@ def main(args: argparse.Namespace) -> None:
 
     # Data.
     text_encoder = choose_text_encoder(base_config, args.text_encoder)  # its weights are loaded below
-    data, train_sets = build_data(args, text_encoder, cpu_group)
+    data, train_sets = build_data(args, text_encoder, cpu_group, shape_grid(base_config))
     args.steps = args.steps or args.epochs * data.steps_per_epoch(args.seed, cpu_group)
-    prompts = preview_prompts(args, data.train)
+    prompts = preview_prompts(args, data.train, preset.get("previews", 8))
     if args.dry_run and needs_download(base_config, args.vae, text_encoder):
         return
 
@@ -562,16 +602,14 @@ def main(args: argparse.Namespace) -> None:
         check_resumable(resume_dir, metadata)
         if has_finished(resume_dir, args.steps):
             return
-    model = build_model(args, model_config, init_ckpt, resume_dir, preset["frozen"]).to(device)
+    model = build_model(args, model_config, init_ckpt, resume_dir, preset["frozen"])
     del init_ckpt
     if args.dry_run:
         return
     pipeline = TextToVideo(model, vae, text_encoder, objective)
     data = prepare_encoders(args, data, pipeline, metadata, device, cpu_group)
-    loss_fn = partial(
-        compute_loss, vae=vae, text_encoder=text_encoder, objective=objective, sp_group=sp_group, device=device,
-        caption_dropout=model_config.class_dropout_prob, mask_ratios=parse_mask_ratios(args.masks or ""),
-    )  # fmt: skip
+    model.to(device)  # only now, for --cache needs the room
+    loss_fn = bind_loss(args, pipeline, sp_group, device)
 
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
     groups = parameter_groups(model, preset["muon"])  # all for AdamW, unless the preset gives Muon a rate

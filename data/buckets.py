@@ -18,7 +18,8 @@ import numpy as np
 
 from data.formats.parsers import read_settings, shorten, unique_dict
 from models.compat import keep_old_names
-from models.runtime.console import InputError
+from models.runtime.console import InputError, print0
+from models.vae.base import Grid
 
 MAX_SIDE = 16384
 MAX_FRAMES = 100_000
@@ -56,6 +57,22 @@ def single_size_buckets(size: Size, frames: int, batch_size: int, pad: bool = Fa
         Bucket(name, frames, batch_size, sizes, lengths=(frames, math.inf)),
         Bucket(name, 1, batch_size, sizes, lengths=(1, 1)),
     ]
+
+
+def snap_buckets(buckets: list[Bucket], grid: Grid) -> list[Bucket]:
+    """Round a bucket file's sizes to those that the model takes. Any other size, or a length, must fit as it is."""
+    snapped = []
+    for bucket in buckets:
+        if bucket.keep:
+            grid.check_frames(bucket.frames)
+        if not bucket.min_area:
+            grid.check_size(bucket.sizes[0][1])
+        snapped.append(
+            replace(bucket, sizes=tuple((ratio, grid.round_size(size)) for ratio, size in bucket.sizes))
+        )
+    if snapped != buckets:
+        print0(f"the buckets' sizes are rounded to multiples of {grid.side}, as this model needs")
+    return snapped
 
 
 def buckets_key(buckets: list[Bucket]) -> str:

@@ -17,7 +17,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from data.buckets import Shape, reachable_shapes
@@ -29,8 +29,10 @@ from data.shapes import ShapesDataset
 from models.compat import keep_old_names
 from models.runtime.checkpoint import FORMAT
 from models.runtime.console import InputError, print0, progress_bar
+from models.runtime.distributed import moved_to
 from models.runtime.rng import BatchRNG
 from models.runtime.weights import compact_cpu_copy, is_intact
+from models.text_encoder import TextEncoder
 from models.vae.base import Autoencoder, check_finite
 
 Window = tuple[int, Shape, float]  # a row, a shape, and a start in [0, 1)
@@ -47,6 +49,9 @@ class Cache:
     def path(self, kind: str, key: str) -> Path:
         name = hashlib.sha256(f"{key} {self.precision}".encode()).hexdigest()[:32]
         return self.folder / f"{kind}/{name[:2]}/{name}.pt"
+
+    def text_path(self, text: str) -> Path:
+        return self.path("text", f"{self.text} {text!a}")
 
 
 class CachedDataset:
@@ -78,7 +83,7 @@ class CachedDataset:
         return self.cache.path("latents", f"{self.cache.vae} {self.dataset.identity(row)} {shape} {start}")
 
     def text_path(self, text: str) -> Path:
-        return self.cache.path("text", f"{self.cache.text} {text!a}")
+        return self.cache.text_path(text)
 
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         starts = self.starts(row, shape)
@@ -143,13 +148,42 @@ class CachedDataset:
                     write_entry(path, compact_cpu_copy({"moments": moments}) | {"fps": sample["fps"]})
                     written += 1
                 bar.update()
-            for path, text in texts.items():
-                assert text_encoder
-                [features] = text_encoder([text])
-                check_finite(features, "--cache: the text encoder's output")
-                write_entry(path, compact_cpu_copy({"features": features}))
-                bar.update()
+            if text_encoder and texts:
+                with moved_to(text_encoder, device):  # so that it is never there while the VAE works
+                    for path, text in texts.items():
+                        write_entry(path, text_entry(text_encoder, text))
+                        bar.update()
         return written + len(texts)
+
+
+class CachedTextEncoder(TextEncoder):
+    """Gives prompts their features from the cache. Only for a new one does the real encoder visit the device."""
+
+    def __init__(self, encoder: TextEncoder, cache: Cache, device: torch.device) -> None:
+        super().__init__()
+        vars(self)["encoder"] = encoder  # not a submodule, or it would move to the device with this one
+        self.cache = cache
+        self.device = device
+        self.max_length = encoder.max_length
+        self.count_tokens = encoder.count_tokens  # type: ignore[method-assign]
+
+    def forward(self, captions: list[str]) -> list[Tensor]:
+        paths = {text: self.cache.text_path(text) for text in captions}
+        entries = {text: read_entry(path) for text, path in paths.items() if is_intact(path)}
+        if missing := [text for text in paths if text not in entries]:
+            encoder = vars(self)["encoder"]
+            with moved_to(encoder, self.device):
+                for text in missing:
+                    entries[text] = text_entry(encoder, text)
+                    with contextlib.suppress(InputError):  # a full cache may well be read-only
+                        write_entry(paths[text], entries[text])
+        return [entries[text]["features"] for text in captions]
+
+
+def text_entry(text_encoder: nn.Module, text: str) -> dict[str, Tensor]:
+    [features] = text_encoder([text])
+    check_finite(features, "--cache: the text encoder's output")
+    return compact_cpu_copy({"features": features})
 
 
 def write_entry(path: Path, entry: dict[str, Any]) -> None:

@@ -23,7 +23,14 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
-from data.buckets import Shape, parse_bucket_table, parse_buckets, read_buckets, single_size_buckets
+from data.buckets import (
+    Shape,
+    parse_bucket_table,
+    parse_buckets,
+    read_buckets,
+    single_size_buckets,
+    snap_buckets,
+)
 from data.clips import Source
 from data.formats.parsers import read_settings, read_text, unique_dict
 from data.formats.probe import DEFAULT_FPS
@@ -33,6 +40,7 @@ from models.compat import keep_old_names
 from models.runtime.console import InputError, import_extra, list_some, print0
 from models.runtime.distributed import broadcast_object
 from models.stdit import STILL_FPS
+from models.vae.base import Grid
 
 STREAM_EPOCH = 100_000  # the nominal length of an iterable dataset, whose epochs only key the random draws
 
@@ -129,6 +137,14 @@ class Mix:
 
     parts: list[MixDataset]
     rank_index_map: tuple[int, ...] = (0,)  # each rank's dataset; the map repeats if there are more ranks
+
+    def snapped(self, grid: Grid) -> "Mix":
+        """With `snap_buckets` applied to each dataset of files."""
+        parts = []
+        for part in self.parts:
+            buckets = part.source.buckets if part.target else snap_buckets(part.source.buckets, grid)
+            parts.append(replace(part, source=replace(part.source, buckets=buckets)))
+        return replace(self, parts=parts)
 
     def shares(self, ranks: int) -> list[RankAssignment]:
         """Each data-parallel rank's assignment. Loss weights are scaled to average 1 over these ranks."""

@@ -141,6 +141,59 @@ class RectifiedFlow:
         return z
 
 
+def unipc(
+    flow: RectifiedFlow,
+    predict: Predict,
+    z: Tensor,
+    shape: Shape,
+    steps: int,
+    guidance: float,
+    edit: Tensor | None,
+) -> Tensor:
+    """UniPC (Zhao et al., 2023) of order 2, in place of `flow.sample`, with one network call for each step.
+
+    In the log signal-to-noise ratio l = log((1 - s) / s), a step is exact but for how the predicted x changes.
+    The predictor extrapolates that change, and the corrector redoes the step once the next prediction is known.
+    """
+    if edit is not None and ((edit > 0) & (edit < 1)).any():
+        raise InputError("--sampler unipc takes only the edit ratios 0 and 1: use --sampler euler")
+    x_mask = None if edit is None else edit == 1
+    # These noise levels are those of diffusers, which also gives the network whole timesteps.
+    u, r = np.linspace(1, 0.001, steps + 1)[:-1], flow.ratio(shape)
+    exact_levels = (r * u / (1 + (r - 1) * u)).clip(max=1 - 1e-6)
+    levels = exact_levels.astype(np.float32).tolist()
+    log_snr = [math.log((1 - s) / s) for s in levels]
+
+    def predict_clean(z: Tensor, index: int) -> Tensor:
+        t = torch.full((len(z),), float(int(1000 * exact_levels[index])), device=z.device)
+        cond, uncond = (output[:, : z.shape[1]] for output in predict(z, t, x_mask))
+        output = torch.lerp(uncond, cond, guidance)
+        clean = output if flow.prediction == "clean" else z + levels[index] * output
+        return clean if x_mask is None else where_frames(x_mask, clean, z)
+
+    earlier, clean = None, predict_clean(z, 0)
+    for index in range(steps - 1):
+        s, s_next = levels[index : index + 2]
+        h = log_snr[index + 1] - log_snr[index]
+        phi = math.expm1(-h)
+        gain = -(1 - s_next) * phi
+        first_order = s_next / s * z + gain * clean
+        if earlier is None:
+            later = predict_clean(first_order, index + 1)
+            z = first_order + gain * (later - clean) / 2
+        else:
+            back = (log_snr[index - 1] - log_snr[index]) / h  # the earlier level's place, in units of h
+            slope = (earlier - clean) / back
+            later = predict_clean(first_order + gain * slope / 2, index + 1)
+            # The weights of the two slopes sum to b1, and their moment about the step's start is b2.
+            b1 = -1 / h - 1 / phi
+            b2 = -2 * b1 / h - 1 / phi
+            weight = (b1 - b2) / (1 - back)
+            z = first_order + gain * (weight * slope + (b1 - weight) * (later - clean))
+        earlier, clean = clean, later
+    return clean
+
+
 class Coefficients(NamedTuple):
     """Gaussian diffusion's schedule at t. Here a is alpha-bar, the product of 1 - beta up to t."""
 

@@ -55,6 +55,13 @@ def sinusoidal_embedding(values: Tensor, width: int, sine_first: bool = False) -
     return torch.cat([angles.sin(), angles.cos()] if sine_first else [angles.cos(), angles.sin()], dim=-1)
 
 
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """RoPE: turn channels 2k and 2k + 1 by the angles whose cosines and sines are `rotation` (2, ..., d / 2)."""
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = rotation
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2)
+
+
 class ScalarEmbedder(nn.Module):
     """Embeds timesteps or frame rates: (...) -> (..., width)."""
 

@@ -16,7 +16,14 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from models.compat import keep_old_names
-from models.layers import ScalarEmbedder, attention, maybe_checkpoint, modulate, sinusoidal_embedding
+from models.layers import (
+    ScalarEmbedder,
+    attention,
+    maybe_checkpoint,
+    modulate,
+    rotate,
+    sinusoidal_embedding,
+)
 from models.sequence_parallel import Group, all_to_all_transpose, gather_sequence, split_sequence
 
 Size = tuple[int, int]  # height and width in pixels
@@ -138,11 +145,7 @@ class Rotary(nn.Module):
 def norm_and_rotate(x: Tensor, norm: nn.Module, rotation: Tensor | None) -> Tensor:
     """Apply QK-norm and then RoPE to queries or keys (..., T, heads, d), in float32."""
     out = norm(x.float())
-    if rotation is not None:
-        even, odd = out.unflatten(-1, (-1, 2)).unbind(-1)
-        cos, sin = rotation
-        out = torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2)
-    return out.to(x.dtype)
+    return (out if rotation is None else rotate(out, rotation)).to(x.dtype)
 
 
 class SelfAttention(nn.Module):

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from models.compat import keep_old_names
-from models.diffusion import Objective, Predict
+from models.diffusion import Objective, Predict, RectifiedFlow, unipc
 from models.runtime.console import InputError
 from models.runtime.distributed import moved_to
 from models.runtime.rng import BatchRNG
@@ -26,7 +26,9 @@ from models.sequence_parallel import Group
 from models.stdit import STILL_FPS, Size, STDiT3
 from models.text_encoder import TextEncoder, batch_features
 from models.vae.base import Autoencoder, to_frames
+from models.wan import Wan
 
+Network = STDiT3 | Wan
 CAPTION_REPLACEMENTS = {
     r"<person>": "person",
     r"(https?://|www\.)\S+|\b[\w-]{1,63}\.(com|co|ru|net|org|edu|gov|it)\b\S*": "",  # addresses
@@ -148,6 +150,8 @@ class Sampling:
     condition_frame_length: int | None = None  # the latent frames that consecutive loops share
     align: int | None = None  # pastes start at multiples of this; by default, at the VAE's chunks
     loop_syntax: bool = True  # whether "|0|a cat|2|a dog" changes the prompt between loops, or is only text
+    sampler: str | None = None  # for rectified flow: "euler", which is the default, or "unipc"
+    shift: float | None = None  # replaces the objective's timestep shift
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "Sampling":
@@ -161,7 +165,7 @@ class Sampling:
 
 
 def guided_predictor(
-    model: STDiT3,
+    model: Network,
     y: Tensor,
     y_mask: Tensor | None,
     fps: Tensor,
@@ -214,7 +218,7 @@ def loop_overlap_frames(vae: Autoencoder, sampling: Sampling) -> int:
 
 @dataclass
 class TextToVideo:
-    model: STDiT3
+    model: Network
     vae: Autoencoder
     text_encoder: TextEncoder
     objective: Objective
@@ -223,6 +227,28 @@ class TextToVideo:
     def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
         """Pixels (B, 3, T, H, W) -> scaled latents, sampled from the VAE's posterior."""
         return self.vae.sample(self.vae.encode(video, draws), draws)
+
+    def encode_empty_caption(self, device: torch.device) -> None:
+        """STDiT learns its null caption, but Wan's is the empty one, which the text encoder must supply."""
+        if isinstance(self.model, Wan):
+            with moved_to(self.text_encoder, device):
+                [self.model.empty_caption] = self.text_encoder([""])
+
+    def denoise(
+        self, predict: Predict, z: Tensor, sampling: Sampling, edit: Tensor | None, rng: BatchRNG
+    ) -> Tensor:
+        objective, shape = self.objective, (sampling.frames, *sampling.size)
+        if sampling.sampler not in (None, "euler", "unipc"):
+            raise InputError(f"--sampler is euler or unipc for this model, not {sampling.sampler}")
+        if isinstance(objective, RectifiedFlow):
+            objective = replace(objective, shift=sampling.shift or objective.shift)
+            if sampling.sampler == "unipc":
+                return unipc(objective, predict, z, shape, sampling.steps, sampling.guidance, edit)
+        elif sampling.sampler or sampling.shift:
+            raise InputError(
+                "--sampler and --shift are for rectified flow, and this model was trained with DDPM"
+            )
+        return objective.sample(predict, z, shape, sampling.steps, sampling.guidance, edit, rng)
 
     @torch.no_grad()
     def generate(
@@ -239,7 +265,7 @@ class TextToVideo:
         `positions` numbers the prompts. A clip depends on the seed and its position, not on the batch.
         `extra` goes to the network: further conditions (B, ...) that a forked one takes.
         """
-        device = self.model.rope.freqs.device
+        device = next(self.model.parameters()).device
         shape = (sampling.frames, *sampling.size)
         frame_rate = STILL_FPS if sampling.frames == 1 else sampling.fps
         fps = torch.full((len(prompts),), frame_rate, device=device)
@@ -274,9 +300,7 @@ class TextToVideo:
             y, y_mask = batch_features(features, self.text_encoder.max_length, device)
 
             predict = guided_predictor(self.model, y, y_mask, fps, sampling.size, self.group, **extra)
-            z = self.objective.sample(
-                predict, z, shape, sampling.steps, sampling.guidance, edit if conditioned else None, rng
-            )
+            z = self.denoise(predict, z, sampling, edit if conditioned else None, rng)
             video = self.vae.decode(z, sampling.frames)  # (B, 3, frames, height, width)
             yield to_frames(video if loop == 0 else video[:, :, overlap:])
             tail = video[:, :, sampling.frames - overlap :]

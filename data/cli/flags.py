@@ -62,6 +62,13 @@ def fill_defaults(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
 
 def fill_from_preset(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
     """`fill_defaults`, where the learning rate decays over the last third of the preset's own steps."""
+    if defaults.get("fps") and not args.fps:
+        if args.frame_interval > 1:
+            defaults = defaults | {"fps": None}
+        else:
+            print0(
+                f"clips are read at {defaults['fps']:g} frames a second, this model's rate; --fps changes that"
+            )
     if args.steps or args.epochs:  # a run of a chosen length may be extended later, so it has no decay
         defaults = defaults | {"steps": None, "epochs": None, "decay_steps": 0}
     fill_defaults(args, {"decay_steps": (defaults.get("steps") or 0) // 3} | defaults)

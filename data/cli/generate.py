@@ -17,11 +17,10 @@ from data.keypoints import PoseMap
 from data.loader import to_video
 from models.mar import FramesToVideo, MARConfig
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
-from models.presets.dit import build_text_to_video, load_dit
+from models.presets.dit import build_text_to_video, load_dit, merge_adapters
 from models.presets.mar import build_mar, image_stage, read_mar, square_size
 from models.presets.pose import read_pose
 from models.presets.vae import autoencoder_from_checkpoint
-from models.runtime.adapters import apply_adapters
 from models.runtime.distributed import autocast, freeze
 from models.runtime.pretrained import read_weights
 from models.runtime.rng import BatchRNG
@@ -42,7 +41,7 @@ def load_text_to_video(
     """`lora` maps adapters to their scales. `options` are `vae`, `text_encoder` and a forked `network`."""
     ckpt = load_dit(str(name))
     if lora:
-        ckpt["model"] = apply_adapters(ckpt["model"], list(lora), list(lora.values()))
+        merge_adapters(ckpt, precision, list(lora), list(lora.values()))
     pipeline = build_text_to_video(ckpt, str(name), torch.device(device), precision, **options)
     defaults = vars(Sampling.of(ckpt["config"]["sampling"]))
 

@@ -17,7 +17,7 @@ _ALTERNATIVES = [{"steps", "epochs"}, {"data", "mix"}, {"fps", "frame_interval"}
 # A resume fails without the files that these flags name.
 _INPUTS = {"data", "val_data", "root", "buckets", "mix", "prompts", "lpips"}
 # These name either a path or something else, such as a model on the hub.
-_MAYBE_PATHS = {"init", "vae", "text_encoder"}
+_MAYBE_PATHS = {"init", "vae", "text_encoder", "lora"}
 
 
 def restore(parser: Parser, args: argparse.Namespace) -> None:

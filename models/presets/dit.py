@@ -1,22 +1,26 @@
-"""Text-to-video presets, the choice of a run's VAE, text encoder and objective, and Open-Sora checkpoints.
+"""Text-to-video presets, the choice of a run's VAE, text encoder and objective, and released checkpoints.
 
 A preset is a model size with a training recipe that suits it. In the `choose_*` functions, a command-line
 flag (`override`) outranks the checkpoint that the run starts from, which outranks the preset.
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import asdict, fields, replace
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from models.diffusion import IDDPM, Objective, RectifiedFlow, make_objective
-from models.lora import base_weights
+from models.lora import base_weights, merge_lora
+from models.presets import wan
 from models.presets.settings import apply_settings, require
 from models.presets.vae import autoencoder_from_checkpoint, load_autoencoder
-from models.runtime.checkpoint import Checkpoint, check_task
+from models.presets.wan_encoders import UMT5Encoder
+from models.runtime.adapters import apply_adapters, with_trainable_adapter
+from models.runtime.checkpoint import Checkpoint, check_task, read_resumed
 from models.runtime.console import InputError, list_some, print0
 from models.runtime.distributed import freeze
 from models.runtime.pretrained import (
@@ -31,10 +35,11 @@ from models.runtime.pretrained import (
 from models.runtime.weights import StateDict, build_with_weights
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import T5Encoder, TextEncoder, WordEncoder
-from models.text_to_video import TextToVideo
-from models.vae.base import Autoencoder
+from models.text_to_video import Network, TextToVideo
+from models.vae.base import Autoencoder, Grid
 from models.vae.patch import PatchAutoencoder, PatchConfig, fit_pca_autoencoder
 from models.vae.pixel import PixelConfig, Pixels, fit_pixels
+from models.wan import NO_FRAME_MASKS, Wan, WanConfig
 
 FITTED = ("patch", "pixel")  # the autoencoders that a new run fits to its data
 OPEN_SORA_VAE = "hpcai-tech/OpenSora-VAE-v1.2"
@@ -110,7 +115,34 @@ XL: dict[str, Any] = dict(  # the last training stage of Open-Sora 1.2
                      "image_head_tail=0.005"),
 )
 PRESETS = {"tiny": TINY, "pixel": PIXEL, "demo": DEMO, "small": SMALL, "base": BASE, "xl": XL}
+PRESETS |= {"wan": wan.WAN, "wan-tiny": wan.WAN_TINY}
 # fmt: on
+
+
+ModelConfig = STDiTConfig | WanConfig
+
+
+def is_wan(config: dict[str, Any]) -> bool:
+    """Whether a preset or a checkpoint's config is for Wan's network, and not STDiT."""
+    return config["model"].get("network") == "wan"
+
+
+def network_config(config: dict[str, Any]) -> ModelConfig:
+    return WanConfig(**config["model"]) if is_wan(config) else STDiTConfig(**config["model"])
+
+
+def new_network(model_config: ModelConfig) -> Network:
+    return Wan(model_config) if isinstance(model_config, WanConfig) else STDiT3(model_config)
+
+
+def shape_grid(config: dict[str, Any]) -> Grid:
+    """Wan's VAE takes 1 + 4n frames and has a stride of 8, and its patches are 2 x 2."""
+    return Grid(frames=4, side=16) if config["vae"].get("kind") == "wan" else Grid()
+
+
+def check_frame_masks(config: dict[str, Any], flags: str) -> None:
+    if is_wan(config):
+        raise InputError(f"{flags}: {NO_FRAME_MASKS}")
 
 
 def configure(
@@ -129,13 +161,20 @@ def configure(
         stored = {name: config[name] for name in ("model", "text", "sampling")}
         stored[config["objective"]["kind"]] = config["objective"]
         kind = objective or config["objective"]["kind"]
+        if is_wan(config) != is_wan(preset):
+            preset = preset | {"frozen": []}  # it names the other network's submodules
     fixed = {"vae": "--vae", "model.in_channels": "--vae", "text.source": "--text-encoder"}
+    fixed |= {"model.network": "--preset", "text.kind": "--preset", "lora_flags": "--lr"}
+    uses_wan = is_wan(preset | stored)
+    if uses_wan and kind != "rflow":
+        raise InputError("--objective iddpm is for STDiT: Wan trains with rectified flow")
     fixed["iddpm" if kind == "rflow" else "rflow"] = f"--objective {kind}"
     if ckpt and ckpt["config"]["vae"].get("kind") == "pixel":
         stored["pixel"] = dict(ckpt["config"]["vae"]["settings"])
     uses_words = (text_encoder or (preset | stored)["text"]["source"]) == "words"
     fixed["text.normalize" if uses_words else "model.caption_channels"] = "--text-encoder"
-    classes = {"model": STDiTConfig, "pixel": PixelConfig, "rflow": RectifiedFlow, "iddpm": IDDPM}
+    classes: dict[str, type] = {"pixel": PixelConfig, "rflow": RectifiedFlow, "iddpm": IDDPM}
+    classes["model"] = WanConfig if uses_wan else STDiTConfig
     preset = apply_settings({"muon": 0.0} | preset, assignments, classes, stored, fixed, show)
     if assignments:
         _check_settings(preset)
@@ -169,18 +208,23 @@ def fit_to_size(preset: dict[str, Any], vae: Autoencoder, side: int) -> dict[str
 def _check_settings(preset: dict[str, Any]) -> None:
     if None in (preset["model"].get("patch_size", 1), preset["model"].get("input_pool", 1)):
         return  # until `fit_to_size` has decided them
-    model = STDiTConfig(**preset["model"])
+    model = network_config(preset)
     require(
         model.hidden_size % 4 == 0 and model.hidden_size % (2 * model.num_heads) == 0,
         f"model.hidden_size ({model.hidden_size}) must be a multiple of 4 and of twice model.num_heads",
     )
     require(min(model.patch_size) > 0, "model.patch_size must be 1 or more on each axis")
+    if isinstance(model, STDiTConfig):
+        require(
+            math.gcd(*model.patch_size[1:]) % model.input_pool == 0,
+            "model.input_pool must divide the height and the width of model.patch_size",
+        )
+        require(model.mlp_ratio * model.input_sq_size, "model.mlp_ratio and input_sq_size must be above 0")
+    else:
+        require(model.freq_dim % 2 == 0, "model.freq_dim must be even")
     require(
-        math.gcd(*model.patch_size[1:]) % model.input_pool == 0,
-        "model.input_pool must divide the height and the width of model.patch_size",
-    )
-    require(
-        model.mlp_ratio > 0 and model.input_sq_size > 0, "model.mlp_ratio and input_sq_size must be above 0"
+        preset["sampling"].get("sampler", "euler") in ("euler", "unipc"),
+        "sampling.sampler is euler or unipc",
     )
     require(model.class_dropout_prob <= 1, "model.class_dropout_prob must be from 0 to 1")
     rflow, iddpm = preset["rflow"], preset["iddpm"]
@@ -197,7 +241,7 @@ def _check_settings(preset: dict[str, Any]) -> None:
     require(preset.get("pixel", {}).get("deviation") != 0, "pixel.deviation must be above 0")
     require(iddpm.get("schedule", "linear") in ("linear", "cosine"), "iddpm.schedule is linear or cosine")
     with torch.device("meta"):
-        modules = dict(STDiT3(model).named_modules())
+        modules = dict(new_network(model).named_modules())
     for name in preset["frozen"]:
         require(
             name in modules, f"frozen: the model has no {name}. It has y_embedder and spatial_blocks, say"
@@ -239,27 +283,27 @@ def choose_model_config(
     vae: Autoencoder,
     text_encoder: TextEncoder,
     objective: Objective,
-) -> STDiTConfig:
+) -> ModelConfig:
     """The checkpoint's config, or else the preset's with the channels of the VAE and the text encoder."""
     needs_variance = objective.kind == "iddpm"
     if ckpt:
-        config = STDiTConfig(**ckpt["config"]["model"])
-        if needs_variance and not config.pred_sigma:
+        if needs_variance and not ckpt["config"]["model"]["pred_sigma"]:
             raise InputError(
                 "--objective iddpm needs a model that predicts a variance, and these weights do not"
             )
-        return config
-    config = STDiTConfig(**preset["model"])
-    config = replace(config, in_channels=vae.channels, caption_channels=text_encoder.width)
-    return replace(config, pred_sigma=config.pred_sigma or needs_variance)
+        return network_config(ckpt["config"])
+    model = preset["model"] | {"in_channels": vae.channels, "caption_channels": text_encoder.width}
+    return network_config({"model": model | ({"pred_sigma": True} if needs_variance else {})})
 
 
 def choose_text_encoder(config: dict[str, Any], override: str | None) -> TextEncoder:
     """The text encoder that --text-encoder names, or else the one in `config`. It is not loaded yet."""
     name = override or config["text"]["source"]
-    model_config = STDiTConfig(**config["model"])
+    model_config = network_config(config)
     if name == "words":
         return WordEncoder(model_config.caption_channels, model_config.model_max_length)
+    if config["text"].get("kind") == "umt5":
+        return UMT5Encoder(name, model_config.model_max_length)
     return T5Encoder(name, model_config.model_max_length, config["text"]["normalize"])
 
 
@@ -288,7 +332,7 @@ def needs_download(config: dict[str, Any], vae: str | None, text_encoder: TextEn
     names = {vae or config["vae"].get("source", "patch"), text_encoder.source} - {*FITTED, "words"}
     hub_names = sorted(filter(is_hub_name, names))
     if hub_names:
-        for name in names - {OPEN_SORA_VAE, OPEN_SORA_TEXT_ENCODER}:
+        for name in names - {OPEN_SORA_VAE, OPEN_SORA_TEXT_ENCODER, wan.HUB_NAME}:
             check_exists(name)
         print0(f"a dry run does not download {list_some(hub_names)}, so it builds no model")
     return bool(hub_names)
@@ -338,10 +382,12 @@ def infer_config(loaded: ExternalCheckpoint) -> STDiTConfig:
 
 
 def read_dit(loaded: Checkpoint | ExternalCheckpoint, name: str) -> Checkpoint:
-    """Return one of our checkpoints as it is, or convert Open-Sora 1.2's to our format, with its recipe."""
+    """Return one of our checkpoints as it is, or convert Open-Sora's or Wan's to our format, with its recipe."""
     if not isinstance(loaded, ExternalCheckpoint):
         check_task(loaded, "dit", name)
-        return loaded
+        return wan.with_base_weights(loaded)
+    if not any("x_embedder." in key for key in loaded.weights) and any(map(wan.is_wan_key, loaded.weights)):
+        return wan.read_wan(loaded, name)
     with config_inference_errors(name, "STDiT3", loaded.weights):
         model_config = infer_config(loaded)
         weights = {key: value for key, value in loaded.weights.items() if not key.startswith("pos_embed")}
@@ -362,21 +408,59 @@ def read_dit(loaded: Checkpoint | ExternalCheckpoint, name: str) -> Checkpoint:
 
 def load_dit(name: str) -> Checkpoint:
     """Read a file, folder, run or hub name."""
-    return read_dit(read_weights(name), name)
+    return read_dit(read_weights(wan.find_transformer(name)), name)
+
+
+def layer_renamer(ckpt: Checkpoint) -> Callable[[str], str]:
+    """What takes other trainers' names of layers to this network's."""
+    return wan.original_key if is_wan(ckpt["config"]) else str
+
+
+def merge_adapters(
+    ckpt: Checkpoint, precision: str, names: list[str] | None = None, scales: list[float] | None = None
+) -> None:
+    """Add the checkpoint's own adapters, if it has any apart, and those in these files to its weights."""
+    # A float32 copy of Wan's 14B would take 57 GB, and the matrices are about to be cast anyway.
+    dtype = torch.bfloat16 if precision == "bf16" and is_wan(ckpt["config"]) else torch.float32
+    ckpt["model"] = merge_lora(ckpt["model"], dtype)
+    if names:
+        ckpt["model"] = apply_adapters(ckpt["model"], names, scales or [1.0], layer_renamer(ckpt), dtype)
+
+
+def load_start(name: str, adapter: str | None) -> Checkpoint:
+    """The weights of --init, with those of --lora beside them."""
+    ckpt = load_dit(name)
+    if adapter:
+        ckpt["model"] = with_trainable_adapter(ckpt["model"], adapter, layer_renamer(ckpt))
+    return ckpt
+
+
+def load_resumed(checkpoint: Path, init: str | None) -> Checkpoint:
+    """A run's training weights. `init` says where a base that the run only names has moved to."""
+    return wan.with_base_weights(read_resumed(checkpoint, "dit"), init)
+
+
+def lora_config(base_config: dict[str, Any], rank: int) -> dict[str, Any]:
+    """What a run's config says of LoRA. If the base is named, as Wan's is, the run saves no copy of it."""
+    inherited = ("lora_prefix", "base") if rank else ("lora_prefix",)
+    return {"lora_rank": rank} | {key: base_config[key] for key in inherited if key in base_config}
 
 
 def build_dit(
-    model_config: STDiTConfig,
+    model_config: ModelConfig,
     ckpt: Checkpoint,
     name: object,
-    network: type[STDiT3] = STDiT3,
+    network: Callable[[Any], Network] = new_network,
     new: tuple[str, ...] = (),
-) -> STDiT3:
+) -> Network:
     """The network with a checkpoint's weights, less any LoRA adapters. Errors call the checkpoint `name`.
 
     A fork gives its subclass as `network`, and names in `new` the submodules that a checkpoint may lack.
     """
-    return build_with_weights(lambda: network(model_config), base_weights(ckpt["model"]), name, new)
+    weights = base_weights(ckpt["model"])
+    return build_with_weights(
+        lambda: network(model_config), weights, name, new, keep_dtype=isinstance(model_config, WanConfig)
+    )
 
 
 def build_text_to_video(
@@ -386,7 +470,7 @@ def build_text_to_video(
     precision: str = "fp32",
     vae: str | None = None,
     text_encoder: str | None = None,
-    network: type[STDiT3] = STDiT3,
+    network: Callable[[Any], Network] = new_network,
 ) -> TextToVideo:
     """A checkpoint's networks, frozen. `vae` and `text_encoder` name other encoders than the checkpoint's.
 
@@ -396,7 +480,8 @@ def build_text_to_video(
     autoencoder = autoencoder_from_checkpoint(ckpt, vae)
     encoder = choose_text_encoder(config, text_encoder)
     load_text_encoder(encoder, precision, ckpt, text_encoder)
-    model = build_dit(STDiTConfig(**config["model"]), ckpt, name, network)
+    merge_adapters(ckpt, precision)
+    model = build_dit(network_config(config), ckpt, name, network)
     freeze(autoencoder, autoencoder.working_precision(precision), device)
     freeze(model, precision, device)
     return TextToVideo(model, autoencoder, encoder, make_objective(**config["objective"]))

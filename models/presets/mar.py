@@ -128,6 +128,10 @@ def choose_autoencoder(
 
 def image_stage(vae: Autoencoder) -> Autoencoder:
     """MAR encodes frame by frame, or the frames to predict would leak into the conditioning latents."""
+    if vae.kind in ("wan", "pixel"):
+        raise InputError(
+            f"--vae: MAR needs latents for each frame, and the {vae.kind} autoencoder joins frames"
+        )
     if not isinstance(vae, VideoAutoencoder):
         return vae
     print0("of this video autoencoder, only the image stage is used")

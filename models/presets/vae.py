@@ -9,14 +9,17 @@ from dataclasses import asdict
 from typing import Any
 
 from models.presets.settings import apply_settings, require
+from models.presets.wan_encoders import VAE_FILE, is_wan_vae, read_wan_vae
 from models.runtime.checkpoint import Checkpoint, check_task
 from models.runtime.console import InputError, print0
 from models.runtime.pretrained import (
     ExternalCheckpoint,
     absolute_name,
     config_inference_errors,
+    find_part,
     layer_indices,
     read_weights,
+    rename_key,
 )
 from models.runtime.weights import StateDict, build_with_weights, fingerprint
 from models.vae.base import Autoencoder
@@ -25,6 +28,7 @@ from models.vae.patch import PatchAutoencoder, PatchConfig
 from models.vae.pixel import PixelConfig, Pixels
 from models.vae.tile import TileAutoencoder, TileConfig
 from models.vae.video import TemporalConfig, VideoAutoencoder, VideoConfig
+from models.vae.wan import WanAutoencoder, WanVAEConfig
 
 # A preset has the kind of autoencoder, its config ("model"), Adam's settings and defaults for the flags.
 # fmt: off
@@ -87,9 +91,7 @@ def map_keys(weights: StateDict) -> dict[str, str]:
     key_map = {}
     for key in weights:
         ours = re.sub(r"\.up\.(\d+)\.", lambda match: f".up_blocks.{last_level - int(match[1])}.", key)
-        for pattern, replacement in KEY_RENAMES.items():
-            ours = re.sub(pattern, replacement, ours)
-        key_map[ours] = key
+        key_map[rename_key(ours, KEY_RENAMES)] = key
     return key_map
 
 
@@ -182,6 +184,8 @@ def new_autoencoder(kind: str, settings: dict[str, Any]) -> Autoencoder:
         return VideoAutoencoder(VideoConfig(spatial, temporal, settings["micro_frame_size"]))
     if kind == "tile":
         return TileAutoencoder(TileConfig(**settings))
+    if kind == "wan":
+        return WanAutoencoder(WanVAEConfig(**settings))
     if kind == "pixel":
         return Pixels(PixelConfig(**settings))
     if kind == "kl":
@@ -194,6 +198,8 @@ def configure(
 ) -> dict[str, Any]:
     """Apply --set to the preset, and to the checkpoint's config, which outranks it."""
     kind = ckpt["config"]["vae"]["kind"] if ckpt else preset["kind"]
+    if kind in ("wan", "pixel"):
+        raise InputError(f"--init: the {kind} autoencoder cannot be trained here, only used")
     if kind not in ("patch", "tile"):
         return apply_settings(preset, assignments, {}, {}, {"kind": "--preset", "model": "--init"}, show)
     stored = {"model": ckpt["config"]["vae"]["settings"]} if ckpt else {}
@@ -216,7 +222,7 @@ def read_autoencoder(name: str, saved_config: dict[str, Any] | None = None) -> C
     `saved_config` is a generative model's entry for its VAE. If these are the same weights, its settings
     hold, since the config.json that gave them may be gone: the hub's cache keeps it apart from the weights.
     """
-    ckpt = read_weights(name)
+    ckpt = read_weights(str(find_part(name, VAE_FILE) or name))
     if not isinstance(ckpt, ExternalCheckpoint):
         if "vae" in ckpt:  # This is a generative model that carries its small autoencoder.
             config = ckpt["config"] | {"preset": "tiny"}
@@ -224,6 +230,12 @@ def read_autoencoder(name: str, saved_config: dict[str, Any] | None = None) -> C
         check_task(ckpt, "vae", name)
         return ckpt
     weights = ckpt.weights
+    if is_wan_vae(weights):
+        settings, weights = read_wan_vae(ckpt, name)
+        if saved_config and saved_config.get("fingerprint") == fingerprint(weights):
+            settings = saved_config["settings"]
+        config = {"preset": "finetune", "vae": {"kind": "wan", "settings": settings}}
+        return {"task": "vae", "config": config, "model": weights}
     for prefix in EMBEDDED_PREFIXES:
         if any(key.startswith(prefix) for key in weights):
             weights = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
@@ -246,7 +258,7 @@ def read_autoencoder(name: str, saved_config: dict[str, Any] | None = None) -> C
 def build_autoencoder(vae_config: dict[str, Any], weights: StateDict, source: object) -> Autoencoder:
     vae = build_with_weights(
         lambda: new_autoencoder(vae_config["kind"], vae_config["settings"]),
-        convert_state_dict(weights),
+        weights if vae_config["kind"] == "wan" else convert_state_dict(weights),
         source,
     )
     for module in vae.modules():

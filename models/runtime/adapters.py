@@ -1,6 +1,7 @@
 """LoRA adapters as safetensors files: writing ours with PEFT's names, and reading those of other trainers."""
 
 import functools
+import json
 import math
 import re
 from collections import defaultdict
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from models.runtime.console import InputError, MissingExtraError, import_extra, list_some, print0, printable
-from models.runtime.weights import StateDict, fingerprint, read_file, write_file
+from models.runtime.weights import StateDict, fingerprint, read_file, read_metadata, write_file
 
 FILE_NAME = "lora.safetensors"
 # A key is a prefix, the layer's name and a part. The spellings are PEFT's, diffusers', ComfyUI's and kohya's.
@@ -77,7 +78,9 @@ def read_adapter(name: str, weights: StateDict, rename: Callable[[str], str] = s
             unmatched.append(key)
 
     # Sizes come first, because an adapter for a larger model also has layers that this one lacks.
-    adapter = Adapter({}, {}, _base_fingerprint(path))
+    metadata = read_metadata(path)
+    scale_of = _peft_scale(path, metadata)
+    adapter = Adapter({}, {}, metadata.get("base_fingerprint"))
     for layer, part in parts.items():
         for kind, target in _DIFFERENCES.items():
             if kind in part:
@@ -89,8 +92,8 @@ def read_adapter(name: str, weights: StateDict, rename: Callable[[str], str] = s
         if a is None or b is None or a.dim() != 2 or b.dim() != 2 or not 0 < len(a) == b.shape[1]:
             raise InputError(f"--lora {name}: {layer} needs the matrices lora_A and lora_B, of one rank")
         _check_fits(name, f"{layer}.weight", (len(b), a.shape[1]), weights)
-        alpha = part["alpha"].mean() if "alpha" in part else len(a)
-        adapter.factors[layer] = a, b * (alpha / len(a))
+        scale = part["alpha"].mean() / len(a) if "alpha" in part else scale_of(len(a))
+        adapter.factors[layer] = a, b * scale
     if unmatched:
         raise InputError(
             f"--lora {name} has keys that match no layer of this model: {list_some(unmatched, 3)}"
@@ -108,17 +111,29 @@ def _check_fits(name: str, key: str, shape: tuple[int, ...], weights: StateDict)
         raise InputError(f"--lora {name} is for a model of another size: its {key} is {theirs}, not {ours}")
 
 
-def _base_fingerprint(path: Path) -> str | None:
-    if path.suffix != ".safetensors":
-        return None
-    with import_extra("safetensors", "pretrained", f"reading {path.name}").safe_open(path, "pt") as file:
-        return (file.metadata() or {}).get("base_fingerprint")
+def _peft_scale(path: Path, metadata: dict[str, str]) -> Callable[[int], float]:
+    """From a layer's rank to its scale. diffusers keeps PEFT's settings in the header, and PEFT in a file."""
+    config_file = path.with_name("adapter_config.json")
+    text = config_file.read_text() if path.stem == "adapter_model" and config_file.is_file() else "{}"
+    try:
+        stored = json.loads(metadata.get("lora_adapter_metadata", text))
+        settings = {key.removeprefix("transformer."): value for key, value in stored.items()}
+        alpha = float(settings.get("lora_alpha") or 0)
+    except (ValueError, TypeError, AttributeError):
+        raise InputError(f"--lora {path}: its PEFT settings are damaged") from None
+    if settings.get("alpha_pattern"):
+        raise InputError(f"--lora {path} has an alpha_pattern, which is not supported")
+    return lambda rank: alpha / (rank**0.5 if settings.get("use_rslora") else rank) if alpha else 1
 
 
 def apply_adapters(
-    weights: StateDict, names: list[str], scales: list[float], rename: Callable[[str], str] = str
+    weights: StateDict,
+    names: list[str],
+    scales: list[float],
+    rename: Callable[[str], str] = str,
+    dtype: torch.dtype = torch.float32,
 ) -> StateDict:
-    """A copy of `weights` with each adapter added at its scale. Only the changed tensors take new memory."""
+    """A copy of `weights` with each adapter added at its scale. Changed matrices become `dtype`."""
     if len(scales) not in (1, len(names)) or not all(map(math.isfinite, scales)):
         raise InputError(f"--lora-scale takes one number, or one for each of the {len(names)} adapters")
     adapters = [read_adapter(name, weights, rename) for name in names]
@@ -128,9 +143,31 @@ def apply_adapters(
                 f"{name} was trained on other weights than these. A run's model.pt has its adapter already"
             )
     merged = dict(weights)
-    for adapter, scale in zip(adapters, scales * len(names), strict=False):
-        for layer, (a, b) in adapter.factors.items():
-            merged[f"{layer}.weight"] = torch.addmm(merged[f"{layer}.weight"].float(), b, a, alpha=scale)
+    scaled = list(zip(adapters, scales * len(names), strict=False))
+    for layer in {layer for adapter in adapters for layer in adapter.factors}:
+        weight = weights[f"{layer}.weight"].float()
+        for adapter, scale in scaled:
+            if layer in adapter.factors:
+                a, b = adapter.factors[layer]
+                weight = torch.addmm(weight, b, a, alpha=scale)
+        merged[f"{layer}.weight"] = weight.to(dtype)
+    for adapter, scale in scaled:
         for key, difference in adapter.differences.items():
             merged[key] = merged[key].float() + scale * difference
     return merged
+
+
+def with_trainable_adapter(weights: StateDict, name: str, rename: Callable[[str], str] = str) -> StateDict:
+    """`weights` with the adapter's factors beside them, as lora.py's `add_lora` takes them."""
+    if any(".lora_" in key for key in weights):
+        raise InputError("--init is a LoRA run, which has an adapter already: leave out --lora")
+    adapter = read_adapter(name, weights, rename)
+    if adapter.differences:
+        changed = list_some(adapter.differences, 2)
+        raise InputError(
+            f"--lora {name} also changes {changed} outright: it can be sampled, but not trained on"
+        )
+    weights = dict(weights)
+    for layer, (a, b) in adapter.factors.items():
+        weights |= {f"{layer}.lora_a": a, f"{layer}.lora_b": b}
+    return weights

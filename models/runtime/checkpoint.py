@@ -14,6 +14,8 @@ A run folder holds these files:
     vae-HASH.pt         The autoencoder, if it is too large for model.pt and came from another nanoreel run.
     base.pt             With LoRA only: one frozen.pt for all checkpoints, which then have none of their own.
 
+If the config names a "base", as in LoRA on Wan's released weights, no file holds a copy of those weights.
+
 Only the trained parameters are sharded across ranks. Each is stored whole in exactly one shard, with its EMA
 and optimiser state. Rank 0 writes all other files. Entries are keyed by parameter name and never by rank, so
 a run can resume with any world size. All ranks must see the same file system. No random state is saved,
@@ -206,7 +208,7 @@ def read_checkpoint(checkpoint: Path, which: str = "ema") -> Checkpoint:
     ckpt = read_file(frozen_file(checkpoint, read_state(checkpoint)))
     ckpt.pop("init", None)
     ckpt["model"] |= {name: entry[which] for name, entry in read_shards(checkpoint).items()}
-    if which == "ema":
+    if which == "ema" and "base" not in ckpt["config"]:
         # EMA weights are for sharing, so LoRA is merged in, and the keys are those the run started from.
         ckpt["model"] = state_dict = merge_lora(ckpt["model"])
         if key_map := ckpt.pop("original_keys", None):
@@ -283,7 +285,7 @@ def save_checkpoint(
         entry = {key: full_tensor(value) for key, value in entry.items()}
         if ema.owners[name] == rank:
             shard[name] = compact_cpu_copy(entry)
-    state_dict = ema.model.state_dict()
+    state_dict = {} if "base" in metadata["config"] else ema.model.state_dict()
     frozen = {key: full_tensor(value) for key, value in state_dict.items() if key not in ema.owners}
     shard_file = partial / f"shard-{rank}.pt"
     write_file(shard_file, shard)
@@ -344,9 +346,13 @@ def _write_unsharded_files(
     if uses_lora and adapters.can_write_adapters():
         about = {"rank": uses_lora, "alpha": uses_lora, "step": state["step"]}
         about["base"] = read_file(partial / frozen_name).get("init") or init
-        about["base_fingerprint"] = fingerprint(frozen)
+        about["base_fingerprint"] = (
+            config["base"]["fingerprint"] if "base" in config else fingerprint(frozen)
+        )
         ema_weights = {name: entry["ema"] for name, entry in read_shards(partial).items()}
-        adapters.write_adapter(partial / adapters.FILE_NAME, ema_weights, about)
+        adapters.write_adapter(
+            partial / adapters.FILE_NAME, ema_weights, about, config.get("lora_prefix", "")
+        )
         fsync_paths(partial / adapters.FILE_NAME)
     fsync_paths(partial / frozen_name, partial / "state.json", partial / "model.pt", partial)
 

@@ -74,8 +74,8 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
 def cast_frozen(model: nn.Module, precision: str, device: str = "cpu") -> None:
     """Store frozen linear and convolution layers in the dtype that autocast would copy them to anyway.
 
-    Call this before the model moves to its device. `state_dict` goes on giving the float32 originals, from
-    the CPU, so checkpoints and fingerprints do not depend on the precision.
+    Call this before the model moves to its device. `state_dict` goes on giving the originals, from the CPU, so
+    checkpoints and fingerprints do not depend on the precision. All other parameters become float32.
     """
     with autocast(torch.device(device), precision):  # which does nothing where a device lacks the dtype
         one = torch.ones(1, 1, device=device)
@@ -85,9 +85,12 @@ def cast_frozen(model: nn.Module, precision: str, device: str = "cpu") -> None:
         layer = model.get_submodule(name.rpartition(".")[0])
         weight = getattr(layer, "weight", None)
         multiplies = weight is not None and weight.dim() > 1 and not isinstance(layer, nn.Embedding)
-        if multiplies and not parameter.requires_grad and parameter.dtype != dtype:
-            originals[name] = parameter.data
-            parameter.data = parameter.data.to(dtype)
+        is_autocast = multiplies and not name.startswith(getattr(model, "float32_modules", ()))
+        wanted = dtype if is_autocast and not parameter.requires_grad else torch.float32
+        if parameter.dtype != wanted:
+            if not parameter.requires_grad:
+                originals[name] = parameter.data
+            parameter.data = parameter.data.to(wanted)
 
     def restore(_: nn.Module, state_dict: dict[str, Tensor], prefix: str, __: object) -> None:
         state_dict.update({prefix + name: original for name, original in originals.items()})

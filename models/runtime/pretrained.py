@@ -16,7 +16,7 @@ from torch import Tensor
 
 from models.runtime.checkpoint import Checkpoint, check_format, find_corrupt_file, read_model
 from models.runtime.console import InputError, import_extra, list_some
-from models.runtime.weights import StateDict, is_intact, read_file
+from models.runtime.weights import StateDict, is_intact, read_file, read_metadata
 
 # File names, in order of preference. Each file may also be split into shards, which an .index.json lists.
 SAFE_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
@@ -32,7 +32,10 @@ _FOLDER_NAMES = (
 )  # fmt: skip
 _MAX_JSON_BYTES = 16 << 20
 # A part of a state-dict key that only this task's model has.
-_TASK_MARKERS = {"x_embedder.": "dit", "z_proj.": "mar", "middle_block.": "pose", "quant_conv.": "vae"}
+_TASK_MARKERS = {
+    "x_embedder.": "dit", "patch_embedding.weight": "dit", "z_proj.": "mar", "middle_block.": "pose",
+    "quant_conv.": "vae", ".time_conv.": "vae",
+}  # fmt: skip
 
 
 class ExternalCheckpoint(NamedTuple):
@@ -103,9 +106,22 @@ def find_or_download(name: str) -> Path:
     return folder
 
 
+def find_part(name: str, *entries: str) -> Path | None:
+    """The first of these files or subfolders that a folder or hub name has. No other one is downloaded."""
+    for entry in entries:
+        folder = download(name, [entry, f"{entry}/*"]) if is_hub_name(name) else Path(name)
+        if (folder / entry).exists():
+            return folder / entry
+    return None
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(path.read_bytes() if path.stat().st_size < _MAX_JSON_BYTES else "", path)
+
+
+def parse_json(text: str | bytes, path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes()) if path.stat().st_size < _MAX_JSON_BYTES else None
+        content = json.loads(text)
     except (ValueError, RecursionError):
         content = None
     if not isinstance(content, dict):
@@ -164,6 +180,10 @@ def read_weights(name: str) -> Checkpoint | ExternalCheckpoint:
                 f"{name} holds no weights: expected a model.pt, {', '.join(SAFE_NAMES)} or model/ folder"
             )
         path = file
+    if re.search(r"-\d{5}-of-0*(?!1\b)[1-9]\d*\.", path.name):
+        raise InputError(
+            f"{path} is one shard of several: give the folder that has them all, and their index"
+        )
     content = read_sharded(path) if path.name.endswith(".index.json") else read_file(path)
     if isinstance(content, dict) and {"format", "task"} <= content.keys():
         check_format(content, path)
@@ -172,6 +192,8 @@ def read_weights(name: str) -> Checkpoint | ExternalCheckpoint:
     state_dict = extract_state_dict(content)
     if not state_dict:
         raise InputError(f"{path} holds no weights")
+    if exported_config := read_metadata(path).get("nanoreel_config"):
+        return ExternalCheckpoint(state_dict, parse_json(exported_config, path))
     for config_file in (path.with_name("config.json"), path.with_name("model") / "config.json"):
         if config_file.is_file():
             return ExternalCheckpoint(state_dict, read_json(config_file))
@@ -186,6 +208,20 @@ def detect_task(loaded: Checkpoint | ExternalCheckpoint) -> str:
         if any(marker in key for key in loaded.weights):
             return task
     return "unknown"
+
+
+def rename_key(key: str, renames: dict[str, str]) -> str:
+    """Apply each pattern's replacement in turn."""
+    for pattern, replacement in renames.items():
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def refuse_scaled_fp8(weights: StateDict, name: str) -> None:
+    if any(key.endswith(("scaled_fp8", "scale_weight", "weight_scale")) for key in weights):
+        raise InputError(
+            f"{name} is a scaled fp8 file, which cannot be read: use the fp16, bf16 or plain fp8 one"
+        )
 
 
 def layer_indices(keys: StateDict, prefix: str, rest: str = "") -> list[int]:

@@ -137,6 +137,14 @@ def read_file(path: Path) -> Any:
         raise InputError(message) from None
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    """The text in the header of a safetensors file that `read_file` has accepted. Other files have none."""
+    if path.suffix != ".safetensors" or zipfile.is_zipfile(path):
+        return {}
+    with import_extra("safetensors", "pretrained", f"reading {path.name}").safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
 def compact_cpu_copy(weights: Mapping[str, Tensor]) -> StateDict:
     """Move tensors to the CPU and clone views, because torch.save writes the whole storage behind a view."""
     on_cpu = {key: value.detach().cpu() for key, value in weights.items()}
@@ -148,11 +156,13 @@ def build_with_weights(
     weights: Mapping[str, Tensor],
     source: object,
     new: tuple[str, ...] = (),
+    keep_dtype: bool = False,
 ) -> Network:
     """Build a network with exactly these weights in float32, skipping its random initialisation.
 
     `source` names the weights in the error message. `new` names the parameters or submodules that the network
-    has gained. Those that `weights` lacks are initialised as usual.
+    has gained. Those that `weights` lacks are initialised as usual. With `keep_dtype`, weights of another type
+    are not copied to float32, which `cast_frozen` then does only where it must.
     """
     if new:
         weights = _new_weights(constructor(), new, weights, source) | dict(weights)
@@ -172,7 +182,10 @@ def build_with_weights(
     if any(problems.values()):
         details = "; ".join(f"{kind}: {list_some(keys)}" for kind, keys in problems.items() if keys)
         raise InputError(f"{source} does not hold this {type(network).__name__}. Keys {details}")
-    network.load_state_dict({key: weights[key].float().contiguous() for key in expected}, assign=True)
+    state_dict = {
+        key: (weights[key] if keep_dtype else weights[key].float()).contiguous() for key in expected
+    }
+    network.load_state_dict(state_dict, assign=True)
     return network
 
 

@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,7 @@ def frame_by_frame(network: Callable[[Tensor], Tensor], x: Tensor, frames_at_onc
 class Autoencoder(nn.Module):
     """`encode` gives the posterior's moments, `sample` draws scaled latents, and `decode` gives a video."""
 
-    kind: str  # "patch", "tile", "pixel", "kl" or "video"
+    kind: str  # "patch", "tile", "pixel", "kl", "video" or "wan"
     config: Any  # the dataclass from which the network can be rebuilt
     channels: int  # latent channels
     stride: int  # pixels per latent, along the height and the width
@@ -166,6 +166,34 @@ def check_size(size: tuple[int, int], stride: int, exact: bool = True) -> None:
             f"{'--size' if exact else 'the size'} {height}x{width}: both sides must be multiples of "
             f"{stride}, the autoencoder's stride; the nearest is {nearest}"
         )
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The shapes that a model takes: 1 + n `frames` frames, and sides that are multiples of `side`."""
+
+    frames: int = 1
+    side: int = 1
+
+    def check_frames(self, frames: int) -> None:
+        if extra := (frames - 1) % self.frames:
+            nearest = f"{frames - extra} and {frames - extra + self.frames}"
+            raise InputError(
+                f"this model takes 1 + {self.frames}n frames, not {frames}: the nearest are {nearest}"
+            )
+
+    def check_size(self, size: tuple[int, int]) -> None:
+        if any(side % self.side for side in size):
+            below = "x".join(str(max(1, side // self.side) * self.side) for side in size)
+            above = "x".join(str(-(-side // self.side) * self.side) for side in size)
+            raise InputError(
+                f"this model takes sides that are multiples of {self.side}, not {size[0]}x{size[1]}: "
+                f"the nearest are {below} and {above}"
+            )
+
+    def round_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        height, width = (max(1, round(side / self.side)) * self.side for side in size)
+        return height, width
 
 
 def encode_video(vae: Autoencoder, video: Tensor, draws: BatchRNG, group: Group | None) -> Tensor:

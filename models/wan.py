@@ -1,0 +1,242 @@
+"""The text-to-video diffusion transformer of Wan 2.1.
+
+All tokens of a clip attend to each other, with RoPE over frames, rows and columns. The timestep enters by
+adaptive LayerNorm (adaLN), and the caption by cross-attention. Attribute names are the original's keys, and
+`forward` has STDiT3's signature and sign, so the same scripts train and sample both.
+
+Shapes: B batch, C latent channels, T frames, H and W rows and columns of patches, N = T H W tokens,
+L text tokens, D width, d = D / heads.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from models.layers import (
+    attention,
+    autocast_device,
+    maybe_checkpoint,
+    modulate,
+    rotate,
+    sinusoidal_embedding,
+)
+from models.runtime.console import InputError
+from models.sequence_parallel import Group, all_to_all_transpose, gather_sequence, split_sequence
+
+NO_FRAME_MASKS = "Wan's text-to-video model takes no conditioning frames"
+
+
+@dataclass(frozen=True)
+class WanConfig:
+    """The defaults are the released 1.3B. Fields that STDiTConfig also has go by its names."""
+
+    network: str = "wan"  # tells a stored config from STDiT's
+    in_channels: int = 16
+    patch_size: tuple[int, int, int] = (1, 2, 2)  # latent frames, rows and columns
+    hidden_size: int = 1536
+    depth: int = 30
+    num_heads: int = 12
+    ffn_dim: int = 8960
+    freq_dim: int = 256  # the number of sinusoids that embed the timestep
+    caption_channels: int = 4096
+    model_max_length: int = 512  # captions are padded or cut to this many tokens
+    class_dropout_prob: float = 0.1  # caption dropout, for classifier-free guidance
+
+    def tokens(self, latents: tuple[int, ...]) -> tuple[int, int]:
+        """The token counts (T, H W), where `latents` is the shape (frames, rows, columns)."""
+        T, H, W = (math.ceil(side / patch) for side, patch in zip(latents, self.patch_size, strict=True))
+        return T, H * W
+
+    def flops(self, latents: tuple[int, ...], L: int) -> int:
+        """Matrix-product FLOPs of one sample's forward pass, without the timestep's. Padding counts."""
+        N, D, L = math.prod(self.tokens(latents)), self.hidden_size, self.model_max_length
+        block = N * (6 * D + 2 * self.ffn_dim) * D + L * 2 * D * D + N * 2 * D * (N + L)
+        patch_in_out = 2 * N * D * math.prod(self.patch_size) * self.in_channels
+        caption = L * (self.caption_channels + D) * D
+        return 2 * (self.depth * block + patch_in_out + caption)
+
+
+def rope_3d(grid: tuple[int, ...], head_width: int, device: torch.device) -> Tensor:
+    """Cosines and sines (2, N, 1, d / 2). A head's pairs of channels go to frames, then rows, then columns."""
+    spatial_pairs = head_width // 6
+    pairs = (head_width // 2 - 2 * spatial_pairs, spatial_pairs, spatial_pairs)
+    coordinates = torch.meshgrid([torch.arange(side, device=device) for side in grid], indexing="ij")
+    parts = [
+        coordinate.reshape(-1, 1, 1) * 10000 ** (-torch.arange(count, device=device) / count)
+        for coordinate, count in zip(coordinates, pairs, strict=True)
+    ]
+    angles = torch.cat(parts, dim=-1)
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+class MLP(nn.Sequential):
+    def __init__(self, width: int, hidden: int, out: int) -> None:
+        super().__init__(nn.Linear(width, hidden), nn.GELU(approximate="tanh"), nn.Linear(hidden, out))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return maybe_checkpoint(lambda hidden: self[2](self[1](hidden)), self[0](x))
+
+
+class Attention(nn.Module):
+    def __init__(self, config: WanConfig) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.heads = config.num_heads
+        self.q, self.k, self.v, self.o = (nn.Linear(width, width) for _ in range(4))
+        self.norm_q = nn.RMSNorm(width, eps=1e-6)  # over the whole width, and not each head's
+        self.norm_k = nn.RMSNorm(width, eps=1e-6)
+
+    def norm_and_split(self, x: Tensor, norm: nn.Module, rotation: Tensor | None = None) -> Tensor:
+        """Queries or keys (B, N, D) -> (B, N, heads, d), normalised and rotated in float32."""
+        heads = norm(x.float()).unflatten(-1, (self.heads, -1))
+        return (heads if rotation is None else rotate(heads, rotation)).to(x.dtype)
+
+
+class SelfAttention(Attention):
+    def forward(self, x: Tensor, rotation: Tensor, length: int, group: Group | None) -> Tensor:
+        q = maybe_checkpoint(self.norm_and_split, self.q(x), self.norm_q, rotation)
+        k = maybe_checkpoint(self.norm_and_split, self.k(x), self.norm_k, rotation)
+        v = self.v(x).unflatten(-1, (self.heads, -1))  # (B, N / n, heads, d)
+        if group is None:
+            return self.o(attention(q, k, v).flatten(2))
+
+        # Sequence parallelism: for attention, each rank trades its tokens of all heads for all tokens of some.
+        qkv = all_to_all_transpose(torch.cat([q, k, v], dim=-1), length, group)  # (B, heads / n, N, 3 d)
+        q, k, v = qkv.transpose(1, 2).chunk(3, dim=-1)
+        output = all_to_all_transpose(attention(q, k, v).transpose(1, 2), self.heads, group)
+        return self.o(output.flatten(2))  # (B, N / n, D)
+
+
+class CrossAttention(Attention):
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        q = maybe_checkpoint(self.norm_and_split, self.q(x), self.norm_q)
+        k = self.norm_and_split(self.k(y), self.norm_k)
+        v = self.v(y).unflatten(-1, (self.heads, -1))
+        return self.o(attention(q, k, v).flatten(2))
+
+
+class Block(nn.Module):
+    """`m` (B, 1, 6, D) is the adaLN modulation that all blocks share. Each block adds its own."""
+
+    def __init__(self, config: WanConfig) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.modulation = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
+        self.self_attn = SelfAttention(config)
+        self.norm3 = nn.LayerNorm(width, eps=1e-6)
+        self.cross_attn = CrossAttention(config)
+        self.ffn = MLP(width, config.ffn_dim, width)
+
+    def forward(
+        self, x: Tensor, m: Tensor, y: Tensor, rotation: Tensor, length: int, group: Group | None
+    ) -> Tensor:
+        shift1, scale1, gate1, shift2, scale2, gate2 = (m + self.modulation).to(x.dtype).unbind(-2)
+        x = torch.addcmul(x, gate1, self.self_attn(modulate(x, shift1, scale1), rotation, length, group))
+        x = x + self.cross_attn(modulate(x, self.norm3.bias.to(x), (self.norm3.weight - 1).to(x)), y)
+        return torch.addcmul(x, gate2, self.ffn(modulate(x, shift2, scale2)))
+
+
+class Blocks(nn.ModuleList):
+    """The original's keys need an attribute `blocks`, and the scripts call `model.blocks()` on any network."""
+
+    def forward(self) -> list[nn.Module]:
+        return list(self)
+
+
+class Head(nn.Module):
+    def __init__(self, width: int, out: int) -> None:
+        super().__init__()
+        self.modulation = nn.Parameter(torch.randn(1, 2, width) / width**0.5)
+        self.head = nn.Linear(width, out)
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        shift, scale = (time[:, :, None] + self.modulation).to(x.dtype).unbind(-2)
+        return self.head(modulate(x, shift, scale))
+
+
+class Wan(nn.Module):
+    float32_modules = ("time_embedding", "time_projection")  # these run outside autocast
+
+    def __init__(self, config: WanConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.hidden_size
+        self.patch_embedding = nn.Conv3d(config.in_channels, width, config.patch_size, config.patch_size)
+        self.text_embedding = MLP(config.caption_channels, width, width)
+        self.time_embedding = nn.Sequential(
+            nn.Linear(config.freq_dim, width), nn.SiLU(), nn.Linear(width, width)
+        )
+        self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
+        self.blocks = Blocks(Block(config) for _ in range(config.depth))
+        self.head = Head(width, math.prod(config.patch_size) * config.in_channels)
+        # A dropped caption is the empty one. Whoever has the text encoder puts its features (L, channels) here.
+        self.empty_caption = torch.zeros(1, config.caption_channels, device="cpu")
+
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
+        nn.init.zeros_(self.head.head.weight)
+
+    def embed_caption(self, y: Tensor, drop: Tensor | None) -> Tensor:
+        """Captions are padded with zeros to one length, and the released weights attend to that padding."""
+
+        def pad(features: Tensor) -> Tensor:
+            return F.pad(features, (0, 0, 0, self.config.model_max_length - features.shape[-2]))
+
+        y = pad(y)
+        if drop is not None:
+            self.empty_caption = self.empty_caption.to(y.device)  # only the first call copies
+            y = torch.where(drop[:, None, None], pad(self.empty_caption), y)
+        return self.text_embedding(y)
+
+    def embed_conditions(self, t: Tensor) -> Tensor:
+        """Timesteps (B, 1) -> (B, 1, D), which drives every block's adaLN."""
+        return self.time_embedding(sinusoidal_embedding(t, self.config.freq_dim))
+
+    def forward(
+        self,
+        x: Tensor,  # (B, C, frames, rows, columns) noisy latents
+        t: Tensor,  # (B) timesteps, from 0 (clean) to 1000 (pure noise)
+        y: Tensor,  # (B, L, caption_channels) text features, with zeros after each caption's end
+        y_mask: Tensor | None = None,  # unused, like the frame rate and the size
+        fps: Tensor | None = None,
+        size: tuple[int, int] | None = None,
+        x_mask: Tensor | None = None,  # must be None
+        drop: Tensor | None = None,  # (B) caption dropout, true where the empty caption replaces y
+        group: Group | None = None,  # sequence-parallel ranks, which must all pass the same inputs
+        **extra: Tensor,  # (B, ...) further conditions, for a subclass's `embed_conditions`
+    ) -> Tensor:
+        """The velocity, data minus noise, in float32 and x's shape."""
+        if x_mask is not None:
+            raise InputError(NO_FRAME_MASKS)
+        frames, rows, columns = x.shape[2:]
+        pt, ph, pw = self.config.patch_size
+        x = F.pad(x, (0, -columns % pw, 0, -rows % ph, 0, -frames % pt))
+        x = rearrange(x, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", pt=pt, ph=ph, pw=pw)
+        T, H, W = x.shape[1:4]
+        x = split_sequence(
+            x.flatten(1, 3), group
+        )  # each of n ranks holds N / n tokens; without a group, n = 1
+        x = F.linear(x, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)  # (B, N / n, D)
+        if x.dtype == torch.float16:  # the residual stream could overflow
+            x = x.float()
+
+        y = self.embed_caption(y, drop)  # (B, L, D)
+        with torch.autocast(autocast_device(x), enabled=False):
+            time = self.embed_conditions(t[:, None], **extra)  # (B, 1, D)
+            adaln = self.time_projection(time).unflatten(-1, (6, -1))  # (B, 1, 6, D)
+        head_width = self.config.hidden_size // self.config.num_heads
+        rotation = split_sequence(rope_3d((T, H, W), head_width, x.device), group)  # (2, N / n, 1, d / 2)
+
+        for block in self.blocks:
+            x = block(x, adaln, y, rotation, T * H * W, group)  # (B, N / n, D)
+        x = gather_sequence(self.head(x, time), T * H * W, group)  # (B, N, pt ph pw C)
+        x = rearrange(
+            x, "b (t h w) (pt ph pw c) -> b c (t pt) (h ph) (w pw)", h=H, w=W, pt=pt, ph=ph, pw=pw
+        )
+        return -x[:, :, :frames, :rows, :columns].float()  # the weights predict noise minus data
