@@ -48,7 +48,9 @@ class Case:
 
 def error(got, want):
     """Relative L2 error."""
-    return float((got.detach().double() - want.double()).norm() / want.double().norm().clamp_min(1e-30))
+    return float(
+        (got.detach().double() - want.detach().double()).norm() / want.detach().double().norm().clamp_min(1e-30)
+    )
 
 
 class Given:

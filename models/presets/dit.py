@@ -210,11 +210,14 @@ def _check_settings(preset: dict[str, Any]) -> None:
         return  # until `fit_to_size` has decided them
     model = network_config(preset)
     require(
-        model.hidden_size % 4 == 0 and model.hidden_size % (2 * model.num_heads) == 0,
-        f"model.hidden_size ({model.hidden_size}) must be a multiple of 4 and of twice model.num_heads",
+        model.hidden_size % (2 * model.num_heads) == 0,
+        f"model.hidden_size ({model.hidden_size}) must be a multiple of twice model.num_heads",
     )
     require(min(model.patch_size) > 0, "model.patch_size must be 1 or more on each axis")
     if isinstance(model, STDiTConfig):
+        require(
+            model.hidden_size % 4 == 0, f"model.hidden_size ({model.hidden_size}) must be a multiple of 4"
+        )
         require(
             math.gcd(*model.patch_size[1:]) % model.input_pool == 0,
             "model.input_pool must divide the height and the width of model.patch_size",
