@@ -407,6 +407,9 @@ def preview_captions(dataset: Dataset, count: int) -> list[str]:
 
 def true_clips(dataset: Dataset, captions: list[str], shape: Shape) -> list[np.ndarray | None]:
     """For each caption, a uint8 clip (T, H, W, 3) of the longest of the first rows that have it, if any."""
+    dataset = getattr(dataset, "dataset", dataset)  # a cache has no pixels, but the dataset behind it has
+    if getattr(dataset, "streamed", False):  # a stream has no rows, and training would miss the item
+        return [None] * len(captions)
     rows = sorted(range(min(len(dataset.sizes), 256)), key=lambda row: dataset.sizes[row, 0])
     row_of = {dataset.caption(row): row for row in rows}
     clips: list[np.ndarray | None] = [None] * len(captions)

@@ -20,7 +20,11 @@ class LoRALinear(nn.Module):
         self.lora_b = nn.Parameter(torch.zeros(layer.out_features, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias) + F.linear(F.linear(x, self.lora_a), self.lora_b)
+        rows = x.reshape(-1, x.shape[-1])
+        output = F.linear(rows, self.weight, self.bias)
+        # In place, the adapter's product needs no tensor of the output's size.
+        output.addmm_(F.linear(rows, self.lora_a), self.lora_b.T.to(output.dtype))
+        return output.view(*x.shape[:-1], -1)
 
 
 def base_weights(weights: StateDict) -> StateDict:

@@ -218,23 +218,32 @@ def image_to_video():
     return right >= 28, {"right": int(right)}
 
 
-def lora():
-    """Adapters teach the tiny model purple, which it has never seen."""
-    out, purple, rng = RUNS / "lora", (190, 70, 220), np.random.default_rng(0)
-    script("train_dit.py", "--out", RUNS / "tiny")
+def wan():
+    score = trained_score("wan-tiny", "--preset", "wan-tiny")
+    return score["colour"] >= 31 and score["direction"] >= 30, score
+
+
+def wan_lora():
+    return lora("wan-tiny")
+
+
+def lora(preset="tiny"):
+    """Adapters teach the model purple, which it has never seen."""
+    out, purple, rng = RUNS / f"{preset}-lora", (190, 70, 220), np.random.default_rng(0)
+    script("train_dit.py", "--preset", preset, "--out", RUNS / preset)
     colours = shapes.COLOURS | {"purple": purple}
-    for index, (colour, shape, direction) in enumerate(shapes.KINDS * 8 * (not out.exists())):
+    for index, (colour, shape, direction) in enumerate(shapes.KINDS * 8 * (not (RUNS / "purple").exists())):
         colour = "purple" if index // 32 % 2 else colour
         write_clip(
             RUNS / f"purple/{index}x.gif", shapes.draw_clip(colours[colour], shape, direction, (8, 32, 32), rng), 10
         )
         (RUNS / f"purple/{index}x.txt").write_text(f"a {colour} {shape} moving {direction}")
-    flags = ["--init", RUNS / "tiny", "--lora-rank", 4, "--steps", 600, "--decay-steps", 200, "--sample-every", 0]
+    flags = ["--init", RUNS / preset, "--lora-rank", 4, "--steps", 600, "--decay-steps", 200, "--sample-every", 0]
     seconds = script("train_dit.py", "--data", RUNS / "purple", "--out", out, *flags)
     prompts = [f"a purple {shape} moving {direction}" for _, shape, direction in shapes.KINDS]
     before, after = (
         sum(shapes.classify_clip(clip, colours)["colour"] == "purple" for clip in generate(folder, prompts))
-        for folder in (RUNS / "tiny", out)
+        for folder in (RUNS / preset, out)
     )
     adapters = sum(entry["weight"].numel() for entry in read_shards(out / "checkpoints/step-600").values())
     share = round(adapters / sum(p.numel() for k, p in read_model(out)["model"].items() if "y_embedding" not in k), 3)
@@ -310,7 +319,9 @@ def pose():
 
 
 CHECKS = {check.__name__: check for check in (demo, tiny, real, soak, vae, vae_real, t5, image_to_video, iddpm)}
-CHECKS |= {check.__name__: check for check in (lora, mar, mar_real, pose, tile_demo, pixel_real, condition)}
+CHECKS |= {
+    check.__name__: check for check in (lora, mar, mar_real, pose, tile_demo, pixel_real, condition, wan, wan_lora)
+}
 
 if __name__ == "__main__":
     failed = False

@@ -49,7 +49,8 @@ WAN: dict[str, Any] = dict(
     lora_flags=dict(lr=1e-4),
 )
 WAN_TINY: dict[str, Any] = dict(  # the same network, from nothing, with encoders that need no download
-    model=dict(network="wan", hidden_size=96, depth=3, num_heads=2, ffn_dim=192, patch_size=(1, 1, 1),
+    # A patch spans 8 frames, because a short run does not learn the order of frames from RoPE alone.
+    model=dict(network="wan", hidden_size=128, depth=2, num_heads=4, ffn_dim=192, patch_size=(8, 1, 1),
                caption_channels=64, model_max_length=16),
     vae=dict(source="patch"),
     text=dict(source="words", normalize=True),
@@ -60,7 +61,7 @@ WAN_TINY: dict[str, Any] = dict(  # the same network, from nothing, with encoder
     muon=5.0,
     frozen=[],
     lora_prefix="diffusion_model.",
-    flags=dict(size=(32, 32), frames=5, steps=1800, batch_size=8, lr=2e-3, warmup_steps=100, workers=0),
+    flags=dict(size=(32, 32), frames=8, steps=2400, batch_size=24, lr=2e-3, warmup_steps=100, workers=0),
 )
 # fmt: on
 

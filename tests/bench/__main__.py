@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import files, memory, scale, steps
+from tests.bench import files, memory, memory_wan, scale, steps
 
 CASES = {
     "dit-train": lambda folder: steps.training_cost(*steps.dit_workload()),
@@ -21,6 +21,7 @@ CASES = {
     "growth": steps.growth,
     "xl": steps.xl,
     "memory": memory.memory,
+    "wan-memory": memory_wan.memory,
     "overhead": files.overhead,
     "vae": steps.vae,
     "window": files.window,

@@ -41,6 +41,7 @@ CHECKS = {
     "search": Check(scripts.search),
     "xl-eager": Check(xl.speed, seconds=90, alone=True),
     "xl-buckets": Check(xl.buckets, seconds=180, alone=True),
+    "wan-lora": Check(xl.wan_lora, seconds=120, alone=True),
     "xl-compiled": Check(partial(xl.speed, flags=["--compile"]), seconds=240, alone=True),
 }
 

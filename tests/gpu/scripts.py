@@ -29,6 +29,11 @@ TRAINERS = {
         use=["sample.py", "--prompt", "a red square moving left", "--steps", 4, "--ckpt"],
         buckets={"48x48": {"3": [1, 2], "7": [0.5, 2]}},  # 36 tokens a frame, enough for fused attention
     ),
+    "wan": Trainer(
+        "train_dit.py",
+        flags=["--preset", "wan-tiny", "--size", 64, "--batch-size", 2],
+        use=["sample.py", "--prompt", "a red square moving left", "--steps", 4, "--ckpt"],
+    ),
     "mar": Trainer(
         "train_mar.py",
         flags=["--batch-size", 2, "--iterations", 2],

@@ -1,4 +1,4 @@
-"""XL/2's speed and memory, from bench_buckets.py with the xl preset, random weights and made-up batches."""
+"""The speed and memory of XL/2 and Wan 1.3B, from bench_buckets.py with random weights and made-up batches."""
 
 import math
 from dataclasses import replace
@@ -9,6 +9,8 @@ from torch import nn
 from models.stdit import STDiT3, STDiTConfig
 from models.vae.kl import KLAutoencoder, KLConfig
 from models.vae.video import TemporalConfig, VideoAutoencoder, VideoConfig
+from models.vae.wan import WanAutoencoder, WanVAEConfig
+from models.wan import Wan, WanConfig
 from tests.bench.measure import seconds
 from tests.gpu.context import record
 
@@ -111,3 +113,16 @@ def buckets(context):
     too_large = [name for name in trials if name not in peaks]
     assert not too_large, f"out of memory at {', '.join(too_large)}"
     assert len(peaks) == len(wanted), "a bucket was not tried"
+
+
+def wan_lora(context):
+    """A LoRA step of Wan 1.3B on ready latents of 81 frames of 480x832 stays within the modelled 14 GB."""
+    config = WanConfig(hidden_size=128, num_heads=1, depth=1, ffn_dim=32) if context.toy else WanConfig()
+    bucket = {"32x32": {5: [1, [1, 2]]}} if context.toy else {"480x832": {81: [1, [1, 2]]}}
+    flags = ["--init", write_random(context, "wan.pt", lambda: Wan(config)), "--text-encoder", "words"]
+    flags += ["--vae", write_random(context, "vae.pt", lambda: WanAutoencoder(WanVAEConfig(widths=(8,) * 4)))]
+    torch.cuda.empty_cache()
+    context.search(bucket, *flags, "--lora-rank", 32, "--cache", "--warmup-steps", 1, "--active-steps", 2)
+    [trial] = context.trials()
+    record(seconds=trial["seconds"], peak_gb=trial["peak_bytes"] / 1e9)
+    assert trial["peak_bytes"] < 14e9, "it needs more than 14 GB"
