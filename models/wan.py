@@ -27,6 +27,7 @@ from models.layers import (
 from models.runtime.console import InputError
 from models.sequence_parallel import Group, all_to_all_transpose, gather_sequence, split_sequence
 
+MLP_TOKENS = 8192  # the most tokens that pass through an MLP at once
 NO_FRAME_MASKS = "Wan's text-to-video model takes no conditioning frames"
 
 
@@ -78,6 +79,9 @@ class MLP(nn.Sequential):
         super().__init__(nn.Linear(width, hidden), nn.GELU(approximate="tanh"), nn.Linear(hidden, out))
 
     def forward(self, x: Tensor) -> Tensor:
+        # The backward pass holds several tensors of the hidden size, each 0.9 GB for a whole clip of 14B.
+        if not torch.compiler.is_compiling() and x.shape[1] > MLP_TOKENS:
+            return torch.cat([self(part) for part in x.split(MLP_TOKENS, dim=1)], dim=1)
         return maybe_checkpoint(lambda hidden: self[2](self[1](hidden)), self[0](x))
 
 

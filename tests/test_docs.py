@@ -26,7 +26,7 @@ SHORT = {  # appended to a command, where the last of two equal flags counts
     "bench_buckets.py": "--preset tiny --batch-size-end 3 --active-steps 1",
     "sample.py": "--steps 2",
 }
-SMALLER = {"480p": "144p", "4s": "2"}
+SMALLER = {"480p": "144p", "4s": "2", "model.hidden_size=768": "model.hidden_size=48", "model.depth=8": "model.depth=1"}
 
 
 def commands(page):
@@ -49,6 +49,7 @@ def desk(tmp_path, trained):
         (tmp_path / name).write_text('{"16x16": {"1": [1.0, 2], "2": [1.0, 2]}}')
     (tmp_path / "stage3.py").write_text('bucket_config = {"16x16": {2: (1.0, 2)}}')
     shutil.copytree(trained, tmp_path / "hpcai-tech/OpenSora-STDiT-v3")
+    shutil.copytree(trained, tmp_path / "Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
     shutil.copytree(trained, tmp_path / "runs/trained")
     shutil.copytree(clips, tmp_path / "made")
     return tmp_path
@@ -58,7 +59,8 @@ def desk(tmp_path, trained):
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
 def test_commands(page, desk):
     for index, (ranks, (script, *flags)) in enumerate(commands(page)):
-        flags = [SMALLER.get(flag, flag) for flag in flags] + SHORT[script].split()
+        small_preset = [word for flag in flags if flag in ("pixel", "wan-tiny") for word in ("--preset", flag)]
+        flags = [SMALLER.get(flag, flag) for flag in flags] + SHORT[script].split() + small_preset
         if script.startswith("train"):  # a page may name one run twice
             flags += ["--steps", 1 + index]
         output = run(script, *flags, ranks=ranks, before=f"import os; os.chdir({str(desk)!r})")

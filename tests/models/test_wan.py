@@ -40,7 +40,8 @@ def build(ckpt):
         (dict(head_width=12), (2, 6, 2)),
     ],
 )
-def test_outputs_and_gradients(sizes, latents):
+def test_outputs_and_gradients(sizes, latents, monkeypatch):
+    monkeypatch.setattr("models.wan.MLP_TOKENS", 13)
     theirs = wan_files.transformer(**sizes)
     ours = build({**(ckpt := as_checkpoint(theirs)), "model": {k: x.clone() for k, x in ckpt["model"].items()}})
     x, t = torch.randn(2, ours.config.in_channels, *latents), torch.tensor([12.5, 870.0])
