@@ -365,6 +365,7 @@ def main(args: argparse.Namespace) -> None:
     caption_tokens = min(caption_tokens, text_encoder.max_length)
 
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
+    params = [param for param in model.parameters() if param.requires_grad]
     groups = parameter_groups(model, preset["muon"])  # all for AdamW, unless the preset gives Muon a rate
     optimizer = ZeroRedundancyOptimizer(
         groups, MuonAdamW, lr=0.0, **preset["adam"],
@@ -386,7 +387,7 @@ def main(args: argparse.Namespace) -> None:
                     loss = loss_fn(ddp, batch, sp_group=sp_group).mean() / args.grad_accum
                 scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
-        local = {"loss": loss.detach(), "grad_norm": nn.utils.clip_grad_norm_(model.parameters(), 1.0)}
+        local = {"loss": loss.detach(), "grad_norm": nn.utils.clip_grad_norm_(params, 1.0)}
         if math.isfinite(all_reduce_mean(local, device)["grad_norm"]):
             optimizer.step()
             ema.update(1)

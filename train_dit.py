@@ -122,6 +122,7 @@ from models.vae.base import (
 
 TASK = "dit"
 MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 to find its scale
+FIXED_SAMPLES = 16  # the first validation samples, which also run at each of the fixed timesteps
 Config = dict[str, Any]
 
 
@@ -508,16 +509,18 @@ def validate(
     val_loss has the training timesteps. The others have fixed ones, so they can be compared across recipes.
     """
     fixed = {f"val_loss_t{t}": at_timestep(objective, t) for t in FIXED_TIMESTEPS}
-    objectives = {"val_loss": objective} | fixed
+    losses: dict[str, list[Tensor]] = {name: [] for name in ("val_loss", *fixed)}
     local_specs = data.val_specs()[data.rank :: data.ranks]
     batches = data.val_batches(local_specs, args.workers, next(model.parameters()).device)
-    losses = [dict.fromkeys(objectives, torch.tensor([math.nan]))]  # what a rank that fails contributes
+    results = dict.fromkeys(losses, [torch.tensor([math.nan])])  # what a rank that fails contributes
     with warn_on_failure("validation"):
-        losses = [
-            {name: loss_fn(model, batch, objective=each).cpu() for name, each in objectives.items()}
-            for batch in batches
-        ]
-    means = {name: mean_over_ranks([loss[name] for loss in losses], cpu_group) for name in objectives}
+        for batch in batches:
+            losses["val_loss"].append(loss_fn(model, batch).cpu())
+            if (count := FIXED_SAMPLES - batch["order"].positions.start) > 0:
+                for name, fixed_objective in fixed.items():
+                    losses[name].append(loss_fn(model, batch, objective=fixed_objective)[:count].cpu())
+        results = losses
+    means = {name: mean_over_ranks(values, cpu_group) for name, values in results.items()}
     return means | {"val_loss_fixed": sum(means[name] for name in fixed) / len(fixed)}
 
 
@@ -612,6 +615,7 @@ def main(args: argparse.Namespace) -> None:
     loss_fn = bind_loss(args, pipeline, sp_group, device)
 
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
+    params = [param for param in model.parameters() if param.requires_grad]
     groups = parameter_groups(model, preset["muon"])  # all for AdamW, unless the preset gives Muon a rate
     optimizer = ZeroRedundancyOptimizer(
         groups, MuonAdamW, lr=args.lr, weight_decay=args.weight_decay, **preset["adam"],
@@ -660,7 +664,7 @@ def main(args: argparse.Namespace) -> None:
                 scaler.scale(loss * data.loss_weight).backward()  # the weight is 1 without --mix
             local_loss += loss.detach()
         scaler.unscale_(optimizer)
-        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.grad_clip or math.inf)
+        grad_norm = nn.utils.clip_grad_norm_(params, args.grad_clip or math.inf)
 
         # All-reduce the loss, gradient norm and stop flag together, so each step has one GPU-to-CPU sync.
         local = data.named_losses(local_loss)  # "loss", and with --mix one more for each dataset

@@ -131,7 +131,7 @@ def test_a_new_condition(tmp_path, trained):
     [lines] = python_blocks("forking.md")
     same_noise = "a, b = (generate(['a card'], extra={'radius': torch.tensor([r])}) for r in (2.0, 8.0))"
     (tmp_path / "use.py").write_text(f"{lines}\n{same_noise}\nassert not torch.equal(a, b)")
-    run(tmp_path / "use.py", before=f"import os, sys; os.chdir({str(tmp_path)!r}); sys.path.append(os.getcwd())")
+    run(tmp_path / "use.py", before=f"import os, sys; os.chdir({str(tmp_path)!r}); sys.path.insert(0, os.getcwd())")
 
 
 def python_blocks(page):
@@ -162,7 +162,8 @@ def test_fully_shard(tmp_path):
     """Two steps sharded, two with DDP and two sharded again equal six with DDP."""
     script, plain, mixed = fork("`fully_shard`", tmp_path), tmp_path / "plain", tmp_path / "mixed"
     (tmp_path / "prompts.txt").write_text("a red square")
-    flags = [*SMALL, "--grad-accum", 2, "--val-every", 5, "--sample-every", 5, "--prompts", tmp_path / "prompts.txt"]
+    flags = [*SMALL, "--val-data", gif_folder(tmp_path / "val", clips=2), "--batch-size", 16]
+    flags += ["--grad-accum", 2, "--val-every", 5, "--sample-every", 5, "--prompts", tmp_path / "prompts.txt"]
     run("train_dit.py", "--out", plain, *flags, "--steps", 6, ranks=2)
     for steps, each in ((2, script), (4, "train_dit.py"), (6, script)):
         run(each, "--out", mixed, *flags, "--steps", steps, ranks=2)

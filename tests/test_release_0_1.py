@@ -70,6 +70,15 @@ def sides(release, tmp_path):
     return [Side(tmp_path / name, *pair) for name, pair in checkouts.items()]
 
 
+def assert_extends(new, old):
+    """A config may gain keys, but keeps all that it had."""
+    for key, value in old.items():
+        if isinstance(value, dict):
+            assert_extends(new[key], value)
+        else:
+            assert new[key] == value, key
+
+
 def assert_same_run(got, want):
     keys = ["step", "loss", "grad_norm", "lr", "val_psnr"]
     if read_model(want)["task"] != "mar":  # 0.1 validated MAR at a single mask ratio
@@ -78,7 +87,7 @@ def assert_same_run(got, want):
         assert logged(got, key) == pytest.approx(logged(want, key), rel=1e-5), key
     for ours, theirs in zip(lines(got / "metrics.jsonl"), lines(want / "metrics.jsonl"), strict=True):
         assert ours.keys() >= theirs.keys()
-    assert read_model(got)["config"] == read_model(want)["config"]
+    assert_extends(read_model(got)["config"], read_model(want)["config"])
     ours, theirs = (read_model(out)["model"] for out in (got, want))
     assert ours.keys() == theirs.keys()
     # Adam turns the rounding noise of a gradient that is truly zero into steps, so a few weights may differ.
@@ -188,7 +197,8 @@ def breaks(old, new):
     if old["kind"] == "function":
         return [] if accepts(new["arguments"], old["arguments"]) else [f"took {old['arguments']}"]
     if old["kind"] != "class":
-        return [] if new == old else [f"was {old['value']}"]
+        is_grown_table = old.get("value", "").endswith("}") and new["value"].startswith(old["value"][:-1] + ", ")
+        return [] if new == old or is_grown_table else [f"was {old['value']}"]
     problems = [f"lost {member}" for member in old["members"] if member not in new["members"]]
     for method, arguments in old["methods"].items():
         if not accepts(new["methods"].get(method, []), arguments):
@@ -207,6 +217,7 @@ def test_every_module_name_field_and_argument_resolves(release, tmp_path):
         f"{module}.{name} {problem}"
         for module, names in old.items()
         for name in names
+        if (module, name) != ("data.report", "STYLE")  # the page's CSS follows the page
         for problem in breaks(names[name], new[module].get(name))
     ]
     assert not problems, "\n".join(problems)

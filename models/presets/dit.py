@@ -6,7 +6,7 @@ flag (`override`) outranks the checkpoint that the run starts from, which outran
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -114,8 +114,8 @@ XL: dict[str, Any] = dict(  # the last training stage of Open-Sora 1.2
                      "quarter_tail=0.002,quarter_head_tail=0.002,image_head=0.22,image_tail=0.005,"
                      "image_head_tail=0.005"),
 )
-PRESETS = {"tiny": TINY, "pixel": PIXEL, "demo": DEMO, "small": SMALL, "base": BASE, "xl": XL}
-PRESETS |= {"wan": wan.WAN, "wan-tiny": wan.WAN_TINY}
+PRESETS = {"tiny": TINY, "demo": DEMO, "small": SMALL, "base": BASE, "xl": XL}
+PRESETS |= {"pixel": PIXEL, "wan": wan.WAN, "wan-tiny": wan.WAN_TINY}
 # fmt: on
 
 
@@ -295,8 +295,10 @@ def choose_model_config(
                 "--objective iddpm needs a model that predicts a variance, and these weights do not"
             )
         return network_config(ckpt["config"])
-    model = preset["model"] | {"in_channels": vae.channels, "caption_channels": text_encoder.width}
-    return network_config({"model": model | ({"pred_sigma": True} if needs_variance else {})})
+    config = replace(network_config(preset), in_channels=vae.channels, caption_channels=text_encoder.width)
+    return (
+        replace(config, pred_sigma=True) if needs_variance and isinstance(config, STDiTConfig) else config
+    )
 
 
 def choose_text_encoder(config: dict[str, Any], override: str | None) -> TextEncoder:

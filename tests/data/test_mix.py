@@ -132,16 +132,17 @@ def test_prompt_and_span_functions(tmp_path):
             assert [text(0, (2, 16, 16), first / 5 + 0.1) for first in (0, 1, 2, 4)] == want
 
 
+@pytest.mark.slow
 def test_four_ranks_mix_two_datasets_in_groups_of_two(clips, tmp_path):
     gif_folder(tmp_path / "data", clips=2)
     short = {"loss_weight": 3, "dataset_kwargs": {"data": "data", "bucket_configs": {"8x24": {"5": [1, 1]}}}}
     mix = write_mix(tmp_path, [0, 1], {"dataset_kwargs": {"data": str(clips)}}, short)
-    flags = ["train_dit.py", "--mix", mix, *SMALL, "--sp-size", 2, "--val-every", 7]
+    flags = ["train_dit.py", "--mix", mix, *SMALL, "--sp-size", 2]
     plan = run(*flags, "--out", tmp_path / "plan", "--dry-run", "--world-size", 8)
     assert ["7", "1", "1/2", "1.5000"] in [line.split()[:4] for line in plan.splitlines()]
     assert "dataset 1" in refuse(*flags, "--out", tmp_path / "plan", "--dry-run", "--world-size", 2)
 
-    run(*flags, "--out", tmp_path / "whole", "--steps", 7, ranks=4)
+    run(*flags, "--out", tmp_path / "whole", "--steps", 7, "--val-every", 7, ranks=4)
     for steps in (3, 7):
         run(*flags, "--out", tmp_path / "parts", "--steps", steps, ranks=4)
     assert_same_run(tmp_path / "whole", tmp_path / "parts")

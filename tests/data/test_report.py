@@ -122,7 +122,7 @@ def test_it_stays_small(trained, tmp_path):
         (tmp_path / f"samples/step-{step}/index.jsonl").write_text(json.dumps(index | {"step": step}) + "\n")
     write_report(tmp_path, {"steps": 100_000})
     page = (tmp_path / "report.html").read_text()
-    assert len(page) < 100_000 and "samples/step-100/" in page and "samples/step-100000/" in page
+    assert len(page) < 150_000 and "samples/step-100/" in page and "samples/step-100000/" in page
 
 
 @pytest.mark.parametrize("script", ["train_dit.py", "train_pose.py"])

@@ -53,7 +53,8 @@ def test_conditioning_frames_are_clean_and_left_out_of_the_loss():
     vae = SimpleNamespace(sample=lambda moments, rng: moments)
     # The true velocity on noised frames. On a clean frame it is 0, which is wrong.
     model = Spy(lambda noisy, t, *_: (latents - noisy) / (t.view(-1, 1, 1, 1, 1) / 1000))
-    loss = train_dit.compute_loss(model, batch, vae, None, RectifiedFlow(), 0, {"image_head": 1}, None, CPU)
+    text_encoder = SimpleNamespace(max_length=1)
+    loss = train_dit.compute_loss(model, batch, vae, text_encoder, RectifiedFlow(), 0, {"image_head": 1}, None, CPU)
     clean_frames = (model.inputs[0] == latents).all(dim=(0, 1, 3, 4))
     assert clean_frames.tolist() == [True, False, False, False] and loss.max() < 1e-6
 

@@ -4,7 +4,6 @@ import argparse
 import collections
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -250,10 +249,12 @@ def test_noise_and_straightening():
     assert ((noisy - z).norm() / z.norm()).item() == pytest.approx(0.3, rel=0.05)
 
 
-def test_the_commands_of_the_demo(tmp_path):
+def test_the_demo_presets(tmp_path):
     """Its autoencoder resumes exactly, and travels inside the model that was trained on it."""
     here = f"import os; os.chdir({str(tmp_path)!r})"
-    vae, dit, sample = map(str.split, re.findall(r"python (\w+\.py .*)", (ROOT / "Makefile").read_text()))
+    vae = "train_vae.py --preset demo --out runs/demo-vae".split()
+    dit = "train_dit.py --preset demo --out runs/demo --vae runs/demo-vae".split()
+    sample = "sample.py --ckpt runs/demo --batch-size 8".split()
     short = ["--batch-size", 2, "--log-every", 1, "--sample-every", 0, "--steps"]
     assert "runs/demo-vae" in refuse("train_dit.py", "--preset", "demo", before=here)
     for flags in ([2], [4], [4, "--out", "whole"]):
