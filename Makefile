@@ -2,7 +2,7 @@ TORCH ?= torch==2.13.0
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install lint test test-full learn bench gpu
+.PHONY: demo install lint test test-full test-long learn bench gpu
 
 demo: .venv/core
 	@if [ -e runs/demo/model.pt ] && ! grep -qs '"preset": "pixel"' runs/demo/checkpoints/*/state.json; then \
@@ -25,6 +25,9 @@ test: .venv/dev
 
 test-full: .venv/dev
 	$(BIN)/python -m pytest -m slow -n 2 --dist loadgroup
+
+test-long: .venv/dev
+	$(BIN)/python -m pytest -m long -n 2
 
 learn: .venv/dev
 	$(BIN)/python -m tests.learn $(CHECKS)

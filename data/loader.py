@@ -364,8 +364,10 @@ def load_batches(
             if isinstance(batch, InputError):
                 raise batch
             yield batch
-    except RuntimeError as error:
-        if not str(error).startswith("DataLoader worker (pid"):
+    except (RuntimeError, ConnectionError, EOFError) as error:
+        # A worker that dies while it hands over a batch breaks the connection that shares the tensors.
+        is_lost_connection = workers and not isinstance(error, RuntimeError)
+        if not (is_lost_connection or str(error).startswith("DataLoader worker (pid")):
             raise
         raise InputError("a data loader worker was killed, often for memory: try fewer --workers") from None
 

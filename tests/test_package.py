@@ -43,8 +43,9 @@ def test_five_packages_are_enough(tmp_path):
     assert_all_was_written(tmp_path)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize(
+    "origin", [pytest.param("wheel", marks=pytest.mark.slow), pytest.param("git", marks=pytest.mark.long)]
+)
 def test_installed(tmp_path, origin):
     """The wheel's scripts run by the command, and the git URL's under torchrun."""
 

@@ -95,7 +95,8 @@ def assert_same_run(got, want):
 
 
 def pictures(folder):
-    return {path.name: path.read_bytes() for path in folder.rglob("*") if path.suffix in (".gif", ".png")}
+    paths = [path for path in folder.rglob("*") if path.parent.name != "examples"]
+    return {path.name: path.read_bytes() for path in paths if path.suffix in (".gif", ".png")}
 
 
 def assert_same_pictures(got, want):

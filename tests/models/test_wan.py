@@ -19,6 +19,7 @@ from models.runtime.pretrained import ExternalCheckpoint
 from models.vae.wan import WanVAEConfig
 from models.wan import Wan, WanConfig
 from tests import wan_files
+from tests.bench.measure import memory_mb
 from tests.reference import error
 
 CPU = torch.device("cpu")
@@ -233,3 +234,14 @@ def test_frozen_weights_get_no_float32_copy(dtype, tmp_path):
     with autocast(CPU, "bf16"):
         output = model(x, t, y)
     assert error(-output, theirs.to(dtype).float()(x, t, y).sample) < 0.06
+
+
+def test_loading_a_large_file_takes_no_host_memory_of_its_own(tmp_path):
+    with torch.device("meta"):
+        shapes = Wan(WanConfig(hidden_size=512, num_heads=4, depth=24, ffn_dim=2048)).state_dict()
+    save_file({key: torch.ones(x.shape, dtype=torch.bfloat16) for key, x in shapes.items()}, tmp_path / "a.safetensors")
+    before = memory_mb("RssAnon")
+    model = build(load_dit(str(tmp_path / "a.safetensors")))
+    add_lora(model, model.blocks(), 2, {})
+    cast_frozen(model, "bf16")
+    assert memory_mb("RssAnon") - before < 0.25 * (tmp_path / "a.safetensors").stat().st_size / 2**20

@@ -58,7 +58,7 @@ def test_ten_bucket_shapes_never_run_eagerly(tmp_path):
     flags = ["--buckets", tmp_path / "buckets.json", "--masks", "random=0.5", "--compile", "--grad-checkpoint"]
     before = TRACE_ONLY + COUNT_GRAPHS + every_bucket
     output = run("train_dit.py", "--out", tmp_path / "run", *QUIET, *flags, "--steps", 10, before=before)
-    assert len(set(re.findall(r"shape (.*)", output))) == 10
+    assert len(set(re.findall(r"shape (\(.*)", output))) == 10
     assert "an eager block" not in output and 2 <= graphs(output) <= 16, output
 
 

@@ -543,7 +543,7 @@ def test_speed_figures_and_the_trace(trainer, reference, tmp_path):
     assert names.count("Optimizer.step#ZeroRedundancyOptimizer.step") == 3
 
 
-@slow
+@pytest.mark.long
 def test_compile(trainer, reference, tmp_path):
     report = "print('graphs', u.counters['stats']['unique_graphs'], 'breaks', len(u.counters['graph_break']))"
     count = "import torch._dynamo.utils as u\n" + on_call("torch.distributed.destroy_process_group", [1], report)

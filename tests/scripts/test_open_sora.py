@@ -327,7 +327,7 @@ def test_a_real_t5(tmp_path):
     assert made(tmp_path, "--ckpt", tmp_path / "a/model.pt", "--prompt", "a card")[0].shape == (4, 16, 16, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_released_sizes_sample_in_12_gb(tmp_path):
     for name, case in {"dit": "stdit-full", "vae": "video_vae-opensora12-full"}.items():
         (tmp_path / name).mkdir()

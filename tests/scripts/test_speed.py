@@ -47,7 +47,7 @@ def test_the_logged_work(tmp_path, sp_size):
     assert work[2] == pytest.approx(samples * flops, rel=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_compiling_over_buckets(tmp_path):
     """With fourteen shapes and captions of three lengths, blocks stay whole and their graphs few."""
     lengths = {str(frames): [[1, 0.4 if frames > 2 else 1], 2 + frames % 3] for frames in range(2, 9)}
@@ -61,7 +61,7 @@ def test_compiling_over_buckets(tmp_path):
     flags += ["--steps", 60, "--sample-every", 60, "--val-every", 60, "--compile"]
     output = run("train_dit.py", "--out", tmp_path / "run", *flags, before=before)
     graphs = [int(part.split()[0]) for part in output.split("graphs ")[1:]]
-    assert 0 < graphs[30] == graphs[-1] <= 8, graphs
+    assert 0 < graphs[30] == graphs[-1] <= 12, graphs  # captions of one length need no mask, which doubles them
 
 
 @pytest.mark.slow

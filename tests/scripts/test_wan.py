@@ -17,6 +17,7 @@ from tests import wan_files
 from tests.footage import card, write_video
 from tests.launch import REAL, Job, lines, logged, refuse, run, torchrun, without
 from tests.reference import error
+from tests.scripts.test_accelerators import COUNT_GRAPHS, TRACE_ONLY, graphs
 from tests.scripts.test_contract import KILL, QUIET, assert_same_run, at_steps, on_call
 
 PROMPT = "A  cafÃ© &amp;amp; a Cat"  # it needs each step of Wan's cleaning
@@ -44,10 +45,10 @@ def adapted(layouts, clips, tmp_path_factory):
     return flags, folder / "run"
 
 
-def our_frames(folder, ckpt, *flags):
+def our_frames(folder, ckpt, *flags, **options):
     out = folder / f"made-{len(list(folder.glob('made-*')))}"
     shape = ["--size", "16x32", "--frames", 5, "--steps", 4, "--format", "png"]
-    run("sample.py", "--ckpt", ckpt, "--out", out, "--prompt", PROMPT, *shape, *flags)
+    run("sample.py", "--ckpt", ckpt, "--out", out, "--prompt", PROMPT, *shape, *flags, **options)
     return read_frames(next(out.glob("0*"))).astype(int)
 
 
@@ -99,9 +100,16 @@ def test_diffusers_loads_the_adapter(layouts, adapted, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not REAL.exists(), reason="the real clips are not part of the repository")
-def test_real_clips_under_torchrun_with_compiled_blocks(layouts, tmp_path):
-    flags = ["--init", *layouts["diffusers"], "--data", REAL, *TRAIN, *LORA, "--cache", tmp_path / "cache", "--compile"]
+def test_real_clips_under_torchrun(layouts, tmp_path):
+    flags = ["--init", *layouts["diffusers"], "--data", REAL, *TRAIN, *LORA, "--cache", tmp_path / "cache"]
     assert torchrun(2, "train_dit.py", *flags, "--steps", 3, "--out", tmp_path / "run").wait() == 0
+    assert_diffusers_agrees(tmp_path / "run", *layouts["diffusers"], tmp_path)
+
+
+@pytest.mark.slow
+def test_an_adapter_from_compiled_blocks(layouts, clips, tmp_path):
+    flags = ["--init", *layouts["diffusers"], "--data", clips, *TRAIN, *LORA, "--steps", 3, "--compile"]
+    assert graphs(run("train_dit.py", *flags, "--out", tmp_path / "run", before=TRACE_ONLY + COUNT_GRAPHS)) > 0
     assert_diffusers_agrees(tmp_path / "run", *layouts["diffusers"], tmp_path)
 
 
@@ -233,3 +241,24 @@ def test_the_small_preset_needs_only_the_five_packages(tmp_path):
     ours = our_frames(tmp_path, tmp_path / "base", "--lora", tmp_path / "lora")
     assert np.abs(ours - our_frames(tmp_path, tmp_path / "lora")).max() <= 1
     assert all(key.startswith("diffusion_model.") for key in load_file(tmp_path / "lora/lora.safetensors"))
+
+
+@pytest.mark.parametrize("layout", ["diffusers", "original"])
+def test_hub_names(theirs, layouts, layout, tmp_path):
+    """A stand-in for the hub's client, which gives only the files that each call asks for."""
+    hub = (
+        "import fnmatch, pathlib, shutil, huggingface_hub\n"
+        "def snapshot_download(name, allow_patterns):\n"
+        "    assert name == 'Wan-AI/made-up'\n"
+        f"    repo, cache = map(pathlib.Path, {[str(layouts[layout][0]), str(tmp_path / 'hub')]})\n"
+        "    for file in (path.relative_to(repo) for path in repo.rglob('*') if path.is_file()):\n"
+        "        if any(fnmatch.fnmatch(file, pattern) for pattern in allow_patterns) and not (cache / file).exists():\n"
+        "            (cache / file).parent.mkdir(parents=True, exist_ok=True)\n"
+        "            shutil.copy(repo / file, cache / file)\n"
+        "    return cache\n"
+        "huggingface_hub.snapshot_download = snapshot_download\n"
+    )
+    flags = ["--init", "Wan-AI/made-up", *TRAIN, "--lora-rank", 2, "--lr", 0, "--steps", 1]
+    run("train_dit.py", *flags, "--out", tmp_path / "run", before=hub)
+    shutil.rmtree(tmp_path / "hub")  # the run names its base and its encoders as the hub does
+    assert_same_frames(our_frames(tmp_path, tmp_path / "run", "--shift", 3, before=hub), their_frames(theirs))
