@@ -252,7 +252,7 @@ def test_hub_names(theirs, layouts, layout, tmp_path):
         "    assert name == 'Wan-AI/made-up'\n"
         f"    repo, cache = map(pathlib.Path, {[str(layouts[layout][0]), str(tmp_path / 'hub')]})\n"
         "    for file in (path.relative_to(repo) for path in repo.rglob('*') if path.is_file()):\n"
-        "        if any(fnmatch.fnmatch(file, pattern) for pattern in allow_patterns) and not (cache / file).exists():\n"
+        "        if any(fnmatch.fnmatch(file, each) for each in allow_patterns) and not (cache / file).exists():\n"
         "            (cache / file).parent.mkdir(parents=True, exist_ok=True)\n"
         "            shutil.copy(repo / file, cache / file)\n"
         "    return cache\n"
