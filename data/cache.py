@@ -30,11 +30,12 @@ from models.compat import keep_old_names
 from models.runtime.checkpoint import FORMAT
 from models.runtime.console import InputError, print0, progress_bar
 from models.runtime.distributed import moved_to
-from models.runtime.rng import BatchRNG
+from models.runtime.rng import BatchRNG, make_generator
 from models.runtime.weights import compact_cpu_copy, is_intact
 from models.text_encoder import TextEncoder
 from models.vae.base import Autoencoder, check_finite
 
+MAX_BATCH_NUMEL = 1 << 24  # a larger clip keeps a GPU busy on its own
 Window = tuple[int, Shape, float]  # a row, a shape, and a start in [0, 1)
 
 
@@ -105,10 +106,22 @@ class CachedDataset:
         return sample
 
     def __getitem__(self, window: Window) -> tuple[Path, dict[str, Any] | None]:
-        """For the DataLoader in `fill`: a window's cache path, and its sample unless it is unreadable."""
+        """A window's cache path, and its sample unless it is unreadable."""
         with contextlib.suppress(UnreadableError):
             return self.latent_path(*window), self.dataset.window(*window)
         return self.latent_path(*window), None
+
+    def __getitems__(self, windows: list[Window]) -> list[tuple[Path, dict[str, Any] | None]]:
+        """The same for windows of one row and shape, from one pass over the file. DataLoader calls this."""
+        if isinstance(self.dataset, ClipDataset):
+            row, shape, _ = windows[0]
+            with contextlib.suppress(UnreadableError):  # then some of the windows may still be readable
+                samples = self.dataset.windows(row, shape, [start for *_, start in windows])
+                return [
+                    (self.latent_path(*window), sample)
+                    for window, sample in zip(windows, samples, strict=True)
+                ]
+        return [self[window] for window in windows]
 
     def all_windows(self) -> Iterator[Window]:
         for _, shape, rows in reachable_shapes(self.sizes, self.buckets):
@@ -122,32 +135,38 @@ class CachedDataset:
     ) -> int:
         """Compute this rank's shard, of `ranks`, of the missing or damaged entries. Return their number.
 
-        Entries are encoded one at a time, so that none depends on what else was missing.
+        A job is all the windows of a file at one shape. It is always encoded whole, and captions one at a
+        time, so that no entry depends on what else was missing.
         """
         device = next(vae.parameters()).device
-        windows = []
+        all_jobs = (
+            (row, shape)
+            for _, shape, rows in reachable_shapes(self.sizes, self.buckets)
+            for row in rows.tolist()
+        )
+        jobs = []
         texts = {}
-        for window in itertools.islice(self.all_windows(), rank, None, ranks):
-            if not is_intact(self.latent_path(*window)):
-                windows.append(window)
-            if text_encoder:
+        for row, shape in itertools.islice(all_jobs, rank, None, ranks):
+            windows = [(row, shape, start) for start in self.starts(row, shape)]
+            if not all(is_intact(self.latent_path(*window)) for window in windows):
+                jobs.append(windows)
+            for window in windows if text_encoder else []:
                 with contextlib.suppress(UnreadableError):
                     text = self.dataset.text(*window)
                     texts[self.text_path(text)] = text
         texts = {path: text for path, text in texts.items() if not is_intact(path)}
-        num_workers = workers if windows else 0
-        loader = DataLoader(self, sampler=windows, batch_size=None, num_workers=num_workers)  # type: ignore
+        options: dict[str, Any] = {"num_workers": workers, "prefetch_factor": 1} if workers and jobs else {}
+        loader = DataLoader(self, batch_sampler=jobs, collate_fn=list, **options)  # type: ignore
         written = 0
-        with progress_bar("filling the cache", len(windows) + len(texts), unit="entry", delay=1) as bar:
-            for path, sample in loader:
-                if sample is not None:
-                    video = to_video(sample["video"][None], device)
-                    rng = BatchRNG(seed=0, purpose=path.name, step=0, positions=[0], device=device)
-                    moments = vae.encode(video, rng)[0].contiguous()
-                    check_finite(moments, "--cache: the autoencoder's output")
-                    write_entry(path, compact_cpu_copy({"moments": moments}) | {"fps": sample["fps"]})
-                    written += 1
-                bar.update()
+        with progress_bar(
+            "filling the cache", sum(map(len, jobs)) + len(texts), unit="entry", delay=1
+        ) as bar:
+            for job, samples in zip(jobs, loader, strict=True):
+                for path, entry in latent_entries(vae, samples, device):
+                    if not is_intact(path):
+                        write_entry(path, entry)
+                        written += 1
+                bar.update(len(job))
             if text_encoder and texts:
                 with moved_to(text_encoder, device):  # so that it is never there while the VAE works
                     for path, text in texts.items():
@@ -178,6 +197,23 @@ class CachedTextEncoder(TextEncoder):
                     with contextlib.suppress(InputError):  # a full cache may well be read-only
                         write_entry(paths[text], entries[text])
         return [entries[text]["features"] for text in captions]
+
+
+def latent_entries(
+    vae: Autoencoder, samples: list[tuple[Path, dict[str, Any] | None]], device: torch.device
+) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Encode the readable samples, which have one shape, in batches."""
+    readable = [(path, sample) for path, sample in samples if sample]
+    batch_size = max(1, MAX_BATCH_NUMEL // readable[0][1]["video"].numel()) if readable else 1
+    for start in range(0, len(readable), batch_size):
+        batch = readable[start : start + batch_size]
+        video = to_video(torch.stack([sample["video"] for _, sample in batch]), device)
+        rng = BatchRNG(seed=0, purpose="cache", step=0, positions=range(len(batch)), device=device)
+        rng.generators = [make_generator(0, path.name) for path, _ in batch]  # an entry's draws are its own
+        all_moments = vae.encode(video, rng)
+        check_finite(all_moments, "--cache: the autoencoder's output")
+        for (path, sample), moments in zip(batch, all_moments, strict=True):
+            yield path, compact_cpu_copy({"moments": moments.contiguous()}) | {"fps": sample["fps"]}
 
 
 def text_entry(text_encoder: nn.Module, text: str) -> dict[str, Tensor]:

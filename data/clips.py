@@ -155,6 +155,13 @@ class ClipDataset:
 
     def window(self, row: int, shape: Shape, start: float) -> dict[str, Any]:
         """The sample at `start` in [0, 1). A bad file is reported, and UnreadableError is raised."""
+        [sample] = self.windows(row, shape, [start], keep=True)
+        return sample
+
+    def windows(
+        self, row: int, shape: Shape, starts: list[float], keep: bool = False
+    ) -> list[dict[str, Any]]:
+        """Several samples from one pass over the file. With `keep`, a small dataset's clip stays in memory."""
         record = self.record(row)
         stride = self.source.stride
         frames, height, width = shape
@@ -165,9 +172,12 @@ class ClipDataset:
                 if frames > 1 and frames > stride.usable(info.frames, info.fps):
                     raise UnreadableError(path, mismatch)
                 report_problem(self.out, record["path"], mismatch)
-            indices = stride.window(info, frames, 0 if self.source.first_frames else start)
+            spans = [
+                stride.window(info, frames, 0 if self.source.first_frames else start) for start in starts
+            ]
+            indices = [index for span in spans for index in span]
             key = (row, height, width)
-            if key not in self.kept and 3 * info.frames * height * width <= self.memory:
+            if keep and key not in self.kept and 3 * info.frames * height * width <= self.memory:
                 clip = read_window(path, info, range(info.frames), (height, width), self.source.resize)
                 self.kept[key] = clip
                 self.memory -= clip.nbytes
@@ -179,9 +189,11 @@ class ClipDataset:
             report_problem(self.out, record["path"], f"{error.reason}; going on without it")
             raise
         fps = STILL_FPS if frames == 1 else stride.rate(info.fps)
-        video = torch.from_numpy(pixels).permute(3, 0, 1, 2)  # (T, H, W, 3) -> (3, T, H, W)
-        text = self.text_of(record, [info.first_frame + index for index in indices])
-        return {"video": video, "text": text, "fps": fps}
+        videos = torch.from_numpy(pixels).permute(3, 0, 1, 2).split(frames, dim=1)  # each (3, T, H, W)
+        texts = [self.text_of(record, [info.first_frame + index for index in span]) for span in spans]
+        return [
+            {"video": video, "text": text, "fps": fps} for video, text in zip(videos, texts, strict=True)
+        ]
 
     def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
         return self.window(row, shape, start=rng.random())

@@ -3,6 +3,7 @@
 Frame k is the k-th frame that comes out of a decode from the start, whatever the header says.
 """
 
+import bisect
 import itertools
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -37,6 +38,7 @@ OPTIONS = {
 }
 ONE_FRAME_A_PACKET = {"h264", "hevc", "vp9", "av1", "mpeg2video", "mjpeg", "prores", "dnxhd", "ffv1"}
 HDR_TRANSFERS = (16, 18)  # PQ and HLG, as ITU-T H.273 numbers them
+MIN_SKIPPED_FRAMES = 32  # decoding fewer is about as quick as opening the file again and seeking
 Timestamps = list[tuple[Any, bool]]  # each frame's timestamp or None, and whether it is a keyframe
 
 
@@ -225,17 +227,28 @@ def probe_video(path: Path, thorough: bool) -> Probe:
     return Probe(len(stamps), height, width, round(float(fps), 6), times, keyframes, turn, note, hdr)
 
 
+def runs_between_seeks(indices: list[int], keyframes: list[int]) -> Iterator[tuple[int, int]]:
+    """The first and last of each run of sorted indices. A run ends where a seek would skip many frames."""
+    first = indices[0]
+    for index, following in itertools.pairwise(indices):
+        position = bisect.bisect_right(keyframes, following)
+        if position and keyframes[position - 1] - index > MIN_SKIPPED_FRAMES:
+            yield first, index
+            first = following
+    yield first, indices[-1]
+
+
 def video_frames(path: Path, probe: Probe, wanted: set[int]) -> Iterator[Image.Image]:
     """Yield the frames whose indices are `wanted`, in order, as upright RGB images."""
     turns = (Image.Transpose.TRANSPOSE, Image.Transpose.FLIP_TOP_BOTTOM, Image.Transpose.FLIP_LEFT_RIGHT)
     converter = import_av("reading video").video.reformatter.VideoReformatter()
-    last = max(wanted)
-    with closing(decode_from(path, probe.keyframes, min(wanted))) as frames:  # type: ignore[type-var]
-        for index, frame in frames:
-            if index in wanted:
-                image = to_image(path, frame, converter)
-                for turn in itertools.compress(turns, probe.turn):
-                    image = image.transpose(turn)
-                yield image
-            if index == last:
-                return
+    for first, last in runs_between_seeks(sorted(wanted), [index for index, _ in probe.keyframes]):
+        with closing(decode_from(path, probe.keyframes, first)) as frames:  # type: ignore[type-var]
+            for index, frame in frames:
+                if index >= first and index in wanted:
+                    image = to_image(path, frame, converter)
+                    for turn in itertools.compress(turns, probe.turn):
+                        image = image.transpose(turn)
+                    yield image
+                if index == last:
+                    break

@@ -244,3 +244,12 @@ def test_an_old_pyav_is_refused_by_its_number(monkeypatch, version):
         probe(MEDIA / "plain.mp4")
     monkeypatch.setattr(av, "__version__", "17.0.0rc1")
     assert probe(MEDIA / "plain.mp4").frames == 24
+
+
+def test_windows_far_apart_are_read_with_a_seek_between_them(tmp_path, monkeypatch):
+    path = write_video(tmp_path / "a.mp4", noisy_frames(200), options={"g": "10"})
+    info, whole, decoded = probe(path), read_frames(path), []
+    decode = videos.decode
+    monkeypatch.setattr(videos, "decode", lambda stream: (decoded.append(0) or frame for frame in decode(stream)))
+    numbers = [3, 4, 25, 183, 185, 3]
+    assert np.array_equal(read_window(path, info, numbers), whole[numbers]) and len(decoded) < 50
