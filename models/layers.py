@@ -57,9 +57,45 @@ def sinusoidal_embedding(values: Tensor, width: int, sine_first: bool = False) -
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """RoPE: turn channels 2k and 2k + 1 by the angles whose cosines and sines are `rotation` (2, ..., d / 2)."""
-    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
-    cos, sin = rotation
-    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2)
+    cos, sin = rotation.to(x.dtype)
+    cosines = torch.stack([cos, cos], dim=-1).flatten(-2)
+    sines = torch.stack([-sin, sin], dim=-1).flatten(-2)
+    swapped = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+    return torch.addcmul(x * cosines, swapped, sines)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """Autograd's own backward pass would move three times as many bytes, and keep a float32 copy of x."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = (length.square() / x.shape[-1] + 1e-6).rsqrt().to(x.dtype)
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        x, weight, scale = ctx.saved_tensors
+        normalized = x * scale
+        product = gradient * normalized
+        along_x = (product @ weight)[..., None] / x.shape[-1]  # which the norm removes from the gradient
+        x_gradient = (gradient * weight).addcmul_(normalized, -along_x).mul_(scale)
+        return x_gradient, product.flatten(0, -2).sum(0)
+
+
+class RMSNorm(nn.RMSNorm):
+    """Over the last axis, in x's dtype. Only the mean square is taken in float32."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.to(x.dtype)
+        with torch.autocast(autocast_device(x), enabled=False):
+            if torch.compiler.is_compiling() or (x.is_cuda and hasattr(torch, "_fused_rms_norm")):
+                return F.rms_norm(x, weight.shape, weight, self.eps)  # one kernel in each direction
+            return _RMSNorm.apply(x, weight)
 
 
 class ScalarEmbedder(nn.Module):

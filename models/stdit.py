@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from models.compat import keep_old_names
 from models.layers import (
+    RMSNorm,
     ScalarEmbedder,
     attention,
     maybe_checkpoint,
@@ -143,9 +144,8 @@ class Rotary(nn.Module):
 
 
 def norm_and_rotate(x: Tensor, norm: nn.Module, rotation: Tensor | None) -> Tensor:
-    """Apply QK-norm and then RoPE to queries or keys (..., T, heads, d), in float32."""
-    out = norm(x.float())
-    return (out if rotation is None else rotate(out, rotation)).to(x.dtype)
+    """Apply QK-norm and then RoPE to queries or keys (..., T, heads, d)."""
+    return norm(x) if rotation is None else rotate(norm(x), rotation)
 
 
 class SelfAttention(nn.Module):
@@ -154,8 +154,8 @@ class SelfAttention(nn.Module):
         width = config.hidden_size
         self.heads = config.num_heads
         self.qkv = nn.Linear(width, 3 * width)
-        self.q_norm = nn.RMSNorm(width // self.heads, eps=1e-6) if config.qk_norm else nn.Identity()
-        self.k_norm = nn.RMSNorm(width // self.heads, eps=1e-6) if config.qk_norm else nn.Identity()
+        self.q_norm = RMSNorm(width // self.heads) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(width // self.heads) if config.qk_norm else nn.Identity()
         self.proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor, rotation: Tensor | None) -> Tensor:

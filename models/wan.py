@@ -17,6 +17,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from models.layers import (
+    RMSNorm,
     attention,
     autocast_device,
     maybe_checkpoint,
@@ -91,19 +92,19 @@ class Attention(nn.Module):
         width = config.hidden_size
         self.heads = config.num_heads
         self.q, self.k, self.v, self.o = (nn.Linear(width, width) for _ in range(4))
-        self.norm_q = nn.RMSNorm(width, eps=1e-6)  # over the whole width, and not each head's
-        self.norm_k = nn.RMSNorm(width, eps=1e-6)
+        self.norm_q = RMSNorm(width)  # over the whole width, and not each head's
+        self.norm_k = RMSNorm(width)
 
     def norm_and_split(self, x: Tensor, norm: nn.Module, rotation: Tensor | None = None) -> Tensor:
-        """Queries or keys (B, N, D) -> (B, N, heads, d), normalised and rotated in float32."""
-        heads = norm(x.float()).unflatten(-1, (self.heads, -1))
-        return (heads if rotation is None else rotate(heads, rotation)).to(x.dtype)
+        """Queries or keys (B, N, D) -> (B, N, heads, d), normalised and perhaps rotated."""
+        heads = norm(x).unflatten(-1, (self.heads, -1))
+        return heads if rotation is None else rotate(heads, rotation)
 
 
 class SelfAttention(Attention):
     def forward(self, x: Tensor, rotation: Tensor, length: int, group: Group | None) -> Tensor:
-        q = maybe_checkpoint(self.norm_and_split, self.q(x), self.norm_q, rotation)
-        k = maybe_checkpoint(self.norm_and_split, self.k(x), self.norm_k, rotation)
+        q = self.norm_and_split(self.q(x), self.norm_q, rotation)
+        k = self.norm_and_split(self.k(x), self.norm_k, rotation)
         v = self.v(x).unflatten(-1, (self.heads, -1))  # (B, N / n, heads, d)
         if group is None:
             return self.o(attention(q, k, v).flatten(2))
@@ -117,7 +118,7 @@ class SelfAttention(Attention):
 
 class CrossAttention(Attention):
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        q = maybe_checkpoint(self.norm_and_split, self.q(x), self.norm_q)
+        q = self.norm_and_split(self.q(x), self.norm_q)
         k = self.norm_and_split(self.k(y), self.norm_k)
         v = self.v(y).unflatten(-1, (self.heads, -1))
         return self.o(attention(q, k, v).flatten(2))

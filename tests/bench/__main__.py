@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import files, memory, memory_wan, scale, steps
+from tests.bench import files, memory, memory_wan, scale, steps, traffic, wan
 
 CASES = {
     "dit-train": lambda folder: steps.training_cost(*steps.dit_workload()),
@@ -18,6 +18,9 @@ CASES = {
     "dit-switches": lambda folder: steps.switches(steps.dit_workload),
     "mar-switches": lambda folder: steps.switches(steps.mar_workload),
     "pose-switches": lambda folder: steps.switches(steps.pose_workload),
+    "traffic": lambda folder: {"rows": {name: traffic.count(*each()) for name, each in steps.WORKLOADS.items()}},
+    "wan-train": wan.training,
+    "wan-sample": wan.sampling,
     "growth": steps.growth,
     "xl": steps.xl,
     "memory": memory.memory,

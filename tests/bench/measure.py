@@ -9,15 +9,27 @@ from pathlib import Path
 import torch
 
 
-def seconds(*functions, repeats=3):
-    """Each function's median after a warm-up. They take turns, so that a busy machine slows all alike."""
+def take_turns(functions, repeats):
+    """Each function's times after a warm-up. They take turns, so that a busy machine slows all alike."""
     times = [[] for _ in functions]
     for _ in range(repeats + 1):
         for function, found in zip(functions, times, strict=True):
             began = time.perf_counter()
             function()
             found.append(time.perf_counter() - began)
-    return [statistics.median(found[1:]) for found in times]
+    return [found[1:] for found in times]
+
+
+def seconds(*functions, repeats=3):
+    return [statistics.median(found) for found in take_turns(functions, repeats)]
+
+
+def race(ours, theirs, repeats=9):
+    """Both medians, and the quartiles of the speed-up over pairs of calls."""
+    times = take_turns([ours, theirs], repeats)
+    low, median, high = statistics.quantiles(other / own for own, other in zip(*times, strict=True))
+    figures = {"seconds": statistics.median(times[0]), "their_seconds": statistics.median(times[1])}
+    return figures | {"speed_up": median, "lower_quartile": low, "upper_quartile": high}
 
 
 def matmul_gflops():

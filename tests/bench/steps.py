@@ -26,6 +26,7 @@ from models.runtime.rng import BatchRNG
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import pad_features
 from models.vae.kl import KLAutoencoder, KLConfig
+from models.wan import Wan, WanConfig
 from tests.bench.measure import in_a_new_process, matmul_gflops, saved_bytes, seconds, working_mb
 
 CPU = torch.device("cpu")
@@ -171,6 +172,20 @@ def pose_workload():
         return sum(objective.losses(ddp(x_t, pose, t, source), x, x_t, noise, t)).mean()
 
     return model, loss
+
+
+def wan_workload():
+    model = Wan(WanConfig(hidden_size=384, depth=4, num_heads=3, ffn_dim=2240, caption_channels=512))
+    x, y = torch.randn(1, 16, 5, 40, 40), torch.randn(1, 60, 512)
+    return model, lambda ddp: (ddp(x, torch.tensor([500.0]), y) - x).square().mean()
+
+
+WORKLOADS = {
+    "dit": lambda: dit_workload(precision="bf16"),
+    "wan": wan_workload,
+    "mar": mar_workload,
+    "pose": pose_workload,
+}
 
 
 def pose_sampling():

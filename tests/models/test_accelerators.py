@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from models.diffusion import GaussianDiffusion
+from models.layers import RMSNorm
 from models.mar import MAR, MARConfig
 from models.metrics import LPIPS, to_unit_range
 from models.presets.mar import PRESETS
@@ -232,3 +233,16 @@ def test_the_scripts_keep_an_upcast_vae_in_float32(script, tmp_path):
     run(script, *flags, *common, "--vae", write_autoencoder(KL, tmp_path / "vae"), "--out", tmp_path / "run")
     inputs = ["--prompt", "a"] if script == "train_dit.py" else ["--image", ROOT / "tests/inputs/media/cmyk.jpg"]
     run("sample.py", "--ckpt", tmp_path / "run", *inputs, *common, "--out", tmp_path / "made")
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_the_rms_norm_and_its_gradients_equal_torchs(dtype, tolerance):
+    ours, theirs = RMSNorm(12), torch.nn.RMSNorm(12, eps=1e-6)
+    ours.weight.data = theirs.weight.data = torch.randn(12)
+    x = (torch.randn(3, 5, 12) * torch.tensor([0, 1e-3, 30]).view(3, 1, 1)).requires_grad_()
+    direction = torch.randn(3, 5, 12)
+    results = []
+    for norm, output in ((ours, ours(x.to(dtype))), (theirs, theirs(x))):
+        x_gradient, weight_gradient = torch.autograd.grad((output * direction).sum(), [x, norm.weight])
+        results.append([output, weight_gradient, *x_gradient])
+    assert max(map(error, *results)) < tolerance

@@ -1,0 +1,71 @@
+"""Wan beside diffusers with PEFT, in bf16, on one small model. Time this only on a processor with bf16 units."""
+
+import torch
+import torch.nn.functional as F
+
+from models.diffusion import RectifiedFlow, unipc
+from models.lora import add_lora
+from models.runtime.distributed import autocast, cast_frozen, freeze, keep_freed_memory
+from models.text_to_video import guided_predictor
+from tests.bench.measure import race, saved_bytes
+from tests.bench.steps import CPU, wan_workload
+
+RANK = 32
+X, Y = torch.randn(1, 16, 5, 40, 40), torch.randn(2, 60, 512)  # 2,000 tokens; a caption and a negative prompt
+PADDED = F.pad(Y, (0, 0, 0, 452)).bfloat16()
+
+
+def both_models():
+    import diffusers
+
+    keep_freed_memory()
+    ours, _ = wan_workload()
+    sizes = {"num_attention_heads": 3, "ffn_dim": ours.config.ffn_dim, "num_layers": ours.config.depth}
+    return ours, diffusers.WanTransformer3DModel(**sizes, text_dim=512).bfloat16().requires_grad_(False)
+
+
+def training(folder):
+    """Forward, backward and AdamW. Both sides have bf16 weights and float32 adapters, under autocast."""
+    import peft
+
+    ours, theirs = both_models()
+    add_lora(ours, ours.blocks(), RANK, {})
+    cast_frozen(ours, "bf16")
+    layers = r"blocks.*\.(to_[qkv]|to_out\.0|net\.0\.proj|net\.2)"
+    theirs.add_adapter(peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=layers))
+    for parameter in theirs.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+
+    def loss(model):
+        t = torch.tensor([500.0])
+        with autocast(CPU, "bf16"):
+            output = model(X, t, Y[:1]) if model is ours else model(X.bfloat16(), t, PADDED[:1]).sample
+        return (output - X).square().mean()
+
+    def step_of(model):
+        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4, fused=True)
+        return lambda: (loss(model).backward(), optimizer.step(), optimizer.zero_grad())
+
+    saved = {"saved_mb": saved_bytes(ours, loss) / 1e6, "their_saved_mb": saved_bytes(theirs, loss) / 1e6}
+    return race(step_of(ours), step_of(theirs)) | saved
+
+
+@torch.no_grad()
+def sampling(folder):
+    """Two guided steps of UniPC, from ready captions to latents."""
+    import diffusers
+
+    ours, theirs = both_models()
+    freeze(ours, "bf16", CPU)
+    scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
+    pipeline = diffusers.WanPipeline(None, None, None, scheduler, transformer=theirs)
+    pipeline.set_progress_bar_config(disable=True)
+    inputs = {"prompt_embeds": PADDED[:1], "negative_prompt_embeds": PADDED[1:], "latents": X}
+
+    def our_sample():
+        predict = guided_predictor(ours, Y, None, torch.ones(1), (320, 320))
+        with autocast(CPU, "bf16"):
+            unipc(RectifiedFlow(use_timestep_transform=False), predict, X, (17, 320, 320), 2, 5.0, None)
+
+    return race(our_sample, lambda: pipeline(**inputs, num_inference_steps=2, output_type="latent"))
