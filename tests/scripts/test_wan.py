@@ -262,3 +262,13 @@ def test_hub_names(theirs, layouts, layout, tmp_path):
     run("train_dit.py", *flags, "--out", tmp_path / "run", before=hub)
     shutil.rmtree(tmp_path / "hub")  # the run names its base and its encoders as the hub does
     assert_same_frames(our_frames(tmp_path, tmp_path / "run", "--shift", 3, before=hub), their_frames(theirs))
+
+
+def test_a_dropped_caption_trains_as_the_empty_one(layouts, tmp_path):
+    write_clip(tmp_path / "data/a.png", card(0)[None], 1)
+    flags = ["--init", *layouts["diffusers"], "--data", tmp_path / "data", *TRAIN, "--steps", 1]
+    run("train_dit.py", *flags, "--out", tmp_path / "empty", "--set", "model.class_dropout_prob=0")
+    (tmp_path / "data/a.txt").write_text("a card")
+    dropped = ["--set", "model.class_dropout_prob=1", "--cache", tmp_path / "cache"]
+    run("train_dit.py", *flags, "--out", tmp_path / "dropped", *dropped)
+    assert logged(tmp_path / "dropped") == pytest.approx(logged(tmp_path / "empty"), rel=1e-6)
