@@ -95,7 +95,7 @@ def assert_same_run(got, want):
 
 
 def pictures(folder):
-    paths = [path for path in folder.rglob("*") if path.parent.name != "examples"]
+    paths = [path for path in folder.rglob("*") if path.parent.name not in ("examples", "true")]  # new since 0.1
     return {path.name: path.read_bytes() for path in paths if path.suffix in (".gif", ".png")}
 
 
