@@ -59,7 +59,9 @@ def test_ten_bucket_shapes_never_run_eagerly(tmp_path):
     before = TRACE_ONLY + COUNT_GRAPHS + every_bucket
     output = run("train_dit.py", "--out", tmp_path / "run", *QUIET, *flags, "--steps", 10, before=before)
     assert len(set(re.findall(r"shape (\(.*)", output))) == 10
-    assert "an eager block" not in output and 2 <= graphs(output) <= 16, output
+    assert "an eager block" not in output, output
+    # These shapes are so small that few share a graph, but none needs more than a spatial and a temporal one.
+    assert 2 <= graphs(output) <= 20, output
 
 
 @pytest.mark.parametrize("queries, keys", [(1, 1), (5, 1)])
