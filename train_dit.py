@@ -432,7 +432,7 @@ def build_model(
 ) -> Network:
     torch.manual_seed(args.seed)
     if init_ckpt:
-        if not args.lora_rank:
+        if not args.lora_rank:  # a LoRA run on Wan keeps its adapter apart from the weights
             merge_adapters(init_ckpt, "fp32")
         model = build_dit(model_config, init_ckpt, resume_dir or args.init)
         if args.lora_rank:
@@ -463,9 +463,9 @@ def prepare_encoders(
     vae, text_encoder = pipeline.vae, pipeline.text_encoder
     if dist.get_rank() == 0:
         keep_autoencoder(vae, args.out)
-    encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval()
+    nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval()
     cast_frozen(vae, vae.working_precision(args.precision), args.device)
-    (vae if args.cache else encoders).to(device)
+    vae.to(device)
     if args.cache:
         vae_key = metadata["config"]["vae"]["fingerprint"]
         cache = Cache(args.cache, args.cache_windows, vae_key, text_encoder.cache_key(), args.precision)
@@ -473,6 +473,8 @@ def prepare_encoders(
             data = fill_cache(data, cache, vae, text_encoder, args.workers, args.sp_size, cpu_group)
         vae.cpu()
         pipeline.text_encoder = CachedTextEncoder(text_encoder, cache, device)
+    else:
+        text_encoder.to(device)
     pipeline.encode_empty_caption(device)
     return data
 
