@@ -41,6 +41,7 @@ from data.formats.writer import FORMATS
 from data.keypoints import PoseMap
 from data.loader import to_video
 from data.people import keypoints_beside
+from models.diffusion import FLOW_SAMPLERS
 from models.mar import FramesToVideo, MARConfig, patch_size
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.presets.dit import build_text_to_video, check_frame_masks, merge_adapters, read_dit, shape_grid
@@ -141,9 +142,10 @@ def parse_args() -> argparse.Namespace:
         help="denoising steps (default: the checkpoint's)")
     add("--guidance", "--cfg-scale", type=flags.amount,
         help="classifier-free guidance scale; 1 turns guidance off (default: the checkpoint's)")
-    add("--sampler", choices=("euler", "unipc", "ddim", "ddpm"),
-        help="euler or unipc for text to video; ddim or ddpm for poses, where ddpm takes 1,000 steps unless "
-             "--steps is given (default: unipc for Wan, else euler or ddim)")
+    add("--sampler", choices=(*FLOW_SAMPLERS, "ddim", "ddpm"),
+        help="euler, adams (as accurate in 60 %% of the steps) or unipc for text to video; ddim or ddpm for "
+             "poses, where ddpm takes 1,000 steps unless --steps is given "
+             "(default: unipc for Wan, else euler or ddim)")
     add("--shift", type=flags.rate,
         help="timestep shift of rectified flow; more spends more steps at high noise (default: the checkpoint's)")
     add("--iterations", "--num-iter", type=flags.positive,
@@ -341,7 +343,7 @@ def read_images(paths: list[Path], size: Size, device: torch.device) -> Tensor:
 
 def sample_pose(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device) -> None:
     """A photo and a target pose to an image, or an edit of --reference inside --mask."""
-    if args.sampler in ("euler", "unipc"):
+    if args.sampler in FLOW_SAMPLERS:
         raise InputError(f"--sampler is ddim or ddpm for this model, not {args.sampler}")
     if bool(args.reference) != bool(args.mask):
         raise InputError("editing needs both --reference and --mask")

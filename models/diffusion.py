@@ -38,6 +38,12 @@ def where_frames(mask: Tensor, x: Tensor, other: Tensor) -> Tensor:
     return torch.where(mask[:, None, :, None, None], x, other)
 
 
+def guide(predict: Predict, z: Tensor, t: Tensor, x_mask: Tensor | None, guidance: float) -> Tensor:
+    """Classifier-free guidance: uncond + guidance (cond - uncond), without any variance channels."""
+    cond, uncond = (output[:, : z.shape[1]] for output in predict(z, t, x_mask))
+    return torch.lerp(uncond, cond, guidance)
+
+
 @dataclass(frozen=True)
 class RectifiedFlow:
     """Rectified flow (flow matching). The defaults are Open-Sora 1.2's released recipe.
@@ -55,9 +61,7 @@ class RectifiedFlow:
     logit_std: float = 1.0  # the standard deviation of logit-normal timesteps
     prediction: str = "velocity"  # what the network outputs, or "clean" for x itself
     motion_weight: float = 0.0  # extra weight on the part of the error that changes from frame to frame
-    loss_power: float = (
-        1.0  # each sample's loss is raised to this; below 1, hard clips do not drown the rest
-    )
+    loss_power: float = 1.0  # of each sample's loss; below 1, hard clips do not drown the rest
     eta: float = 0.0  # as in DDIM: each sampling step replaces this much of the noise by fresh noise
 
     def ratio(self, shape: Shape) -> float:
@@ -92,9 +96,8 @@ class RectifiedFlow:
         target = x if self.prediction == "clean" else x - noise
         error = output[:, : x.shape[1]] - target
         loss = frame_mean(error.square(), x_mask)
-        if (
-            self.motion_weight
-        ):  # the variance over generated frames is the mean square less the squared mean
+        if self.motion_weight:
+            # The variance over generated frames is the mean square less the squared mean.
             weights = torch.ones_like(error[:, 0, :, 0, 0]) if x_mask is None else x_mask.float()  # (B, T)
             weights = weights / weights.sum(1, keepdim=True).clamp(min=1)
             still_error = (error * weights[:, None, :, None, None]).sum(2)
@@ -116,7 +119,7 @@ class RectifiedFlow:
         edit: Tensor | None,
         draws: BatchRNG,
     ) -> Tensor:
-        """Take Euler steps from the noise z, along v = uncond + guidance (cond - uncond).
+        """Take Euler steps from the noise z, along the guided velocity.
 
         z may hold reference frames. The edit ratio `edit` (B, T) is 1 to generate a frame and 0 to keep it.
         In between, the frame is kept until t falls to 1000 edit, and is then noised to t and denoised.
@@ -128,8 +131,7 @@ class RectifiedFlow:
                 starting = (1000 * edit >= t_now) & ~x_mask
                 z = self.add_noise(z, draws.normal(*z.shape[1:]), t, starting)
                 x_mask = x_mask | starting
-            cond, uncond = (output[:, : z.shape[1]] for output in predict(z, t, x_mask))
-            output = torch.lerp(uncond, cond, guidance)
+            output = guide(predict, z, t, x_mask, guidance)
             s_now, s_next = t_now / 1000, t_next / 1000
             velocity = (output - z) / s_now if self.prediction == "clean" else output
             z_next = z + velocity * ((t_now - t_next) / 1000)
@@ -139,6 +141,46 @@ class RectifiedFlow:
                 z_next = z_next + s_next * (new_noise - noise)
             z = z_next if x_mask is None else where_frames(x_mask, z_next, z)
         return z
+
+
+def _generated_frames(edit: Tensor | None, sampler: str) -> Tensor | None:
+    """`x_mask` for a multistep sampler, which has no history for a frame that would join it midway."""
+    if edit is None:
+        return None
+    if ((edit > 0) & (edit < 1)).any():
+        raise InputError(f"--sampler {sampler} takes only the edit ratios 0 and 1: use --sampler euler")
+    return edit == 1
+
+
+def adams(
+    flow: RectifiedFlow,
+    predict: Predict,
+    z: Tensor,
+    shape: Shape,
+    steps: int,
+    guidance: float,
+    edit: Tensor | None,
+) -> Tensor:
+    """Adams-Bashforth of order 2, in place of `flow.sample`, with one network call for each step.
+
+    Each step extrapolates the last two velocities to its own midpoint. The noise levels are those of u^2,
+    because paths bend most near the data, where a shift leaves few steps.
+    """
+    x_mask = _generated_frames(edit, "adams")
+    u, r = np.linspace(1, 0, steps + 1), flow.ratio(shape)
+    levels = r * u**2 / (1 + (r - 1) * u**2)
+    last_velocity, last_step = None, 0.0
+    for s, s_next in itertools.pairwise(levels.tolist()):
+        t = torch.full((len(z),), 1000 * s, device=z.device)
+        output = guide(predict, z, t, x_mask, guidance)
+        velocity = (output - z) / s if flow.prediction == "clean" else output
+        step = s - s_next
+        z_next = z + step * velocity
+        if last_velocity is not None:
+            z_next += step**2 / (2 * last_step) * (velocity - last_velocity)
+        z = z_next if x_mask is None else where_frames(x_mask, z_next, z)
+        last_velocity, last_step = velocity, step
+    return z
 
 
 def unipc(
@@ -155,9 +197,7 @@ def unipc(
     In the log signal-to-noise ratio l = log((1 - s) / s), a step is exact but for how the predicted x changes.
     The predictor extrapolates that change, and the corrector redoes the step once the next prediction is known.
     """
-    if edit is not None and ((edit > 0) & (edit < 1)).any():
-        raise InputError("--sampler unipc takes only the edit ratios 0 and 1: use --sampler euler")
-    x_mask = None if edit is None else edit == 1
+    x_mask = _generated_frames(edit, "unipc")
     # These noise levels are those of diffusers, which also gives the network whole timesteps.
     u, r = np.linspace(1, 0.001, steps + 1)[:-1], flow.ratio(shape)
     exact_levels = (r * u / (1 + (r - 1) * u)).clip(max=1 - 1e-6)
@@ -166,8 +206,7 @@ def unipc(
 
     def predict_clean(z: Tensor, index: int) -> Tensor:
         t = torch.full((len(z),), float(int(1000 * exact_levels[index])), device=z.device)
-        cond, uncond = (output[:, : z.shape[1]] for output in predict(z, t, x_mask))
-        output = torch.lerp(uncond, cond, guidance)
+        output = guide(predict, z, t, x_mask, guidance)
         clean = output if flow.prediction == "clean" else z + levels[index] * output
         return clean if x_mask is None else where_frames(x_mask, clean, z)
 
@@ -192,6 +231,10 @@ def unipc(
             z = first_order + gain * (weight * slope + (b1 - weight) * (later - clean))
         earlier, clean = clean, later
     return clean
+
+
+MULTISTEP_SAMPLERS = {"adams": adams, "unipc": unipc}
+FLOW_SAMPLERS = ("euler", *MULTISTEP_SAMPLERS)
 
 
 class Coefficients(NamedTuple):

@@ -1,7 +1,9 @@
-"""What several networks share: attention, timestep embeddings, adaLN, gradient checkpointing, compiling."""
+"""What several networks share: attention, norms, embeddings, adaLN, gradient checkpointing, compiling."""
 
+import contextlib
+import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -25,7 +27,7 @@ def autocast_device(x: Tensor) -> str:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0) -> Tensor:
-    """Attention on (batch, tokens, heads, d). `mask` (batch, keys) is true on keys to attend to."""
+    """Attention on (batch, tokens, heads, d). `mask` (batch, keys) is true on keys to attend to, or a bias."""
     num_queries, num_keys = q.shape[1], k.shape[1]
     if num_keys == 1 and not dropout:  # as in a still's temporal attention
         return v + 0 * (q + k)  # DDP needs a gradient for every parameter, even one of zero
@@ -98,6 +100,26 @@ class RMSNorm(nn.RMSNorm):
             return _RMSNorm.apply(x, weight)
 
 
+class LayerNorm(nn.LayerNorm):
+    """In x's dtype. CUDA's autocast would copy x to float32, though the kernel computes in float32 anyway."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
+        with torch.autocast(autocast_device(x), enabled=False):
+            if x.is_cpu and x.dtype != torch.float32 and torch.is_grad_enabled():
+                # The CPU's kernel sums these two gradients in x's dtype, which loses most of a long sum.
+                return torch.addcmul(bias, F.layer_norm(x, weight.shape, eps=self.eps), weight)
+            return F.layer_norm(x, weight.shape, weight, bias, self.eps)
+
+
+def residual_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of a residual stream that starts from x, a layer's output. In fp16, the sums could overflow."""
+    return torch.float32 if x.dtype == torch.float16 else x.dtype
+
+
 class ScalarEmbedder(nn.Module):
     """Embeds timesteps or frame rates: (...) -> (..., width)."""
 
@@ -111,9 +133,13 @@ class ScalarEmbedder(nn.Module):
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     """Adaptive LayerNorm (adaLN): LayerNorm(x) (1 + scale) + shift. The norm has no weights of its own."""
-    # CUDA's autocast would copy x to float32, though the kernel computes in float32 anyway.
-    with torch.autocast(autocast_device(x), enabled=False):
-        return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+
+    def norm_and_scale(x: Tensor) -> Tensor:
+        with torch.autocast(autocast_device(x), enabled=False):  # as in LayerNorm
+            return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+
+    # Only the gradient of `scale` needs the norm's output.
+    return maybe_checkpoint(norm_and_scale, x) if scale.requires_grad else norm_and_scale(x)
 
 
 def maybe_checkpoint(function: Callable[..., T], *inputs: Any) -> T:
@@ -140,6 +166,25 @@ def enable_grad_checkpointing(block: nn.Module) -> None:
         )
 
     block.forward = types.MethodType(forward, block)
+
+
+@contextlib.contextmanager
+def reuse_outputs(layers: list[nn.Module]) -> Iterator[None]:
+    """For sampling: a layer that gets the very same tensors as last time returns its last output."""
+
+    def remembering(plain: Callable[..., T]) -> Callable[..., T]:
+        cached = functools.lru_cache(maxsize=1)(plain)  # tensors hash by identity
+        return lambda *inputs, **options: (plain if torch.compiler.is_compiling() else cached)(
+            *inputs, **options
+        )
+
+    for layer in layers:
+        layer.forward = remembering(layer.forward)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
 
 
 def compile_block(block: nn.Module, dynamic: bool | None = None) -> None:

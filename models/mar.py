@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from models.compat import keep_old_names
 from models.diffusion import GaussianDiffusion
-from models.layers import ScalarEmbedder, attention, modulate
+from models.layers import LayerNorm, ScalarEmbedder, attention, modulate, residual_dtype
 from models.runtime.console import InputError
 from models.runtime.distributed import to_device
 from models.runtime.rng import BatchRNG
@@ -73,7 +73,7 @@ def adaln_modulation(width: int, parts: int) -> nn.Sequential:
 class ResBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.in_ln = nn.LayerNorm(width, eps=1e-6)
+        self.in_ln = LayerNorm(width)
         self.mlp = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
         self.adaLN_modulation = adaln_modulation(width, 3)
 
@@ -209,9 +209,9 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int, config: MARConfig) -> None:
         super().__init__()
         mlp_width = int(width * config.mlp_ratio)
-        self.norm1 = nn.LayerNorm(width, eps=1e-6)
+        self.norm1 = LayerNorm(width)
         self.attn = Attention(width, heads, config)
-        self.norm2 = nn.LayerNorm(width, eps=1e-6)
+        self.norm2 = LayerNorm(width)
         layers = OrderedDict[str, nn.Module](
             fc1=nn.Linear(width, mlp_width),
             act=nn.GELU(),
@@ -251,9 +251,9 @@ class MAR(nn.Module):
         self.fake_action_latent = nn.Parameter(torch.randn(1, E) * 0.02)
         self.proj_cond_x_layer = nn.Linear(3 * E, E)
         self.temporal_pos_embed, self.spatial_pos_embed = embedding(T, E), embedding(S, E)
-        self.z_proj_ln = nn.LayerNorm(E, eps=1e-6)
-        self.encoder_norm = nn.LayerNorm(E, eps=1e-6)
-        self.decoder_norm = nn.LayerNorm(D, eps=1e-6)
+        self.z_proj_ln = LayerNorm(E)
+        self.encoder_norm = LayerNorm(E)
+        self.decoder_norm = LayerNorm(D)
         self.encoder_blocks = stack(E, config.encoder_num_heads, config.encoder_depth)
         self.decoder_embed = nn.Linear(E, D)
         self.decoder_temporal_pos_embed, self.decoder_spatial_pos_embed = embedding(T, D), embedding(S, D)
@@ -286,21 +286,24 @@ class MAR(nn.Module):
         tokens, cond = tokens.flatten(1, 2), cond.flatten(1, 2)
         B, length, _ = tokens.shape
         masked = tokens.new_zeros(B * length, 1).index_fill(0, hidden, 1).bool().view(B, length, 1)
-        x = torch.where(masked, self.fake_latent_x, self.z_proj(tokens))
+        x = self.z_proj(tokens)
+        dtype = residual_dtype(x)
+        x = torch.where(masked, self.fake_latent_x.to(x.dtype), x)
         x = torch.cat([x, self.z_proj_cond(cond)], dim=-1)  # (B, T S, 2 E)
         # The last third of this layer's input is UVA's action. Without actions, it is a learned bias.
         weight, action_weight = self.proj_cond_x_layer.weight.split(x.shape[-1], dim=1)
         bias = F.linear(self.fake_action_latent[0], action_weight, self.proj_cond_x_layer.bias)
         x = F.linear(x, weight, bias)
-        x = self.z_proj_ln(x + position_embedding(self.temporal_pos_embed, self.spatial_pos_embed))
-        x = self.encoder_norm(self.encoder_blocks(x))  # (B, T S, E), masked tokens included
+        x = x + position_embedding(self.temporal_pos_embed, self.spatial_pos_embed).to(dtype)
+        x = self.encoder_norm(self.encoder_blocks(self.z_proj_ln(x)))  # (B, T S, E), masked tokens included
 
         x = self.decoder_embed(x)
-        x = x + position_embedding(self.decoder_temporal_pos_embed, self.decoder_spatial_pos_embed)
+        positions = position_embedding(self.decoder_temporal_pos_embed, self.decoder_spatial_pos_embed)
+        x = x + positions.to(dtype)
         for block in self.decoder_blocks:
             x = block(x, wanted if block is self.decoder_blocks[-1] else None)
         pos_embed = position_embedding(self.diffusion_temporal_embed, self.diffusion_spatial_embed)
-        pos_embed = pos_embed.expand(B, -1, -1)
+        pos_embed = pos_embed.to(dtype).expand(B, -1, -1)
         return self.decoder_norm(x) + select_tokens(pos_embed, wanted)
 
     def forward(self, tokens: Tensor, cond: Tensor, hidden: Tensor, t: Tensor, noise: Tensor) -> Tensor:

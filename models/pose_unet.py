@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from models.compat import keep_old_names
 from models.diffusion import GaussianDiffusion
-from models.layers import attention, sinusoidal_embedding
+from models.layers import attention, autocast_device, sinusoidal_embedding
 from models.runtime.rng import BatchRNG
 
 
@@ -46,11 +46,15 @@ class PoseConfig:
 
 
 class Norm(nn.GroupNorm):
+    """In x's dtype. The kernel computes in float32, so autocast's float32 copy of x would only move bytes."""
+
     def __init__(self, width: int) -> None:
         super().__init__(min(32, width), width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.float())
+        dtype = self.weight.dtype if x.is_cpu else x.dtype  # only the CPU's kernel takes mixed dtypes
+        with torch.autocast(autocast_device(x), enabled=False):
+            return F.group_norm(x, self.num_groups, self.weight.to(dtype), self.bias.to(dtype), self.eps)
 
 
 def conv(inputs: int, outputs: int) -> nn.Conv2d:

@@ -22,6 +22,7 @@ from models.layers import (
     attention,
     maybe_checkpoint,
     modulate,
+    residual_dtype,
     rotate,
     sinusoidal_embedding,
 )
@@ -179,7 +180,8 @@ class CrossAttention(nn.Module):
     def forward(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Tensor:
         q = self.q_linear(x).flatten(1, 2).unflatten(-1, (self.heads, -1))  # (B, T S, heads, d)
         k, v = self.kv_linear(y).unflatten(-1, (2, self.heads, -1)).unbind(2)  # (B, L, heads, d)
-        return self.proj(attention(q, k, v, y_mask).reshape(x.shape))
+        q = q.expand(len(k), -1, -1, -1)  # both branches of guidance may have shared x so far
+        return self.proj(attention(q, k, v, y_mask).reshape(-1, *x.shape[1:]))
 
 
 class Block(nn.Module):
@@ -242,9 +244,7 @@ class STDiT3(nn.Module):
                 if name == "fps_embedder.mlp.0":
                     nn.init.normal_(layer.weight, std=0.02)
                 elif name in ("fps_embedder.mlp.2", "final_layer.linear.fc2") or is_temporal_output:
-                    nn.init.zeros_(
-                        layer.weight
-                    )  # the network starts as an image model, an MLP head at zero
+                    nn.init.zeros_(layer.weight)  # the network starts as an image model
                 else:
                     nn.init.xavier_uniform_(layer.weight)
 
@@ -299,12 +299,11 @@ class STDiT3(nn.Module):
         frames, rows, columns = x.shape[2:]
         x = self.x_embedder(x)  # (B, T, H, W, D)
         T, H, W = x.shape[1:4]
-        residual_dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # fp16 could overflow
         positions = self.positions(T, H, W, size, x.device)  # (T or 1, H, W, D)
         if self.config.position_grid:
             table = F.interpolate(self.position_table, (H, W), mode="bilinear")
             positions = positions + table.permute(0, 2, 3, 1)
-        x = (x + positions).to(residual_dtype).flatten(2, 3)  # (B, T, S, D)
+        x = (x + positions).to(residual_dtype(x)).flatten(2, 3)  # (B, T, S, D)
         y = self.y_embedder(y, drop)  # (B, L, D)
 
         # The frame mask does only this: it gives the conditioning frames timestep 0.

@@ -15,10 +15,11 @@ from urllib.parse import unquote_plus
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from models.compat import keep_old_names
-from models.diffusion import Objective, Predict, RectifiedFlow, unipc
+from models.diffusion import FLOW_SAMPLERS, MULTISTEP_SAMPLERS, Objective, Predict, RectifiedFlow
+from models.layers import reuse_outputs
 from models.runtime.console import InputError
 from models.runtime.distributed import moved_to
 from models.runtime.rng import BatchRNG
@@ -150,7 +151,7 @@ class Sampling:
     condition_frame_length: int | None = None  # the latent frames that consecutive loops share
     align: int | None = None  # pastes start at multiples of this; by default, at the VAE's chunks
     loop_syntax: bool = True  # whether "|0|a cat|2|a dog" changes the prompt between loops, or is only text
-    sampler: str | None = None  # for rectified flow: "euler", which is the default, or "unipc"
+    sampler: str | None = None  # for rectified flow: "euler", which is the default, "adams" or "unipc"
     shift: float | None = None  # replaces the objective's timestep shift
 
     @classmethod
@@ -185,17 +186,45 @@ def guided_predictor(
         y = torch.cat([y, y])
         y_mask = None if y_mask is None else torch.cat([y_mask, y_mask])
 
-    extra = {name: torch.cat([value, value]) for name, value in extra.items()}
+    # Both branches are identical up to the first cross-attention. Our own networks broadcast a single clip
+    # from there on, so that part runs once.
+    shares_start = batch_size == 1 and type(model) in (STDiT3, Wan)
+
+    def both(x: Tensor) -> Tensor:
+        return x if shares_start else torch.cat([x, x])
+
+    extra = {name: both(value) for name, value in extra.items()}
 
     def predict(z: Tensor, t: Tensor, x_mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        x_mask = None if x_mask is None else torch.cat([x_mask, x_mask])
-        output = model(
-            torch.cat([z, z]), t.repeat(2), y, y_mask, fps.repeat(2), size, x_mask, drop, group, **extra
-        )
+        x_mask = None if x_mask is None else both(x_mask)
+        output = model(both(z), both(t), y, y_mask, both(fps), size, x_mask, drop, group, **extra)
         cond, uncond = output.chunk(2)
         return cond, uncond
 
     return predict
+
+
+def unguided_predictor(
+    model: Network,
+    y: Tensor,
+    y_mask: Tensor | None,
+    fps: Tensor,
+    size: Size,
+    group: Group | None = None,
+    **extra: Tensor,
+) -> Predict:
+    """At a guidance scale of 1, the unconditional branch has no effect and is not run."""
+
+    def predict(z: Tensor, t: Tensor, x_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        cond = model(z, t, y, y_mask, fps, size, x_mask, None, group, **extra)
+        return cond, cond
+
+    return predict
+
+
+def caption_layers(model: nn.Module) -> list[nn.Module]:
+    """STDiT3's layers from captions to keys and values, whose outputs are the same at every sampling step."""
+    return [layer for name, layer in model.named_modules() if name.endswith(("y_embedder", "kv_linear"))]
 
 
 def loop_overlap_frames(vae: Autoencoder, sampling: Sampling) -> int:
@@ -238,12 +267,13 @@ class TextToVideo:
         self, predict: Predict, z: Tensor, sampling: Sampling, edit: Tensor | None, rng: BatchRNG
     ) -> Tensor:
         objective, shape = self.objective, (sampling.frames, *sampling.size)
-        if sampling.sampler not in (None, "euler", "unipc"):
-            raise InputError(f"--sampler is euler or unipc for this model, not {sampling.sampler}")
+        if sampling.sampler not in (None, *FLOW_SAMPLERS):
+            raise InputError(f"--sampler is euler, adams or unipc for this model, not {sampling.sampler}")
         if isinstance(objective, RectifiedFlow):
             objective = replace(objective, shift=sampling.shift or objective.shift)
-            if sampling.sampler == "unipc":
-                return unipc(objective, predict, z, shape, sampling.steps, sampling.guidance, edit)
+            if sampling.sampler in MULTISTEP_SAMPLERS:
+                solve = MULTISTEP_SAMPLERS[sampling.sampler]
+                return solve(objective, predict, z, shape, sampling.steps, sampling.guidance, edit)
         elif sampling.sampler or sampling.shift:
             raise InputError(
                 "--sampler and --shift are for rectified flow, and this model was trained with DDPM"
@@ -271,6 +301,8 @@ class TextToVideo:
         fps = torch.full((len(prompts),), frame_rate, device=device)
         align = sampling.align or self.vae.latent_frames(self.vae.chunk_frames)
         overlap = loop_overlap_frames(self.vae, sampling) if sampling.loop > 1 else 0
+        guided = sampling.guidance != 1
+        predictor = guided_predictor if guided else unguided_predictor
         tail = None  # the last `overlap` pixel frames of the previous loop
         for loop in range(sampling.loop):
             rng = BatchRNG(seed, "sample", loop, positions, device)
@@ -293,14 +325,15 @@ class TextToVideo:
                 conditioned = True
 
             captions = [sampling.caption(prompt, loop) for prompt in prompts]
-            if sampling.negative_prompt is not None:
+            if guided and sampling.negative_prompt is not None:
                 captions += [sampling.negative_prompt] * len(prompts)
             with moved_to(self.text_encoder, device):  # a large one may wait on the CPU between batches
                 features = self.text_encoder(captions)
             y, y_mask = batch_features(features, self.text_encoder.max_length, device)
 
-            predict = guided_predictor(self.model, y, y_mask, fps, sampling.size, self.group, **extra)
-            z = self.denoise(predict, z, sampling, edit if conditioned else None, rng)
+            predict = predictor(self.model, y, y_mask, fps, sampling.size, self.group, **extra)
+            with reuse_outputs(caption_layers(self.model)):
+                z = self.denoise(predict, z, sampling, edit if conditioned else None, rng)
             video = self.vae.decode(z, sampling.frames)  # (B, 3, frames, height, width)
             yield to_frames(video if loop == 0 else video[:, :, overlap:])
             tail = video[:, :, sampling.frames - overlap :]

@@ -17,11 +17,13 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from models.layers import (
+    LayerNorm,
     RMSNorm,
     attention,
     autocast_device,
     maybe_checkpoint,
     modulate,
+    residual_dtype,
     rotate,
     sinusoidal_embedding,
 )
@@ -54,8 +56,9 @@ class WanConfig:
         return T, H * W
 
     def flops(self, latents: tuple[int, ...], L: int) -> int:
-        """Matrix-product FLOPs of one sample's forward pass, without the timestep's. Padding counts."""
-        N, D, L = math.prod(self.tokens(latents)), self.hidden_size, self.model_max_length
+        """Matrix-product FLOPs of one sample's forward pass, without the timestep's."""
+        N, D = math.prod(self.tokens(latents)), self.hidden_size
+        L = min(L + 1, self.model_max_length)  # one token stands for the padding
         block = N * (6 * D + 2 * self.ffn_dim) * D + L * 2 * D * D + N * 2 * D * (N + L)
         patch_in_out = 2 * N * D * math.prod(self.patch_size) * self.in_channels
         caption = L * (self.caption_channels + D) * D
@@ -117,11 +120,12 @@ class SelfAttention(Attention):
 
 
 class CrossAttention(Attention):
-    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+    def forward(self, x: Tensor, y: Tensor, y_bias: Tensor | None = None) -> Tensor:
         q = self.norm_and_split(self.q(x), self.norm_q)
+        q = q.expand(len(y), -1, -1, -1)  # both branches of guidance may have shared x so far
         k = self.norm_and_split(self.k(y), self.norm_k)
         v = self.v(y).unflatten(-1, (self.heads, -1))
-        return self.o(attention(q, k, v).flatten(2))
+        return self.o(attention(q, k, v, y_bias).flatten(2))
 
 
 class Block(nn.Module):
@@ -132,16 +136,23 @@ class Block(nn.Module):
         width = config.hidden_size
         self.modulation = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
         self.self_attn = SelfAttention(config)
-        self.norm3 = nn.LayerNorm(width, eps=1e-6)
+        self.norm3 = LayerNorm(width)
         self.cross_attn = CrossAttention(config)
         self.ffn = MLP(width, config.ffn_dim, width)
 
     def forward(
-        self, x: Tensor, m: Tensor, y: Tensor, rotation: Tensor, length: int, group: Group | None
+        self,
+        x: Tensor,
+        m: Tensor,
+        y: Tensor,
+        rotation: Tensor,
+        length: int,
+        group: Group | None,
+        y_bias: Tensor | None = None,
     ) -> Tensor:
         shift1, scale1, gate1, shift2, scale2, gate2 = (m + self.modulation).to(x.dtype).unbind(-2)
         x = torch.addcmul(x, gate1, self.self_attn(modulate(x, shift1, scale1), rotation, length, group))
-        x = x + self.cross_attn(modulate(x, self.norm3.bias.to(x), (self.norm3.weight - 1).to(x)), y)
+        x = x + self.cross_attn(self.norm3(x), y, y_bias)
         return torch.addcmul(x, gate2, self.ffn(modulate(x, shift2, scale2)))
 
 
@@ -188,16 +199,27 @@ class Wan(nn.Module):
         nn.init.zeros_(self.head.head.weight)
 
     def embed_caption(self, y: Tensor, drop: Tensor | None) -> Tensor:
-        """Captions are padded with zeros to one length, and the released weights attend to that padding."""
+        """(B, L, caption_channels) -> (B, L + 1, D), whose last token stands for the rest of the padding."""
+        length = min(max(y.shape[1], len(self.empty_caption)) + 1, self.config.model_max_length)
 
         def pad(features: Tensor) -> Tensor:
-            return F.pad(features, (0, 0, 0, self.config.model_max_length - features.shape[-2]))
+            return F.pad(features, (0, 0, 0, length - features.shape[-2]))
 
         y = pad(y)
         if drop is not None:
             self.empty_caption = self.empty_caption.to(y.device)  # only the first call copies
             y = torch.where(drop[:, None, None], pad(self.empty_caption), y)
         return self.text_embedding(y)
+
+    def padding_bias(self, y: Tensor) -> Tensor:
+        """The cross-attention bias (1, tokens) of embedded captions.
+
+        The released weights attend to zeros that pad each caption to `model_max_length`. All n of those are
+        equal, so one of them with a bias of log(n) gives the same result.
+        """
+        length = y.shape[1]
+        count = self.config.model_max_length - length + 1
+        return F.pad(y.new_full((1, 1), math.log(count)), (length - 1, 0))
 
     def embed_conditions(self, t: Tensor) -> Tensor:
         """Timesteps (B, 1) -> (B, 1, D), which drives every block's adaLN."""
@@ -224,14 +246,13 @@ class Wan(nn.Module):
         x = F.pad(x, (0, -columns % pw, 0, -rows % ph, 0, -frames % pt))
         x = rearrange(x, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", pt=pt, ph=ph, pw=pw)
         T, H, W = x.shape[1:4]
-        x = split_sequence(
-            x.flatten(1, 3), group
-        )  # each of n ranks holds N / n tokens; without a group, n = 1
+        # Each of the n sequence-parallel ranks holds N / n tokens. Without a group, n = 1.
+        x = split_sequence(x.flatten(1, 3), group)
         x = F.linear(x, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)  # (B, N / n, D)
-        if x.dtype == torch.float16:  # the residual stream could overflow
-            x = x.float()
+        x = x.to(residual_dtype(x))
 
-        y = self.embed_caption(y, drop)  # (B, L, D)
+        y = self.embed_caption(y, drop)  # (B, L + 1, D)
+        y_bias = self.padding_bias(y)
         with torch.autocast(autocast_device(x), enabled=False):
             time = self.embed_conditions(t[:, None], **extra)  # (B, 1, D)
             adaln = self.time_projection(time).unflatten(-1, (6, -1))  # (B, 1, 6, D)
@@ -239,7 +260,7 @@ class Wan(nn.Module):
         rotation = split_sequence(rope_3d((T, H, W), head_width, x.device), group)  # (2, N / n, 1, d / 2)
 
         for block in self.blocks:
-            x = block(x, adaln, y, rotation, T * H * W, group)  # (B, N / n, D)
+            x = block(x, adaln, y, rotation, T * H * W, group, y_bias)  # (B, N / n, D)
         x = gather_sequence(self.head(x, time), T * H * W, group)  # (B, N, pt ph pw C)
         x = rearrange(
             x, "b (t h w) (pt ph pw c) -> b c (t pt) (h ph) (w pw)", h=H, w=W, pt=pt, ph=ph, pw=pw

@@ -100,6 +100,20 @@ def tiny():
     return score["colour"] >= 31 and score["direction"] >= 30 and score["seconds"] <= 345, score
 
 
+@torch.no_grad()
+def solver():
+    """On a trained model, 18 steps of Adams-Bashforth must be as near to the exact path as 30 of Euler."""
+    script("train_dit.py", "--out", RUNS / "tiny")
+    generate = load_text_to_video(RUNS / "tiny")
+    exact = generate(shapes.CAPTIONS[::2], steps=500).float()
+    errors = {}
+    for sampler, steps in [("euler", 30), ("euler", 18), ("unipc", 18), ("adams", 18), ("adams", 12)]:
+        clips = generate(shapes.CAPTIONS[::2], steps=steps, sampler=sampler)
+        rms_errors = (clips - exact).flatten(1).square().mean(1).sqrt()  # in 8-bit levels
+        errors[f"{sampler}-{steps}"] = np.percentile(rms_errors, [25, 50, 75]).round(2).tolist()
+    return errors["adams-18"][1] <= errors["euler-30"][1], errors
+
+
 def real_folder(name, names):
     folder = RUNS / name
     folder.mkdir(parents=True, exist_ok=True)
@@ -318,10 +332,8 @@ def pose():
     }
 
 
-CHECKS = {check.__name__: check for check in (demo, tiny, real, soak, vae, vae_real, t5, image_to_video, iddpm)}
-CHECKS |= {
-    check.__name__: check for check in (lora, mar, mar_real, pose, tile_demo, pixel_real, condition, wan, wan_lora)
-}
+TEXT_TO_VIDEO = (demo, pixel_real, condition, tiny, solver, real, t5, image_to_video, iddpm, lora, tile_demo)
+CHECKS = {check.__name__: check for check in (*TEXT_TO_VIDEO, wan, wan_lora, mar, mar_real, pose, vae, vae_real, soak)}
 
 if __name__ == "__main__":
     failed = False

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.diffusion import IDDPM, Objective, RectifiedFlow, make_objective
+from models.diffusion import FLOW_SAMPLERS, IDDPM, Objective, RectifiedFlow, make_objective
 from models.lora import base_weights, merge_lora
 from models.presets import wan
 from models.presets.settings import apply_settings, require
@@ -226,8 +226,8 @@ def _check_settings(preset: dict[str, Any]) -> None:
     else:
         require(model.freq_dim % 2 == 0, "model.freq_dim must be even")
     require(
-        preset["sampling"].get("sampler", "euler") in ("euler", "unipc"),
-        "sampling.sampler is euler or unipc",
+        preset["sampling"].get("sampler", "euler") in FLOW_SAMPLERS,
+        "sampling.sampler is euler, adams or unipc",
     )
     require(model.class_dropout_prob <= 1, "model.class_dropout_prob must be from 0 to 1")
     rflow, iddpm = preset["rflow"], preset["iddpm"]

@@ -11,6 +11,7 @@ from tests.bench import files, memory, memory_wan, scale, steps, traffic, wan
 
 CASES = {
     "dit-train": lambda folder: steps.training_cost(*steps.dit_workload()),
+    "dit-sample": lambda folder: steps.cost(steps.dit_sampling("fp32")),
     "mar-train": lambda folder: steps.training_cost(*steps.mar_workload()),
     "mar-sample": lambda folder: steps.cost(steps.mar_sampling()),
     "pose-train": lambda folder: steps.training_cost(*steps.pose_workload()),

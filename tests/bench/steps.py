@@ -9,7 +9,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from models.diffusion import GaussianDiffusion, RectifiedFlow
-from models.layers import compile_for_fixed_sizes, enable_grad_checkpointing
+from models.layers import compile_for_fixed_sizes, enable_grad_checkpointing, reuse_outputs
 from models.mar import MAR, MARConfig, token_indices
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.presets.mar import model_size
@@ -17,6 +17,7 @@ from models.runtime.checkpoint import EMA
 from models.runtime.distributed import (
     autocast,
     choose_device,
+    freeze,
     keep_freed_memory,
     peak_memory_bytes,
     rendezvous,
@@ -25,6 +26,7 @@ from models.runtime.distributed import (
 from models.runtime.rng import BatchRNG
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import pad_features
+from models.text_to_video import caption_layers, guided_predictor
 from models.vae.kl import KLAutoencoder, KLConfig
 from models.wan import Wan, WanConfig
 from tests.bench.measure import in_a_new_process, matmul_gflops, saved_bytes, seconds, working_mb
@@ -51,7 +53,7 @@ def training(model, loss):
         optimizer.step()
         if whole:
             ema.update(1000)
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
 
     return step
 
@@ -101,6 +103,21 @@ def dit_workload(config=DIT, batch=2, frames=8, side=32, lengths=(20, 60), devic
         return flow.loss(output, x, noise, t, x_mask).mean()
 
     return model, loss
+
+
+def dit_sampling(precision, steps=3):
+    """Guided Euler steps on one clip with a caption of 60 tokens, from ready text features to latents."""
+    keep_freed_memory()
+    model, rng = STDiT3(DIT), BatchRNG(0, "sample", 0, [0], CPU)
+    freeze(model, precision, CPU)
+    z, y, fps = torch.randn(1, 4, 8, 32, 32), torch.randn(1, 60, DIT.caption_channels), torch.tensor([24.0])
+
+    def sample():
+        with torch.no_grad(), autocast(CPU, precision), reuse_outputs(caption_layers(model)):
+            predict = guided_predictor(model, y, None, fps, (256, 256))
+            RectifiedFlow().sample(predict, z, (27, 256, 256), steps, 7.0, None, rng)
+
+    return sample
 
 
 def growth(folder):

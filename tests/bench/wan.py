@@ -1,4 +1,4 @@
-"""Wan beside diffusers with PEFT, in bf16, on one small model. Time this only on a processor with bf16 units."""
+"""Wan beside diffusers with PEFT, on one small model: in bf16 if the processor has units for it, else in float32."""
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +11,10 @@ from tests.bench.measure import race, saved_bytes
 from tests.bench.steps import CPU, wan_workload
 
 RANK = 32
+PRECISION = "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+DTYPE = torch.bfloat16 if PRECISION == "bf16" else torch.float32
 X, Y = torch.randn(1, 16, 5, 40, 40), torch.randn(2, 60, 512)  # 2,000 tokens; a caption and a negative prompt
-PADDED = F.pad(Y, (0, 0, 0, 452)).bfloat16()
+PADDED = F.pad(Y, (0, 0, 0, 452)).to(DTYPE)
 
 
 def both_models():
@@ -21,16 +23,16 @@ def both_models():
     keep_freed_memory()
     ours, _ = wan_workload()
     sizes = {"num_attention_heads": 3, "ffn_dim": ours.config.ffn_dim, "num_layers": ours.config.depth}
-    return ours, diffusers.WanTransformer3DModel(**sizes, text_dim=512).bfloat16().requires_grad_(False)
+    return ours, diffusers.WanTransformer3DModel(**sizes, text_dim=512).to(DTYPE).requires_grad_(False)
 
 
 def training(folder):
-    """Forward, backward and AdamW. Both sides have bf16 weights and float32 adapters, under autocast."""
+    """Forward, backward and AdamW. Both sides have weights in the working precision, and float32 adapters."""
     import peft
 
     ours, theirs = both_models()
     add_lora(ours, ours.blocks(), RANK, {})
-    cast_frozen(ours, "bf16")
+    cast_frozen(ours, PRECISION)
     layers = r"blocks.*\.(to_[qkv]|to_out\.0|net\.0\.proj|net\.2)"
     theirs.add_adapter(peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=layers))
     for parameter in theirs.parameters():
@@ -39,8 +41,8 @@ def training(folder):
 
     def loss(model):
         t = torch.tensor([500.0])
-        with autocast(CPU, "bf16"):
-            output = model(X, t, Y[:1]) if model is ours else model(X.bfloat16(), t, PADDED[:1]).sample
+        with autocast(CPU, PRECISION):
+            output = model(X, t, Y[:1]) if model is ours else model(X.to(DTYPE), t, PADDED[:1]).sample
         return (output - X).square().mean()
 
     def step_of(model):
@@ -48,7 +50,7 @@ def training(folder):
         return lambda: (loss(model).backward(), optimizer.step(), optimizer.zero_grad())
 
     saved = {"saved_mb": saved_bytes(ours, loss) / 1e6, "their_saved_mb": saved_bytes(theirs, loss) / 1e6}
-    return race(step_of(ours), step_of(theirs)) | saved
+    return race(step_of(ours), step_of(theirs)) | saved | {"precision": PRECISION}
 
 
 @torch.no_grad()
@@ -57,7 +59,7 @@ def sampling(folder):
     import diffusers
 
     ours, theirs = both_models()
-    freeze(ours, "bf16", CPU)
+    freeze(ours, PRECISION, CPU)
     scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
     pipeline = diffusers.WanPipeline(None, None, None, scheduler, transformer=theirs)
     pipeline.set_progress_bar_config(disable=True)
@@ -65,7 +67,7 @@ def sampling(folder):
 
     def our_sample():
         predict = guided_predictor(ours, Y, None, torch.ones(1), (320, 320))
-        with autocast(CPU, "bf16"):
+        with autocast(CPU, PRECISION):
             unipc(RectifiedFlow(use_timestep_transform=False), predict, X, (17, 320, 320), 2, 5.0, None)
 
     return race(our_sample, lambda: pipeline(**inputs, num_inference_steps=2, output_type="latent"))

@@ -14,9 +14,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from models.diffusion import GaussianDiffusion
-from models.layers import RMSNorm
+from models.layers import LayerNorm, RMSNorm
 from models.mar import MAR, MARConfig
 from models.metrics import LPIPS, to_unit_range
+from models.pose_unet import Norm
 from models.presets.mar import PRESETS
 from models.presets.vae import load_autoencoder
 from models.runtime.console import InputError, is_out_of_memory
@@ -246,3 +247,16 @@ def test_the_rms_norm_and_its_gradients_equal_torchs(dtype, tolerance):
         x_gradient, weight_gradient = torch.autograd.grad((output * direction).sum(), [x, norm.weight])
         results.append([output, weight_gradient, *x_gradient])
     assert max(map(error, *results)) < tolerance
+
+
+@pytest.mark.parametrize("norm, shape", [(lambda: LayerNorm(32), (8192, 32)), (lambda: Norm(64), (4, 64, 32, 32))])
+def test_norms_stay_in_bf16_and_sum_their_gradients_in_float32(norm, shape):
+    x, direction = (torch.randn(shape) + 1).bfloat16(), (torch.randn(shape) + 0.3).bfloat16()
+    ours, exact = norm(), norm()
+    with torch.autocast("cpu", torch.bfloat16):
+        output = ours(x)
+    assert output.dtype == torch.bfloat16
+    output.backward(direction)
+    exact(x.float()).backward(direction.float())
+    for parameter, expected in zip(ours.parameters(), exact.parameters(), strict=True):
+        assert (parameter.grad - expected.grad).norm() < 0.01 * expected.grad.norm()
