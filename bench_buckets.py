@@ -64,10 +64,7 @@ from models.presets.dit import (
     load_text_encoder,
     new_network,
 )
-from models.runtime.checkpoint import (
-    EMA,
-    Checkpoint,
-)
+from models.runtime.checkpoint import Checkpoint
 from models.runtime.console import (
     InputError,
     is_out_of_memory,
@@ -90,6 +87,7 @@ from models.runtime.distributed import (
     to_device,
     tune_backends,
 )
+from models.runtime.ema import EMA
 from models.runtime.muon import MuonAdamW, parameter_groups
 from models.runtime.rng import BatchRNG
 from models.sequence_parallel import FakeProcessGroup

@@ -26,7 +26,8 @@ from data.cli.log import lock_run_dir
 from data.cli.report import chart, charts, gallery, tiles, write_page
 from data.clips import FirstWindows, Layout, Resize, Source, Stride
 from data.formats.writer import clip_path, write_clip
-from data.loader import Batch, clips_for_pca, to_video
+from data.loader import Batch, to_video
+from data.previews import clips_for_pca
 from data.scan import scan
 from models.metrics import LPIPS, VAELoss, load_lpips, psnr, reconstruction_previews, ssim, to_unit_range
 from models.presets.vae import build_autoencoder, read_autoencoder

@@ -30,24 +30,13 @@ from torch.nn.parallel import DistributedDataParallel
 from data import shapes
 from data.buckets import read_buckets, single_size_buckets, snap_buckets
 from data.cache import Cache, CachedTextEncoder, check_cache, fill_cache
-from data.cli import flags, open_sora, saved_flags
+from data.cli import flags, open_sora, plan, saved_flags
 from data.cli.log import RunLog, open_run_dir
 from data.cli.sample_inputs import read_prompts
 from data.clips import Layout, Resize, Source, Stride
-from data.loader import (
-    Batch,
-    Dataset,
-    DataShard,
-    clips_for_pca,
-    describe_captions,
-    describe_plan,
-    load_batch,
-    preview_captions,
-    preview_shape,
-    to_video,
-    true_clips,
-)
+from data.loader import Batch, Dataset, DataShard, load_batch, to_video
 from data.mix import UserDataset, read_mix
+from data.previews import clips_for_pca, preview_captions, preview_shape, true_clips
 from data.scan import scan
 from models.diffusion import FIXED_TIMESTEPS, Objective, at_timestep, parse_mask_ratios, sample_frame_masks
 from models.layers import compile_block, describe_parameters, enable_grad_checkpointing
@@ -74,7 +63,6 @@ from models.presets.dit import (
     shape_grid,
 )
 from models.runtime.checkpoint import (
-    EMA,
     Checkpoint,
     check_resumable,
     has_finished,
@@ -106,6 +94,7 @@ from models.runtime.distributed import (
     to_device,
     tune_backends,
 )
+from models.runtime.ema import EMA
 from models.runtime.muon import MuonAdamW, parameter_groups
 from models.runtime.rng import BatchRNG, seed_dropout
 from models.runtime.stopping import StopSignal, check_weights
@@ -196,7 +185,8 @@ def parse_args() -> argparse.Namespace:
     add("--size", type=flags.size, help="training resolution in pixels, as N or HxW")
     add("--frames", type=flags.length, help="frames in each training sample")
     add("--frame-interval", type=flags.length, default=1, help="use every n-th frame of a clip")
-    add("--fps", type=flags.rate, help="resample clips to this frame rate, in place of --frame-interval")
+    add("--fps", type=flags.rate,
+        help="resample clips to this frame rate, in place of --frame-interval (default: 16 for Wan, else none)")
     add("--no-antialias", dest="antialias", action="store_false",
         help="shrink frames without antialiasing, as Open-Sora does")
     add("--buckets", type=Path,
@@ -246,7 +236,7 @@ def parse_args() -> argparse.Namespace:
     add("--precision", "--dtype", choices=DTYPES,
         help="autocast dtype; weights stay in float32 (default: bf16 on a GPU that has it, else fp32)")
     add("--grad-checkpoint", action=argparse.BooleanOptionalAction,
-        help="save memory by recomputing activations in the backward pass (default: on only for xl)")
+        help="save memory by recomputing activations in the backward pass (default: on for xl and wan)")
     add("--compile", action=argparse.BooleanOptionalAction, default=False,
         help="torch.compile each block of the network")
     add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for others in a step")
@@ -358,11 +348,11 @@ def build_data(
         if dist.get_rank() == 0:
             [datasets] = scan([source], args.val_data, args.out, thorough=args.dry_run)
         train_set, val_set = broadcast_object(datasets, cpu_group)
-        print0(describe_plan(train_set, val_set, args.seed, dp_size, args.grad_accum))
+        print0(plan.describe_plan(train_set, val_set, args.seed, dp_size, args.grad_accum))
         data = DataShard(train_set, val_set, dp_rank, dp_size, args.grad_accum)
         train_sets = [train_set]
     if dist.get_rank() == 0 and not isinstance(data.train, UserDataset):
-        print0(describe_captions(train_sets, text_encoder))
+        print0(plan.describe_captions(train_sets, text_encoder))
     if args.cache:
         check_cache(data, args.cache)
     return data, train_sets
@@ -618,7 +608,7 @@ def main(args: argparse.Namespace) -> None:
 
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
     params = [param for param in model.parameters() if param.requires_grad]
-    groups = parameter_groups(model, preset["muon"])  # all for AdamW, unless the preset gives Muon a rate
+    groups = parameter_groups(model, preset["muon"])  # AdamW's, and any matrices for Muon
     optimizer = ZeroRedundancyOptimizer(
         groups, MuonAdamW, lr=args.lr, weight_decay=args.weight_decay, **preset["adam"],
         parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,

@@ -30,23 +30,15 @@ from data.cache import Cache, check_cache, fill_cache
 from data.cli import flags, saved_flags
 from data.cli.examples import write_example_frame
 from data.cli.log import RunLog, open_run_dir
+from data.cli.plan import describe_plan
 from data.clips import Layout, Resize, Source, Stride
-from data.loader import (
-    Batch,
-    Dataset,
-    DataShard,
-    clips_for_pca,
-    describe_plan,
-    load_batch,
-    preview_videos,
-    to_video,
-)
+from data.loader import Batch, Dataset, DataShard, load_batch, to_video
+from data.previews import clips_for_pca, preview_videos
 from data.scan import scan
 from models.layers import compile_block, describe_parameters, enable_grad_checkpointing
 from models.mar import MAR, FramesToVideo, MARConfig, num_masked_tokens, patch_size, patchify, token_indices
 from models.presets.mar import PRESETS, build_mar, choose_autoencoder, configure, image_stage, read_mar
 from models.runtime.checkpoint import (
-    EMA,
     Checkpoint,
     check_resumable,
     has_finished,
@@ -79,6 +71,7 @@ from models.runtime.distributed import (
     to_device,
     tune_backends,
 )
+from models.runtime.ema import EMA
 from models.runtime.pretrained import read_weights
 from models.runtime.rng import BatchRNG, make_generator, seed_dropout
 from models.runtime.stopping import StopSignal, check_weights

@@ -29,24 +29,17 @@ from torch.nn.parallel import DistributedDataParallel
 from data.cli import flags, saved_flags
 from data.cli.examples import write_example_pair
 from data.cli.log import EpochTimes, RunLog, open_run_dir
+from data.cli.plan import describe_plan
 from data.cli.sample_inputs import pose_frame
 from data.keypoints import PoseMap
-from data.loader import (
-    Batch,
-    Dataset,
-    DataShard,
-    describe_plan,
-    load_batch,
-    single_batches,
-    to_video,
-)
+from data.loader import Batch, Dataset, DataShard, load_batch, to_video
 from data.people import scan_people
+from data.previews import single_batches
 from models.layers import compile_for_fixed_sizes, describe_parameters, enable_grad_checkpointing
 from models.metrics import SSIM_WINDOW, psnr, ssim, to_unit_range
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.presets.pose import PRESETS, configure, read_pose
 from models.runtime.checkpoint import (
-    EMA,
     Checkpoint,
     check_resumable,
     has_finished,
@@ -70,6 +63,7 @@ from models.runtime.distributed import (
     to_device,
     tune_backends,
 )
+from models.runtime.ema import EMA
 from models.runtime.pretrained import read_weights
 from models.runtime.rng import BatchRNG, seed_dropout
 from models.runtime.stopping import StopSignal, check_weights

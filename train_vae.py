@@ -29,23 +29,15 @@ from data.buckets import single_size_buckets
 from data.cli import flags, saved_flags
 from data.cli.examples import data_flags
 from data.cli.log import RunLog, open_run_dir
+from data.cli.plan import describe_plan
 from data.clips import AugmentedDataset, Layout, Resize, Source, Stride
-from data.loader import (
-    Batch,
-    Dataset,
-    DataShard,
-    clips_for_pca,
-    describe_plan,
-    load_batch,
-    preview_videos,
-    to_video,
-)
+from data.loader import Batch, Dataset, DataShard, load_batch, to_video
+from data.previews import clips_for_pca, preview_videos
 from data.scan import scan
 from models.layers import compile_for_fixed_sizes, describe_parameters, enable_grad_checkpointing
 from models.metrics import LPIPS, VAELoss, load_lpips, reconstruction_previews
 from models.presets.vae import PRESETS, build_autoencoder, configure, original_keys, read_autoencoder
 from models.runtime.checkpoint import (
-    EMA,
     Checkpoint,
     check_resumable,
     has_finished,
@@ -75,6 +67,7 @@ from models.runtime.distributed import (
     rendezvous,
     tune_backends,
 )
+from models.runtime.ema import EMA
 from models.runtime.rng import BatchRNG, seed_dropout
 from models.runtime.stopping import StopSignal, check_weights
 from models.vae.base import Autoencoder, check_size

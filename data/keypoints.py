@@ -58,9 +58,7 @@ def stated_canvas(content: Any) -> Size | None:
             return stated_canvas(only_image)
         case {"canvas_height": height, "canvas_width": width}:  # ControlNet's OpenPose and DWPose
             pass
-        case {"height": height, "width": width, "keypoints": _} if (
-            "x" not in content
-        ):  # with x, it is a box
+        case {"height": height, "width": width, "keypoints": _} if "x" not in content:  # x marks a box
             pass
         case _:
             return None

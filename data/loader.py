@@ -1,4 +1,4 @@
-"""From a dataset to batches: the sampler, its sharding among ranks, the DataLoader, and the printed plan.
+"""From a dataset to batches: the sampler, its sharding among ranks, and the DataLoader.
 
 A batch is a dict of B samples that have one shape. Its tensors are on the CPU.
 
@@ -21,14 +21,11 @@ world size count only the data-parallel ranks that read this dataset: the ranks 
 group all load the same batch, and --mix gives each dataset ranks of its own.
 """
 
-import contextlib
 import itertools
-import math
 import os
-import re
 import signal
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -45,20 +42,16 @@ from data.buckets import (
     Shape,
     bucket_probabilities,
     group_by_shape,
-    reachable_shapes,
 )
 from data.formats.probe import UnreadableError
 from models.compat import keep_old_names
-from models.runtime.console import InputError, list_some, pluralize
+from models.runtime.console import InputError, list_some
 from models.runtime.distributed import all_gather_dict, to_device
 from models.runtime.rng import make_generator
 from models.runtime.stopping import STOP_SIGNALS
-from models.text_encoder import TextEncoder
-from models.vae.base import to_frames
 
 VAL_SAMPLES = 64
 _POSITIONS_PER_STREAM = 1 << 20  # keeps the random draws of a mix's datasets apart
-_MAX_PCA_NUMEL = 3e8
 _RECENT_FILES = 256  # training stops once more than half of the latest files cannot be read
 
 Batch = dict[str, Any]
@@ -379,62 +372,6 @@ def to_video(pixels: Tensor, device: torch.device) -> Tensor:
     return to_device(pixels, device) / 127.5 - 1
 
 
-def single_batches(dataset: Dataset, count: int) -> Iterator[Batch]:
-    """Batches of one sample, the same in every run and at any --batch-size."""
-    buckets = [replace(bucket, batch_size=1) for bucket in dataset.buckets]
-    return (load_batch(dataset, spec) for spec in fixed_batch_specs(dataset.sizes, buckets, count))
-
-
-def clips_for_pca(dataset: Dataset) -> Iterator[Tensor]:
-    """Up to 128 clips (1, 3, T, H, W) in [-1, 1] on the CPU, and fewer if they are large."""
-    numel = 0
-    for batch in single_batches(dataset, 128):
-        yield to_video(batch["video"], torch.device("cpu"))
-        numel += batch["video"].numel()
-        if numel > _MAX_PCA_NUMEL:
-            return
-
-
-def preview_videos(dataset: Dataset, count: int, device: torch.device) -> list[Tensor]:
-    """Up to `count` clips (3, T, H, W) in [-1, 1]."""
-    batches = single_batches(dataset, min(count, len(dataset.sizes)))
-    return [to_video(batch["video"], device)[0] for batch in batches]
-
-
-def preview_captions(dataset: Dataset, count: int) -> list[str]:
-    """The first `count` distinct captions."""
-    captions = [dataset.caption(row) for row in range(min(len(dataset.sizes), 256))]
-    return list(dict.fromkeys(captions))[:count]
-
-
-def true_clips(dataset: Dataset, captions: list[str], shape: Shape) -> list[np.ndarray | None]:
-    """For each caption, a uint8 clip (T, H, W, 3) of the longest of the first rows that have it, if any."""
-    dataset = getattr(dataset, "dataset", dataset)  # a cache has no pixels, but the dataset behind it has
-    if getattr(dataset, "streamed", False):  # a stream has no rows, and training would miss the item
-        return [None] * len(captions)
-    rows = sorted(range(min(len(dataset.sizes), 256)), key=lambda row: dataset.sizes[row, 0])
-    row_of = {dataset.caption(row): row for row in rows}
-    clips: list[np.ndarray | None] = [None] * len(captions)
-    for index, caption in enumerate(captions):
-        if (row := row_of.get(caption)) is not None:
-            frames = min(shape[0], int(dataset.sizes[row, 0]))
-            with contextlib.suppress(UnreadableError):
-                sample = dataset.sample(row, (frames, *shape[1:]), make_generator(0, "true clip", row))
-                [clips[index]] = to_frames(to_video(sample["video"][None], torch.device("cpu")))
-    return clips
-
-
-def preview_shape(dataset: Dataset) -> Shape:
-    """The shape that most clips can have, or most stills if there are no clips."""
-    options = [(shape, len(rows)) for _, shape, rows in reachable_shapes(dataset.sizes, dataset.buckets)]
-    clip_options = [(shape, count) for shape, count in options if shape[0] > 1]
-    shape, _ = max(clip_options or options, key=lambda option: option[1])
-    return shape
-
-
-# The plan: what a run will train on, printed before any model is built.
-
-
 def describe_batch(dataset: Dataset, batches: int) -> str:
     """The global batch size of a step of `batches` batches: one number, or a range if buckets differ."""
     sizes = [
@@ -444,46 +381,6 @@ def describe_batch(dataset: Dataset, batches: int) -> str:
     ]
     low, high = min(sizes), max(sizes)
     return str(low) if low == high else f"{low} to {high}"
-
-
-def describe_plan(train: Dataset, val: Dataset, seed: int, ranks: int, accumulate: int) -> str:
-    """The expected clips in each bucket, the global batch size, and the steps of the first epoch."""
-    lines = []
-    for bucket, probability in bucket_probabilities(train.sizes, train.buckets):
-        clips = probability.sum()
-        if clips <= MIN_PROBABILITY:
-            continue
-        amount = f"{clips:,.0f}" if abs(clips - round(clips)) < 1e-6 else f"about {clips:,.1f}"
-        noun = f"clips of {bucket.frames} frames" if bucket.frames > 1 else getattr(train, "noun", "stills")
-        if amount == "1":
-            noun = re.sub(r"s\b", "", noun, count=1)
-        lines.append(f"  bucket {bucket.resolution}: {amount} {noun}, batch size {bucket.batch_size}")
-    steps = max(1, len(Epoch(train.sizes, train.buckets, seed, epoch=0)) // (ranks * accumulate))
-    global_batch = describe_batch(train, ranks * accumulate)
-    sharding = pluralize(ranks, "rank")
-    if accumulate > 1:
-        sharding += f", {accumulate} batches each"
-    lines.append(f"global batch {global_batch} ({sharding}), {pluralize(steps, 'step')} per epoch")
-    val_set = "training files" if val.sizes is train.sizes else f"{len(val.sizes):,} held-out samples"
-    return "\n".join([*lines, f"validation on {val_set}"])
-
-
-def describe_captions(datasets: list[Dataset], encoder: TextEncoder) -> str:
-    """How many captions the text encoder will truncate, counted on up to 20,000 evenly spaced rows."""
-    stride = math.ceil(sum(len(dataset.sizes) for dataset in datasets) / 20_000)
-    limit = encoder.max_length
-    captions = Counter[str]()
-    for dataset in datasets:
-        captions.update(dataset.caption(row) for row in range(0, len(dataset.sizes), stride))
-    try:
-        too_long = sum(count for text, count in captions.items() if encoder.count_tokens(text) > limit)
-    except InputError as error:
-        # A dry run can do without the tokenizer. A real run stops later, when it loads the weights.
-        return f"captions were not counted: {error}"
-    if not too_long:
-        return f"captions fit in {limit} tokens"
-    about = "about " if stride > 1 else ""
-    return f"{about}{stride * too_long:,} captions are longer than {limit} tokens, and will be cut"
 
 
 keep_old_names(__name__)  # release 0.1's names still import from here

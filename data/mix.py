@@ -31,10 +31,11 @@ from data.buckets import (
     single_size_buckets,
     snap_buckets,
 )
+from data.cli.plan import describe_plan
 from data.clips import Source
 from data.formats.parsers import read_settings, read_text, unique_dict
 from data.formats.probe import DEFAULT_FPS
-from data.loader import Dataset, DataShard, describe_plan
+from data.loader import Dataset, DataShard
 from data.scan import scan
 from models.compat import keep_old_names
 from models.runtime.console import InputError, import_extra, list_some, print0

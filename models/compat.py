@@ -27,7 +27,7 @@ MOVED_MODULES = {
     "data.open_sora_config": "data.cli.open_sora",
     "data.people_scan": "data.people",
     "data.pictures": "data.formats.images",
-    "data.plan": "data.loader",
+    "data.plan": "data.cli.plan",
     "data.pose_map": "data.keypoints",
     "data.probe": "data.formats.probe",
     "data.reading": "data.loader",
@@ -53,7 +53,7 @@ MOVED_MODULES = {
     "models.dit_choices": "models.presets.dit",
     "models.dit_presets": "models.presets.dit",
     "models.draws": "models.runtime.rng",
-    "models.ema": "models.runtime.checkpoint",
+    "models.ema": "models.runtime.ema",
     "models.encoding": "models.text_encoder",
     "models.exchange": "models.sequence_parallel",
     "models.frame_masks": "models.diffusion",
@@ -66,7 +66,7 @@ MOVED_MODULES = {
     "models.mar_presets": "models.presets.mar",
     "models.memory": "models.runtime.distributed",
     "models.messages": "models.runtime.console",
-    "models.open_sora": "models.presets.dit",
+    "models.open_sora": "models.presets.open_sora",
     "models.patch_vae": "models.vae.patch",
     "models.pidm": "models.presets.pose",
     "models.pose_diffusion": "models.pose_unet",
@@ -119,8 +119,12 @@ MOVED_NAMES = {
     "data.keypoints": "ORDERS=JOINT_ORDERS FAR=MAX_COORDINATE",
     "data.loader": (
         "Order=BatchSpec fixed_orders=fixed_batch_specs orders=batch_specs send=to_device "
-        "generator=make_generator some=list_some first_videos=preview_videos fitting_clips=clips_for_pca "
-        "contextlib=contextlib."
+        "generator=make_generator some=list_some contextlib=contextlib. "
+        "first_videos=data.previews.preview_videos fitting_clips=data.previews.clips_for_pca "
+        "single_batches=data.previews.single_batches clips_for_pca=data.previews.clips_for_pca "
+        "preview_videos=data.previews.preview_videos preview_captions=data.previews.preview_captions "
+        "true_clips=data.previews.true_clips preview_shape=data.previews.preview_shape "
+        "describe_plan=data.cli.plan.describe_plan describe_captions=data.cli.plan.describe_captions"
     ),
     "data.manifest": (
         "kind_of=media_kind numbered=numbered_frames lines_of=iter_lines say=print0 some=list_some "
@@ -156,8 +160,10 @@ MOVED_NAMES = {
         "uneven=variable_frame_times frames_of=iter_frames shown=to_display_rgb numbered=numbered_frames"
     ),
     "data.plan": (
-        "Path=pathlib.Path NEVER=MIN_PROBABILITY chances=bucket_probabilities reachable=reachable_shapes "
-        "counted=pluralize NAMED=data.scan.MAX_FILES_NAMED Tally=data.scan.ScanSummary"
+        "Path=pathlib.Path NEVER=MIN_PROBABILITY chances=bucket_probabilities Any=typing.Any "
+        "counted=pluralize NAMED=data.scan.MAX_FILES_NAMED Tally=data.scan.ScanSummary "
+        "Shape=data.buckets.Shape reachable=data.buckets.reachable_shapes "
+        "preview_captions=data.previews.preview_captions preview_shape=data.previews.preview_shape"
     ),
     "data.pose_map": "FAR=MAX_DISTANCE city_block=l1_distance_transform",
     "data.probe": "uneven=variable_frame_times",
@@ -273,9 +279,9 @@ MOVED_NAMES = {
     ),
     "models.open_sora": (
         "Saved=Checkpoint Foreign=ExternalCheckpoint indices=layer_indices "
-        "inferring=config_inference_errors ratio_of=infer_mlp_ratio Weights=StateDict VAE=OPEN_SORA_VAE "
-        "TEXT_ENCODER=OPEN_SORA_TEXT_ENCODER SAMPLING=OPEN_SORA_SAMPLING inferred=infer_config_fields "
-        "settings_of=infer_config"
+        "inferring=config_inference_errors ratio_of=infer_mlp_ratio Weights=StateDict "
+        "inferred=infer_config_fields settings_of=infer_config read_dit=models.presets.dit.read_dit "
+        "check_task=models.runtime.checkpoint.check_task"
     ),
     "models.patch_vae": "Draws=BatchRNG fitted=fit_pca_autoencoder",
     "models.pidm": (
@@ -284,6 +290,12 @@ MOVED_NAMES = {
     ),
     "models.pose_diffusion": "Draws=BatchRNG Gaussian=GaussianDiffusion",
     "models.pose_unet": "sinusoid=sinusoidal_embedding zeroed=zero_init matched=repeat_for_guidance",
+    "models.presets.dit": (
+        "OPEN_SORA_VAE=models.presets.open_sora.VAE OPEN_SORA_SAMPLING=models.presets.open_sora.SAMPLING "
+        "OPEN_SORA_TEXT_ENCODER=models.presets.open_sora.TEXT_ENCODER "
+        "infer_config=models.presets.open_sora.infer_config "
+        "infer_config_fields=models.presets.open_sora.infer_config_fields"
+    ),
     "models.pretrained": (
         "Saved=Checkpoint require=import_extra some=list_some Weights=StateDict NESTINGS=STATE_DICT_KEYS "
         "Foreign=ExternalCheckpoint lasting_name=absolute_name find=find_or_download "
@@ -359,7 +371,7 @@ RENAMED_ARGUMENTS: dict[str, str] = {
     "models.presets.mar.embedded_autoencoder": "start=ckpt",
     "models.presets.mar.choose_autoencoder": "flag=override start=ckpt",
     "models.presets.mar.model_size": "heads=num_heads",
-    "models.presets.dit.infer_config": "found=loaded",
+    "models.presets.open_sora.infer_config": "found=loaded",
     "models.presets.dit.read_dit": "found=loaded",
     "models.presets.pose.read_pose": "found=loaded",
     "models.runtime.pretrained.detect_task": "found=loaded",
@@ -448,11 +460,12 @@ class OldModule(ModuleType):
             super().__delattr__(name)
 
     def __dir__(self) -> list[str]:
-        return [*(vars(new_home(self.__name__)) | moved_names(self.__name__))]
+        home = new_home(self.__name__)
+        return [*(vars(home) | moved_names(home.__name__) | moved_names(self.__name__))]
 
 
 def keep_old_names(module: str) -> None:
-    """Called at the end of a file that has kept its path of release 0.1, but not all of its names."""
+    """Called at the end of a file that has kept its path, but not all of its names."""
     sys.modules[module].__class__ = OldModule
 
 

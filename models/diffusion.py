@@ -452,9 +452,11 @@ def at_timestep(objective: Objective, timestep: int) -> Objective:
         plain = replace(objective, motion_weight=0.0, loss_power=1.0)
         s = timestep / 1000 if objective.prediction == "clean" else 1
         vars(fixed)["loss"] = lambda *inputs: plain.loss(*inputs) / s**2
-    vars(fixed)["draw_times"] = lambda draws, _: torch.full(
-        (len(draws.positions),), timestep, device=draws.device
-    )
+
+    def draw_times(draws: BatchRNG, shape: Shape) -> Tensor:
+        return torch.full((len(draws.positions),), timestep, device=draws.device)
+
+    vars(fixed)["draw_times"] = draw_times  # the dataclass is frozen
     return fixed
 
 

@@ -174,9 +174,12 @@ def reuse_outputs(layers: list[nn.Module]) -> Iterator[None]:
 
     def remembering(plain: Callable[..., T]) -> Callable[..., T]:
         cached = functools.lru_cache(maxsize=1)(plain)  # tensors hash by identity
-        return lambda *inputs, **options: (plain if torch.compiler.is_compiling() else cached)(
-            *inputs, **options
-        )
+
+        def forward(*inputs: Any, **options: Any) -> T:
+            function = plain if torch.compiler.is_compiling() else cached
+            return function(*inputs, **options)
+
+        return forward
 
     for layer in layers:
         layer.forward = remembering(layer.forward)

@@ -65,9 +65,8 @@ def merge_lora(weights: StateDict, dtype: torch.dtype = torch.float32) -> StateD
         if key.endswith(".lora_a"):
             layer = key.removesuffix(".lora_a")
             lora_b = weights[f"{layer}.lora_b"]
-            merged[f"{layer}.weight"] = torch.addmm(weights[f"{layer}.weight"].float(), lora_b, lora_a).to(
-                dtype
-            )
+            weight = weights[f"{layer}.weight"].float()
+            merged[f"{layer}.weight"] = torch.addmm(weight, lora_b, lora_a).to(dtype)
     return merged
 
 

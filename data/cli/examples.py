@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from data.buckets import Size
 from data.formats.writer import write_clip
-from data.loader import Dataset, preview_videos
+from data.loader import Dataset
+from data.previews import preview_videos
 from models.runtime.console import warn_on_failure
 from models.vae.base import to_frames
 
@@ -34,9 +35,8 @@ def write_example_pair(out: Path, dataset: Any, size: Size) -> list[object]:
             photo, joints = dataset.example(size)
             write_clip(photo_path, photo[None], fps=1)
             is_seen = np.isfinite(joints).all(1, keepdims=True)
-            points = np.hstack(
-                [np.where(is_seen, joints * size[::-1], 0), is_seen]
-            )  # OpenPose's x, y, confidence
+            xy = np.where(is_seen, joints * size[::-1], 0)
+            points = np.hstack([xy, is_seen])  # OpenPose's x, y and confidence
             pose_path.write_text(json.dumps({"people": [{"pose_keypoints_2d": points.ravel().tolist()}]}))
     return ["--image", photo_path, "--pose", pose_path]
 

@@ -28,10 +28,8 @@ def main() -> None:
         key: x.to(dtype, copy=True).contiguous() for key, x in merge_lora(ckpt["model"], dtype).items()
     }
     model = ckpt["config"]["model"]
-    config = {
-        "num_heads": model["num_heads"],
-        "text_len": model["model_max_length"],
-    }  # what shapes cannot tell
+    # The shapes of the weights tell all the other settings.
+    config = {"num_heads": model["num_heads"], "text_len": model["model_max_length"]}
     args.file.parent.mkdir(parents=True, exist_ok=True)
     partial = args.file.with_name(args.file.name + ".partial")
     safetensors.save_file(weights, partial, {"format": "pt", "nanoreel_config": json.dumps(config)})

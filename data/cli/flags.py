@@ -67,7 +67,8 @@ def fill_from_preset(args: argparse.Namespace, defaults: dict[str, Any]) -> None
             defaults = defaults | {"fps": None}
         else:
             print0(
-                f"clips are read at {defaults['fps']:g} frames a second, this model's rate; --fps changes that"
+                f"clips are read at {defaults['fps']:g} frames a second, this model's rate; "
+                "--fps, or a --frame-interval above 1, changes that"
             )
     if args.steps or args.epochs:  # a run of a chosen length may be extended later, so it has no decay
         defaults = defaults | {"steps": None, "epochs": None, "decay_steps": 0}

@@ -3,6 +3,5 @@
 import sys
 from pathlib import Path
 
-sys.path.append(
-    str(Path(__file__).resolve().parent)
-)  # last, so that it hides none of the program's modules
+# It goes last, so that it hides none of the program's modules.
+sys.path.append(str(Path(__file__).resolve().parent))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from data.formats.parsers import read_settings
-from models.presets.dit import OPEN_SORA_VAE
+from models.presets.open_sora import VAE as OPEN_SORA_VAE
 from models.runtime.checkpoint import readable_states
 from models.runtime.console import InputError, print0
 from models.runtime.pretrained import is_hub_name

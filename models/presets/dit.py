@@ -1,21 +1,23 @@
-"""Text-to-video presets, the choice of a run's VAE, text encoder and objective, and released checkpoints.
+"""Text-to-video presets, and building a run's network, VAE, text encoder and objective from them.
 
 A preset is a model size with a training recipe that suits it. In the `choose_*` functions, a command-line
 flag (`override`) outranks the checkpoint that the run starts from, which outranks the preset.
+open_sora.py and wan.py read released weights.
 """
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from models.compat import keep_old_names
 from models.diffusion import FLOW_SAMPLERS, IDDPM, Objective, RectifiedFlow, make_objective
 from models.lora import base_weights, merge_lora
-from models.presets import wan
+from models.presets import open_sora, wan
 from models.presets.settings import apply_settings, require
 from models.presets.vae import autoencoder_from_checkpoint, load_autoencoder
 from models.presets.wan_encoders import UMT5Encoder
@@ -26,13 +28,10 @@ from models.runtime.distributed import freeze
 from models.runtime.pretrained import (
     ExternalCheckpoint,
     check_exists,
-    config_inference_errors,
-    infer_mlp_ratio,
     is_hub_name,
-    layer_indices,
     read_weights,
 )
-from models.runtime.weights import StateDict, build_with_weights
+from models.runtime.weights import build_with_weights
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import T5Encoder, TextEncoder, WordEncoder
 from models.text_to_video import Network, TextToVideo
@@ -42,17 +41,6 @@ from models.vae.pixel import PixelConfig, Pixels, fit_pixels
 from models.wan import NO_FRAME_MASKS, Wan, WanConfig
 
 FITTED = ("patch", "pixel")  # the autoencoders that a new run fits to its data
-OPEN_SORA_VAE = "hpcai-tech/OpenSora-VAE-v1.2"
-OPEN_SORA_TEXT_ENCODER = "DeepFloyd/t5-v1_1-xxl"
-OPEN_SORA_SAMPLING = {
-    "size": (240, 426),
-    "frames": 51,
-    "fps": 24.0,
-    "steps": 30,
-    "guidance": 7.0,
-    "aes": 6.5,
-    "clean": True,
-}
 
 # `model`, `pixel`, `rflow` and `iddpm` hold fields of STDiTConfig, PixelConfig, RectifiedFlow and IDDPM.
 # With `muon`, that optimiser trains the matrices, at that multiple of --lr. `frozen` names the submodules that
@@ -101,8 +89,8 @@ BASE = SMALL | dict(
 )
 XL: dict[str, Any] = dict(  # the last training stage of Open-Sora 1.2
     model={},
-    vae=dict(source=OPEN_SORA_VAE),
-    text=dict(source=OPEN_SORA_TEXT_ENCODER, normalize=False),
+    vae=dict(source=open_sora.VAE),
+    text=dict(source=open_sora.TEXT_ENCODER, normalize=False),
     rflow={},
     iddpm={},
     sampling=dict(steps=30, guidance=7.0),
@@ -205,50 +193,46 @@ def fit_to_size(preset: dict[str, Any], vae: Autoencoder, side: int) -> dict[str
     return preset
 
 
+_CHOICES = {
+    ("sampling", "sampler"): FLOW_SAMPLERS,
+    ("rflow", "sample_method"): ("logit-normal", "uniform"),
+    ("rflow", "prediction"): ("velocity", "clean"),
+    ("iddpm", "schedule"): ("linear", "cosine"),
+}
+
+
 def _check_settings(preset: dict[str, Any]) -> None:
     if None in (preset["model"].get("patch_size", 1), preset["model"].get("input_pool", 1)):
         return  # until `fit_to_size` has decided them
     model = network_config(preset)
+    width = f"model.hidden_size ({model.hidden_size})"
     require(
         model.hidden_size % (2 * model.num_heads) == 0,
-        f"model.hidden_size ({model.hidden_size}) must be a multiple of twice model.num_heads",
+        f"{width} must be a multiple of twice model.num_heads",
     )
     require(min(model.patch_size) > 0, "model.patch_size must be 1 or more on each axis")
+    require(model.class_dropout_prob <= 1, "model.class_dropout_prob must be from 0 to 1")
     if isinstance(model, STDiTConfig):
-        require(
-            model.hidden_size % 4 == 0, f"model.hidden_size ({model.hidden_size}) must be a multiple of 4"
-        )
-        require(
-            math.gcd(*model.patch_size[1:]) % model.input_pool == 0,
-            "model.input_pool must divide the height and the width of model.patch_size",
-        )
+        require(model.hidden_size % 4 == 0, f"{width} must be a multiple of 4")
+        pool_divides = math.gcd(*model.patch_size[1:]) % model.input_pool == 0
+        require(pool_divides, "model.input_pool must divide the height and the width of model.patch_size")
         require(model.mlp_ratio * model.input_sq_size, "model.mlp_ratio and input_sq_size must be above 0")
     else:
         require(model.freq_dim % 2 == 0, "model.freq_dim must be even")
-    require(
-        preset["sampling"].get("sampler", "euler") in FLOW_SAMPLERS,
-        "sampling.sampler is euler, adams or unipc",
-    )
-    require(model.class_dropout_prob <= 1, "model.class_dropout_prob must be from 0 to 1")
-    rflow, iddpm = preset["rflow"], preset["iddpm"]
-    methods = ("logit-normal", "uniform")
-    require(
-        rflow.get("sample_method", "uniform") in methods, "rflow.sample_method is logit-normal or uniform"
-    )
-    for name in ("shift", "transform_scale", "loss_power"):
-        require(rflow.get(name) != 0, f"rflow.{name} must be above 0")
-    require(
-        rflow.get("prediction", "clean") in ("velocity", "clean"), "rflow.prediction is velocity or clean"
-    )
-    require(rflow.get("eta", 0) <= 1, "rflow.eta must be from 0 to 1")
+
+    for (section, key), words in _CHOICES.items():
+        choices = f"{', '.join(words[:-1])} or {words[-1]}"
+        require(preset[section].get(key, words[0]) in words, f"{section}.{key} is {choices}")
+    for key in ("shift", "transform_scale", "loss_power"):
+        require(preset["rflow"].get(key) != 0, f"rflow.{key} must be above 0")
+    require(preset["rflow"].get("eta", 0) <= 1, "rflow.eta must be from 0 to 1")
     require(preset.get("pixel", {}).get("deviation") != 0, "pixel.deviation must be above 0")
-    require(iddpm.get("schedule", "linear") in ("linear", "cosine"), "iddpm.schedule is linear or cosine")
+
     with torch.device("meta"):
         modules = dict(new_network(model).named_modules())
+    parts = [name for name in modules if name and "." not in name]
     for name in preset["frozen"]:
-        require(
-            name in modules, f"frozen: the model has no {name}. It has y_embedder and spatial_blocks, say"
-        )
+        require(name in modules, f"frozen: the model has no {name}. It has {list_some(parts, 12)}")
 
 
 def choose_autoencoder(
@@ -296,9 +280,9 @@ def choose_model_config(
             )
         return network_config(ckpt["config"])
     config = replace(network_config(preset), in_channels=vae.channels, caption_channels=text_encoder.width)
-    return (
-        replace(config, pred_sigma=True) if needs_variance and isinstance(config, STDiTConfig) else config
-    )
+    if needs_variance and isinstance(config, STDiTConfig):
+        config = replace(config, pred_sigma=True)
+    return config
 
 
 def choose_text_encoder(config: dict[str, Any], override: str | None) -> TextEncoder:
@@ -337,53 +321,10 @@ def needs_download(config: dict[str, Any], vae: str | None, text_encoder: TextEn
     names = {vae or config["vae"].get("source", "patch"), text_encoder.source} - {*FITTED, "words"}
     hub_names = sorted(filter(is_hub_name, names))
     if hub_names:
-        for name in names - {OPEN_SORA_VAE, OPEN_SORA_TEXT_ENCODER, wan.HUB_NAME}:
+        for name in names - {open_sora.VAE, open_sora.TEXT_ENCODER, wan.HUB_NAME}:
             check_exists(name)
         print0(f"a dry run does not download {list_some(hub_names)}, so it builds no model")
     return bool(hub_names)
-
-
-def infer_config_fields(weights: StateDict) -> dict[str, Any]:
-    """The fields of STDiTConfig that follow from the shapes in a state dict."""
-    width, channels, *patch = weights["x_embedder.proj.weight"].shape
-    max_length, caption_channels = weights["y_embedder.y_embedding"].shape
-    mlp_width = len(weights["spatial_blocks.0.mlp.fc1.weight"])
-    return {
-        "in_channels": channels,
-        "patch_size": tuple(patch),
-        "hidden_size": width,
-        "depth": len(layer_indices(weights, "spatial_blocks.")),
-        "num_heads": width // (2 * len(weights["rope.freqs"])),
-        "mlp_ratio": infer_mlp_ratio(mlp_width, width),
-        "caption_channels": caption_channels,
-        "model_max_length": max_length,
-        "qk_norm": "spatial_blocks.0.attn.q_norm.weight" in weights,
-        "pred_sigma": len(weights["final_layer.linear.weight"]) == 2 * channels * math.prod(patch),
-    }
-
-
-def infer_config(loaded: ExternalCheckpoint) -> STDiTConfig:
-    """Infer the config from the weights' shapes, and take the rest from config.json. The two must agree."""
-    config = infer_config_fields(loaded.weights)
-    if loaded.config.get("skip_y_embedder"):
-        raise InputError(
-            "its config.json has skip_y_embedder, for captions that are already projected: not supported"
-        )
-    for name in (field.name for field in fields(STDiTConfig)):
-        value: Any = loaded.config.get(name)
-        if value is None:
-            continue
-        if isinstance(value, list):
-            value = tuple(value)
-        if name in ("model_max_length", "input_sq_size", "class_dropout_prob"):  # config.json decides these
-            if not (type(value) in (int, float) and 0 <= value <= 65536):
-                raise InputError(f"its config.json gives {name} as {value!r}")
-            config[name] = value
-        elif name in config and name != "mlp_ratio" and config[name] != value:
-            raise InputError(
-                f"its config.json gives {name} as {value!r}, but the weights have {config[name]}"
-            )
-    return STDiTConfig(**config)
 
 
 def read_dit(loaded: Checkpoint | ExternalCheckpoint, name: str) -> Checkpoint:
@@ -393,22 +334,7 @@ def read_dit(loaded: Checkpoint | ExternalCheckpoint, name: str) -> Checkpoint:
         return wan.with_base_weights(loaded)
     if not any("x_embedder." in key for key in loaded.weights) and any(map(wan.is_wan_key, loaded.weights)):
         return wan.read_wan(loaded, name)
-    with config_inference_errors(name, "STDiT3", loaded.weights):
-        model_config = infer_config(loaded)
-        weights = {key: value for key, value in loaded.weights.items() if not key.startswith("pos_embed")}
-        # Cut the null caption to model_max_length, or extend it by repeating its last row.
-        null_caption = weights["y_embedder.y_embedding"]
-        rows = torch.arange(model_config.model_max_length).clamp(max=len(null_caption) - 1)
-        weights["y_embedder.y_embedding"] = null_caption[rows]
-    config = {
-        "preset": "xl",
-        "model": asdict(model_config),
-        "objective": {"kind": "rflow", **asdict(RectifiedFlow())},
-        "vae": {"source": OPEN_SORA_VAE},
-        "text": {"source": OPEN_SORA_TEXT_ENCODER, "normalize": False},
-        "sampling": OPEN_SORA_SAMPLING | {"masks": True, "built_in": False},
-    }
-    return {"task": "dit", "config": config, "model": weights}
+    return open_sora.read_open_sora(loaded, name)
 
 
 def load_dit(name: str) -> Checkpoint:
@@ -490,3 +416,6 @@ def build_text_to_video(
     freeze(autoencoder, autoencoder.working_precision(precision), device)
     freeze(model, precision, device)
     return TextToVideo(model, autoencoder, encoder, make_objective(**config["objective"]))
+
+
+keep_old_names(__name__)  # names that have moved still import from here

@@ -21,11 +21,8 @@ _PREFIX = r"(?:base_model\.model\.|(?:model\.)?diffusion_model\.|transformer\.|l
 _PART = r"(lora_A|lora_B|lora_down|lora_up)(?:\.default)?\.weight|(alpha|diff|diff_b|diff_m)"
 _KEY = re.compile(rf"{_PREFIX}(.+?)\.(?:{_PART})")
 _SYNONYMS = {"lora_down": "lora_A", "lora_up": "lora_B"}
-_DIFFERENCES = {
-    "diff": "weight",
-    "diff_b": "bias",
-    "diff_m": "modulation",
-}  # the tensor that each is added to
+# The tensor that each kind of whole change is added to.
+_DIFFERENCES = {"diff": "weight", "diff_b": "bias", "diff_m": "modulation"}
 
 
 class Adapter(NamedTuple):

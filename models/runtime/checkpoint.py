@@ -1,4 +1,4 @@
-"""Sharded checkpoints: saving, reading and resuming them, and the EMA of the weights that they hold.
+"""Sharded checkpoints: saving, reading and resuming them.
 
 A run folder holds these files:
 
@@ -27,20 +27,20 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from models.lora import merge_lora
 from models.runtime import adapters
 from models.runtime.console import InputError, list_some, pluralize, print0
+from models.runtime.ema import EMA
 from models.runtime.weights import (
     StateDict,
     compact_cpu_copy,
@@ -56,79 +56,6 @@ KEEP_NEWEST = 3  # checkpoints that stay, besides those that --keep-every has ke
 # resume, but its fingerprint may not.
 IGNORED_ON_RESUME = ("sampling", "source", "latent_scale")
 Checkpoint = dict[str, Any]  # the content of a model.pt
-
-
-class EMA:
-    """An exponential moving average of the weights, sharded like the ZeRO optimiser state.
-
-    `inner` is this rank's local optimiser. Each rank averages only the parameters that it updates, so all
-    ranks together hold one copy.
-    """
-
-    def __init__(self, model: nn.Module, inner: torch.optim.Optimizer, decay: float) -> None:
-        self.model = model
-        self.decay = decay
-        local_ids = {id(parameter) for group in inner.param_groups for parameter in group["params"]}
-        self.owned = {name: p for name, p in model.named_parameters() if id(p) in local_ids}
-        self.averages = {name: p.detach().clone() for name, p in self.owned.items()}
-        world_size = dist.get_world_size()
-        names_by_rank: list[list[str]] = [[] for _ in range(world_size)]
-        dist.all_gather_object(names_by_rank, list(self.owned))
-        # `owners` says which rank saves each parameter. Under fully_shard, every rank has a slice of every
-        # parameter (`shared`), so the ranks take turns.
-        self.shared = all(names == names_by_rank[0] for names in names_by_rank)
-        if self.shared:
-            self.owners = {name: index % world_size for index, name in enumerate(self.owned)}
-        else:
-            self.owners = {name: rank for rank, names in enumerate(names_by_rank) for name in names}
-
-    @torch.no_grad()
-    def update(self, step: int) -> None:
-        # The decay warms up, or a short run's average would still hold its random initial weights.
-        decay = min(self.decay, step / (step + 9))
-        if self.owned:
-            torch._foreach_lerp_(list(self.averages.values()), list(self.owned.values()), 1 - decay)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Give the model the EMA weights for a while, with no second copy on the device.
-
-        All ranks must enter. Leaving needs no other rank, so an error on one of them restores it too.
-        """
-        others = {name: self.model.get_parameter(name).detach() for name in self.owners.keys() - self.owned}
-        backup = {name: weight.to("cpu", copy=True) for name, weight in others.items()}
-        self.swap()
-        try:
-            yield
-        finally:
-            self._swap_owned()
-            for name, weight in others.items():
-                weight.copy_(backup[name])
-
-    @contextmanager
-    def eval_mode(self) -> Iterator[None]:
-        """Like `applied`, but also in eval mode and without gradients. All ranks must enter."""
-        with self.applied(), torch.no_grad():
-            self.model.eval()
-            try:
-                yield
-            finally:
-                self.model.train()
-
-    @torch.no_grad()
-    def swap(self) -> None:
-        """Exchange the training weights and their averages, on all ranks."""
-        self._swap_owned()
-        if not self.shared:
-            for name, owner in self.owners.items():
-                dist.broadcast(self.model.get_parameter(name).detach(), owner)
-
-    @torch.no_grad()
-    def _swap_owned(self) -> None:
-        for name, parameter in self.owned.items():
-            weight = parameter.clone()
-            parameter.copy_(self.averages[name])
-            self.averages[name] = weight
 
 
 # These two serve forks that use fully_shard (docs/forking.md). Ordinary tensors pass through unchanged.
@@ -344,17 +271,24 @@ def _write_unsharded_files(
     # base.pt has the config of the first launch, and model.pt needs the current one.
     write_file(partial / "model.pt", read_checkpoint(partial) | {"config": config})
     if uses_lora and adapters.can_write_adapters():
-        about = {"rank": uses_lora, "alpha": uses_lora, "step": state["step"]}
-        about["base"] = read_file(partial / frozen_name).get("init") or init
-        about["base_fingerprint"] = (
-            config["base"]["fingerprint"] if "base" in config else fingerprint(frozen)
-        )
-        ema_weights = {name: entry["ema"] for name, entry in read_shards(partial).items()}
-        adapters.write_adapter(
-            partial / adapters.FILE_NAME, ema_weights, about, config.get("lora_prefix", "")
-        )
-        fsync_paths(partial / adapters.FILE_NAME)
+        _write_adapter(partial, config, frozen)
     fsync_paths(partial / frozen_name, partial / "state.json", partial / "model.pt", partial)
+
+
+def _write_adapter(checkpoint: Path, config: dict[str, Any], frozen: StateDict) -> None:
+    """The adapters' EMA weights as a file to share, whose header names the base that they were trained on."""
+    state = read_state(checkpoint)
+    header = {
+        "rank": config["lora_rank"],
+        "alpha": config["lora_rank"],
+        "step": state["step"],
+        "base": read_file(frozen_file(checkpoint, state)).get("init") or state.get("flags", {}).get("init"),
+        "base_fingerprint": config["base"]["fingerprint"] if "base" in config else fingerprint(frozen),
+    }
+    ema_weights = {name: entry["ema"] for name, entry in read_shards(checkpoint).items()}
+    path = checkpoint / adapters.FILE_NAME
+    adapters.write_adapter(path, ema_weights, header, config.get("lora_prefix", ""))
+    fsync_paths(path)
 
 
 # Resuming. The model may never change. Anything else may, and a printed line then says so.

@@ -120,11 +120,8 @@ class _LossyOutput(io.FileIO):
 
 
 def _lossy(stream: TextIO) -> TextIO:
-    if stream is None or stream not in (
-        sys.__stdout__,
-        sys.__stderr__,
-    ):  # closed, or redirected by a caller
-        return stream
+    if stream is None or stream not in (sys.__stdout__, sys.__stderr__):
+        return stream  # it is closed, or a caller has redirected it
     stream.flush()
     output = io.BufferedWriter(_LossyOutput(stream.fileno(), "w", closefd=False))
     return io.TextIOWrapper(output, stream.encoding, errors="backslashreplace", line_buffering=True)

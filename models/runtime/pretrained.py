@@ -4,6 +4,7 @@
 """
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -58,14 +59,29 @@ def is_hub_name(name: str) -> bool:
 
 def absolute_name(name: str) -> str:
     """A name that finds the same weights from any working directory."""
-    return name if is_hub_name(name) else str(Path(name).resolve())
+    if is_hub_name(name):
+        return name
+    path = Path(name).resolve()
+    # The hub's cache links each file to a blob, which has neither its suffix nor its neighbours.
+    return os.path.abspath(name) if path.parent.name == "blobs" else str(path)
+
+
+def _is_not_about_patterns(record: logging.LogRecord) -> bool:
+    return "allow_patterns" not in record.getMessage()
 
 
 def download(name: str, patterns: list[str]) -> Path:
     purpose = f"{name} is no path here, and fetching it from the hub"
     hub = import_extra("huggingface_hub", "pretrained", purpose)
+
+    # Layouts are told apart by patterns that may match nothing, which deserves no warning and no bar.
+    class LateBar(hub.utils.tqdm):  # type: ignore[name-defined]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 3})
+
+    logging.getLogger("huggingface_hub._snapshot_download").addFilter(_is_not_about_patterns)
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns))
+        return Path(hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=LateBar))
     except Exception as error:  # The hub client passes on the exceptions of its HTTP library.
         message = f"{name}: no such folder or file, and the hub does not give it ({type(error).__name__})"
         raise InputError(message) from None

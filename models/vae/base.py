@@ -23,11 +23,7 @@ from models.runtime.rng import BatchRNG
 from models.runtime.weights import compact_cpu_copy, fingerprint, read_file, write_file
 from models.sequence_parallel import Group, all_reduce_sum
 
-_EMBEDDED_KINDS = (
-    "patch",
-    "tile",
-    "pixel",
-)  # small enough to be stored in the model.pt of a generative model
+_EMBEDDED_KINDS = ("patch", "tile", "pixel")  # small enough to be stored in a generative model's model.pt
 
 # With channels-last inputs, a 1x1 kernel's gradient has other strides than DDP expects, but the same layout.
 warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")

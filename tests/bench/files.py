@@ -15,11 +15,13 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from data.buckets import single_size_buckets
+from data.cli.plan import describe_plan
 from data.clips import Source
 from data.formats.media import probe, read_window
-from data.loader import batch_specs, describe_plan, load_batches
+from data.loader import batch_specs, load_batches
 from data.scan import scan
-from models.runtime.checkpoint import EMA, save_checkpoint
+from models.runtime.checkpoint import save_checkpoint
+from models.runtime.ema import EMA
 from tests.bench.measure import in_a_new_process, memory_mb, seconds, working_mb
 from tests.footage import gif_folder, noisy_frames, write_video
 from tests.launch import REAL, logged, run
@@ -119,7 +121,7 @@ def cache(folder):
 
 STOPWATCH = """
 import time, data.loader, torch.distributed as dist
-from models.runtime.checkpoint import EMA
+from models.runtime.ema import EMA
 marks, load, update, end = [], data.loader.load_batches, EMA.update, dist.destroy_process_group
 def load_batches(*args, **options):
     for batch in load(*args, **options):

@@ -13,7 +13,6 @@ from models.layers import compile_for_fixed_sizes, enable_grad_checkpointing, re
 from models.mar import MAR, MARConfig, token_indices
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.presets.mar import model_size
-from models.runtime.checkpoint import EMA
 from models.runtime.distributed import (
     autocast,
     choose_device,
@@ -23,6 +22,7 @@ from models.runtime.distributed import (
     rendezvous,
     to_device,
 )
+from models.runtime.ema import EMA
 from models.runtime.rng import BatchRNG
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import pad_features

@@ -64,7 +64,7 @@ def hub(tmp_path, monkeypatch):
     requests = []
     torch.save({"weight": torch.ones(2)}, tmp_path / "pytorch_model.bin")
 
-    def snapshot_download(name, allow_patterns):
+    def snapshot_download(name, allow_patterns, **_):
         requests.append((name, allow_patterns))
         if name != "google/flan-t5-small":
             raise LookupError(name)
@@ -95,6 +95,17 @@ def test_only_the_whole_path_hides_a_hub_name(hub):
     Path(name).mkdir()
     torch.save({"weight": torch.zeros(2)}, f"{name}/pytorch_model.bin")
     assert Path(absolute_name(name)).is_absolute() and read_weights(name).weights["weight"].tolist() == [0, 0]
+
+
+def test_a_file_in_the_hubs_cache_keeps_its_neighbours(tmp_path):
+    for folder in ("blobs", "snapshot"):
+        (tmp_path / folder).mkdir()
+    torch.save({"weight": torch.ones(2)}, tmp_path / "blobs/1")
+    (tmp_path / "blobs/2").write_text('{"weight_map": {"weight": "part.bin"}}')
+    index = tmp_path / "snapshot/pytorch_model.bin.index.json"
+    index.symlink_to("../blobs/2")
+    index.with_name("part.bin").symlink_to("../blobs/1")
+    assert read_weights(absolute_name(str(index))).weights["weight"].tolist() == [1, 1]
 
 
 def test_checking_a_name_downloads_no_weights(hub):

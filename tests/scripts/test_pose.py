@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from data import figures
+from data.cli.plan import describe_plan
 from data.keypoints import PoseMap, l1_distance_transform, parse_keypoints
-from data.loader import describe_plan
 from data.people import scan_people
 from models.diffusion import space_timesteps
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from data.formats.media import read_frames
+from data.formats.media import probe, read_frames, read_window
 from models.metrics import psnr, ssim
 from models.presets.vae import autoencoder_from_checkpoint, load_autoencoder
 from models.runtime.checkpoint import read_model
@@ -21,7 +21,7 @@ from models.runtime.rng import BatchRNG
 from models.vae.patch import PatchAutoencoder, PatchConfig
 from models.vae.tile import TileAutoencoder, TileConfig
 from tests.footage import gif_folder
-from tests.launch import ROOT, logged, refuse, run
+from tests.launch import REAL, ROOT, logged, refuse, run
 from tests.parity import write_autoencoder, write_lpips
 from tests.reference import Case, error
 from tests.scripts.test_contract import NPU, assert_equal, on_call
@@ -267,7 +267,7 @@ def test_the_demo_presets(tmp_path):
 
 def test_the_latent_scale_is_recorded(tmp_path):
     from data.buckets import single_size_buckets
-    from data.loader import clips_for_pca
+    from data.previews import clips_for_pca
     from data.shapes import ShapesDataset
 
     run("train_vae.py", "--out", tmp_path, "--steps", 20, "--frames", 2, "--warmup-steps", 0, "--lr", 0.01)
@@ -291,6 +291,27 @@ def test_a_folder_written_by_diffusers(tmp_path):
     posterior = theirs.encode(x).latent_dist
     assert error(ours.encode(x[:, :, None], DRAWS)[:, :, 0], posterior.parameters) < 1e-5
     assert error(ours.decode(posterior.mean[:, :, None] * 0.5, 1)[:, :, 0], theirs.decode(posterior.mean).sample) < 1e-5
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not REAL.exists(), reason="the real clips are not part of the repository")
+@torch.no_grad()
+def test_stable_diffusions_released_vae_on_real_clips():
+    from diffusers import AutoencoderKL
+
+    name = "stabilityai/sd-vae-ft-ema"
+    ours, theirs = load_autoencoder(name), AutoencoderKL.from_pretrained(name)
+    paths = [REAL / file for file in ("bigbuckbunny.mp4", "cockatoo.mp4", "newtonscradle.gif", "tree.avi")]
+    frames = np.concatenate([read_window(path, probe(path), [9], (192, 256)) for path in paths])
+    x = torch.from_numpy(frames).permute(0, 3, 1, 2) / 127.5 - 1
+    posterior = theirs.encode(x).latent_dist
+    decoded = ours.decode(posterior.mean[:, :, None] * 0.18215, 1)[:, :, 0]
+    errors = (
+        error(ours.encode(x[:, :, None], DRAWS)[:, :, 0], posterior.parameters),
+        error(decoded, theirs.decode(posterior.mean).sample),
+    )
+    assert max(errors) < 1e-4 and error(decoded, x) < 0.2, errors
+    print(errors)
 
 
 @pytest.mark.slow

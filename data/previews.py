@@ -1,0 +1,70 @@
+"""Fixed picks from a dataset, the same in every run: for previews, and for fitting a small autoencoder."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data.buckets import Shape, reachable_shapes
+from data.formats.probe import UnreadableError
+from data.loader import Batch, Dataset, fixed_batch_specs, load_batch, to_video
+from models.runtime.rng import make_generator
+from models.vae.base import to_frames
+
+_MAX_PCA_NUMEL = 3e8
+
+
+def single_batches(dataset: Dataset, count: int) -> Iterator[Batch]:
+    """Batches of one sample, the same in every run and at any --batch-size."""
+    buckets = [replace(bucket, batch_size=1) for bucket in dataset.buckets]
+    return (load_batch(dataset, spec) for spec in fixed_batch_specs(dataset.sizes, buckets, count))
+
+
+def clips_for_pca(dataset: Dataset) -> Iterator[Tensor]:
+    """Up to 128 clips (1, 3, T, H, W) in [-1, 1] on the CPU, and fewer if they are large."""
+    numel = 0
+    for batch in single_batches(dataset, 128):
+        yield to_video(batch["video"], torch.device("cpu"))
+        numel += batch["video"].numel()
+        if numel > _MAX_PCA_NUMEL:
+            return
+
+
+def preview_videos(dataset: Dataset, count: int, device: torch.device) -> list[Tensor]:
+    """Up to `count` clips (3, T, H, W) in [-1, 1]."""
+    batches = single_batches(dataset, min(count, len(dataset.sizes)))
+    return [to_video(batch["video"], device)[0] for batch in batches]
+
+
+def preview_captions(dataset: Dataset, count: int) -> list[str]:
+    """The first `count` distinct captions."""
+    captions = [dataset.caption(row) for row in range(min(len(dataset.sizes), 256))]
+    return list(dict.fromkeys(captions))[:count]
+
+
+def true_clips(dataset: Dataset, captions: list[str], shape: Shape) -> list[np.ndarray | None]:
+    """For each caption, a uint8 clip (T, H, W, 3) of the longest of the first rows that have it, if any."""
+    dataset = getattr(dataset, "dataset", dataset)  # a cache has no pixels, but the dataset behind it has
+    if getattr(dataset, "streamed", False):  # a stream has no rows, and training would miss the item
+        return [None] * len(captions)
+    rows = sorted(range(min(len(dataset.sizes), 256)), key=lambda row: dataset.sizes[row, 0])
+    row_of = {dataset.caption(row): row for row in rows}
+    clips: list[np.ndarray | None] = [None] * len(captions)
+    for index, caption in enumerate(captions):
+        if (row := row_of.get(caption)) is not None:
+            frames = min(shape[0], int(dataset.sizes[row, 0]))
+            with contextlib.suppress(UnreadableError):
+                sample = dataset.sample(row, (frames, *shape[1:]), make_generator(0, "true clip", row))
+                [clips[index]] = to_frames(to_video(sample["video"][None], torch.device("cpu")))
+    return clips
+
+
+def preview_shape(dataset: Dataset) -> Shape:
+    """The shape that most clips can have, or most stills if there are no clips."""
+    options = [(shape, len(rows)) for _, shape, rows in reachable_shapes(dataset.sizes, dataset.buckets)]
+    clip_options = [(shape, count) for shape, count in options if shape[0] > 1]
+    shape, _ = max(clip_options or options, key=lambda option: option[1])
+    return shape
