@@ -147,12 +147,14 @@ def parse_args() -> argparse.Namespace:
         help="bucket file to write or replace, as .json or .py")
     add("--step-time", "--base-step-time", type=flags.amount,
         help="seconds that a step should take (default: the time of the base bucket at its best throughput)")
-    add("--base-resolution", help="resolution of the base bucket (default: 240p, else the largest)")
+    add("--base-resolution",
+        help="resolution of the base bucket (default: 240p if it has 128 frames, else the largest bucket's)")
     add("--base-frames", type=flags.length,
-        help="frames of the base bucket (default: 128, else those of the largest bucket)")
+        help="frames of the base bucket (default: 128 if 240p has them, else the largest bucket's)")
     add("--batch-size-start", type=flags.positive, default=1,
-        help="smallest batch size to try, unless it does not fit")
-    add("--batch-size-end", type=flags.positive, default=256, help="try only batch sizes below this one")
+        help="smallest batch size to try, unless it does not fit or the file gives a range")
+    add("--batch-size-end", type=flags.positive, default=256,
+        help="try only batch sizes below this one, unless the file gives a range")
     add("--batch-size-step", type=flags.positive,
         help="Open-Sora's search stride, which has no effect because bisection reaches every size")
     add("--guesses", action="store_true",
@@ -163,7 +165,8 @@ def parse_args() -> argparse.Namespace:
         help="fraction of the device's memory to leave free")
     add("--caption-tokens", type=flags.positive,
         help="length of a typical caption in tokens (default: 120 for T5, 8 for words)")
-    add("--data-path", "--data", help="Open-Sora's dataset, which has no effect because batches are made up")
+    add("--data-path", "--data",
+        help="a dataset, which is not read; as in Open-Sora, --data-path makes xl the default --preset")
 
     add = parser.add_argument_group("model and device, as you will give them to train_dit.py").add_argument
     add("--preset", choices=PRESETS,
@@ -175,11 +178,11 @@ def parse_args() -> argparse.Namespace:
     add("--cache", nargs="?", const="yes",
         help="time steps without the encoders, as with a cache; nothing is written (default: off)")
     add("--vae",
-        help="autoencoder: a file, folder, run or hub name, or patch "
-             "(default: the checkpoint's, else patch, but a trained VAE for demo and xl)")
+        help="autoencoder: a file, folder, run or hub name, patch (fitted to the data by PCA) or pixel (none) "
+             "(default: the checkpoint's, else the preset's; tiny: patch)")
     add("--text-encoder",
         help="text encoder: a T5's hub name or folder, or words "
-             "(default: the checkpoint's, else words, but T5-XXL for xl)")
+             "(default: the checkpoint's, else words, but T5-XXL for xl and UMT5 for wan)")
     add("--objective", choices=("rflow", "iddpm"),
         help="rectified flow, or DDPM with a learned variance (default: the checkpoint's, else rflow)")
     add("--masks",
@@ -193,7 +196,7 @@ def parse_args() -> argparse.Namespace:
     add("--precision", "--dtype", choices=DTYPES,
         help="autocast dtype; weights stay in float32 (default: bf16 on a GPU that has it, else fp32)")
     add("--grad-checkpoint", action=argparse.BooleanOptionalAction,
-        help="save memory by recomputing activations in the backward pass (default: on only for xl)")
+        help="save memory by recomputing activations in the backward pass (default: on for xl and wan)")
     add("--compile", action="store_true", help="torch.compile each block of the network")
     add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for others in a step")
     add("--sp-size", type=flags.positive, default=1,
@@ -218,7 +221,7 @@ def parse_args() -> argparse.Namespace:
 
 
 def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> dict[str, Any]:
-    """Every setting comes from its flag, else from the checkpoint, else from the preset."""
+    """Fill in the flags that were left unset. Returns the preset, with --set applied."""
     args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
     preset = flags.find_preset(PRESETS, args.preset, init_ckpt)
     flags.fill_defaults(args, preset["flags"])
@@ -338,12 +341,12 @@ def main(args: argparse.Namespace) -> None:
     text_encoder = choose_text_encoder(init_ckpt["config"] if init_ckpt else preset, args.text_encoder)
     with rank_zero_first(cpu_group):
         load_text_encoder(text_encoder, args.precision, init_ckpt, args.text_encoder)
-        vae = choose_autoencoder(args.vae, init_ckpt, preset) or fit_autoencoder(
-            args.vae, preset, videos=None
-        )
+        vae = choose_autoencoder(args.vae, init_ckpt, preset)
+    vae = vae or fit_autoencoder(args.vae, preset, videos=None)
     for entry in entries:
         check_size(entry.shape[1:], vae.stride, exact=False)
-        vae.latent_frames(entry.frames)  # refuses a length that this autoencoder cannot take
+        if entry.sizes:  # a bucket that is turned off may have any length
+            vae.latent_frames(entry.frames)  # refuses a length that this autoencoder cannot take
     preset = fit_to_size(preset, vae, min(min(entry.shape[1:]) for entry in entries))
     objective = choose_objective(args.objective, init_ckpt, preset)
     model_config = choose_model_config(init_ckpt, preset, vae, text_encoder, objective)

@@ -123,7 +123,12 @@ def parse_args() -> argparse.Namespace:
         help="device to run on (default: the first of these that is present)")
     add("--precision", choices=DTYPES, default="fp32", help="autocast dtype; sums are never below float32")
     # fmt: on
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.data and args.data_path:
+        print0("--data is given, so --data-path only selects the defaults of Open-Sora's script")
+    if args.fps and (args.frame_interval or 1) > 1:
+        print0("--fps is given, so --frame-interval has no effect")
+    return args
 
 
 def apply_defaults(args: argparse.Namespace, ckpt: Checkpoint | None) -> None:
@@ -227,6 +232,8 @@ def main(args: argparse.Namespace) -> None:
         vae = broadcast_object(fitted)
     check_size(args.size, vae.stride)
     vae.to(device).eval()
+    if vae.kind == "wan" and args.precision != "fp32":
+        print0(f"--precision {args.precision} does not apply to Wan's autoencoder, which is scored in fp32")
     lpips = load_lpips(args.lpips).to(device) if args.lpips else None
     if not lpips:
         print0("without --lpips, the loss leaves the perceptual term out")

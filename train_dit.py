@@ -204,7 +204,7 @@ def parse_args() -> argparse.Namespace:
              "(default: the checkpoint's, else the preset's; tiny: patch)")
     add("--text-encoder",
         help="text encoder: a T5's hub name or folder, or words, which needs no download "
-             "(default: the checkpoint's, else words, but T5-XXL for xl)")
+             "(default: the checkpoint's, else words, but T5-XXL for xl and UMT5 for wan)")
     add("--objective", choices=("rflow", "iddpm"),
         help="rectified flow, or DDPM with a learned variance (default: the checkpoint's, else rflow)")
     add("--masks",
@@ -379,7 +379,7 @@ def load_encoders(
     # --size must be a multiple of the VAE's stride. The sizes of --buckets need only be as large as it.
     for bucket in data.train.buckets:
         narrowest = min((size for _, size in bucket.sizes), key=min)
-        check_size(narrowest, vae.stride, exact=not bucket.min_area)
+        check_size(narrowest, vae.stride, exact=not bucket.from_file)
     return vae
 
 

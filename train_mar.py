@@ -122,7 +122,7 @@ def compute_loss(
     # its own random mask over `num_tokens` tokens: one frame's, repeated for every frame as in UVA, or else
     # the whole clip's, with one repeat.
     repeats, num_tokens = model_config.mask_shape
-    if quantile is None:
+    if quantile is None:  # of the mask ratio; validation passes evenly spaced ones
         quantile = make_generator(spec.seed, "ratio", spec.step).random()
     num_masked = num_masked_tokens(num_tokens, mask_ratio["low"], mask_ratio["deviation"], quantile)
     chosen = rng.permutations(num_tokens)[:, :num_masked]
@@ -162,14 +162,18 @@ def parse_args() -> argparse.Namespace:
     add("--root", type=Path, help="folder that a manifest's paths start from (default: the manifest's)")
     add("--caption-column", help="manifest column of captions, which go unused (default: found by its name)")
     add("--frame-folders", action="store_true", help="read each folder of numbered images as one clip")
-    add("--size", type=flags.size, help="training resolution in pixels, as N or HxW")
-    add("--frames", type=flags.length, help="frames to generate; --condition first gives the first of them")
+    add("--size", type=flags.size,
+        help="training resolution in pixels, as N or HxW (default: the checkpoint's, else the preset's; tiny: 32x32)")
+    add("--frames", type=flags.length,
+        help="frames to generate; --condition first gives the first of them "
+             "(default: the checkpoint's, else the preset's; tiny: 4)")
     add("--frame-interval", type=flags.length, default=1, help="use every n-th frame of a clip")
     add("--fps", type=flags.rate, help="resample clips to this frame rate, in place of --frame-interval")
     add("--no-antialias", dest="antialias", action="store_false",
         help="shrink frames without antialiasing, as Open-Sora does")
     add("--window", choices=("random", "first"), help="where in a longer clip a sample starts")
-    add("--stretch", action=argparse.BooleanOptionalAction, help="stretch frames to --size, without cropping")
+    add("--stretch", action=argparse.BooleanOptionalAction,
+        help="stretch frames to --size, without cropping (default: the checkpoint's, else the preset's; tiny: off)")
     add("--max-files", "--max-samples", type=flags.positive,
         help="use only this many files, from the start of --data (default: all)")
     add("--cache", type=Path, help="folder in which to store the VAE's latents, so that it runs once")
@@ -380,13 +384,14 @@ def prepare_encoder(
     args: argparse.Namespace,
     data: DataShard,
     full_vae: Autoencoder,
+    vae: Autoencoder,
     device: torch.device,
     cpu_group: dist.ProcessGroup,
 ) -> DataShard:
-    """Freeze the VAE on the device. With --cache, it encodes all the data now and then leaves it."""
+    """Freeze `vae`, the image stage of `full_vae`, on the device. With --cache, it encodes all the data now."""
     if dist.get_rank() == 0:
         keep_autoencoder(full_vae, args.out)
-    vae = image_stage(full_vae).requires_grad_(False).eval()
+    vae.requires_grad_(False).eval()
     cast_frozen(vae, vae.working_precision(args.precision), args.device)
     vae.to(device)
     if args.cache:
@@ -463,7 +468,7 @@ def main(args: argparse.Namespace) -> None:
     del init_ckpt
     if args.dry_run:
         return
-    data = prepare_encoder(args, data, full_vae, device, cpu_group)
+    data = prepare_encoder(args, data, full_vae, vae, device, cpu_group)
     sampling = metadata["config"]["sampling"]
     pipeline = FramesToVideo(model, vae, sampling["respacing"], args.iterations, sampling["temperature"])
     loss_fn = partial(

@@ -134,7 +134,8 @@ def parse_args() -> argparse.Namespace:
     add("--pose-frame", type=pose_frame,
         help="image size that the keypoints refer to: HxW or deepfashion "
              "(default: the file's canvas, else deepfashion for its pose/ files, else their photo's)")
-    add("--size", type=flags.size, help="training resolution in pixels, as N or HxW")
+    add("--size", type=flags.size,
+        help="training resolution in pixels, as N or HxW (default: the checkpoint's, else the preset's; tiny: 32x32)")
     add("--workers", type=flags.workers, help="data loader processes for each rank")
 
     add = parser.add_argument_group("model").add_argument

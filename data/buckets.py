@@ -27,6 +27,7 @@ MAX_BATCH = 65536
 MAX_BUCKETS = 1000
 MIN_PROBABILITY = 1e-9  # a probability below this is rounding error
 
+MIN_AREA_FRACTION = 0.8  # a bucket takes clips down to this share of its area
 Size = tuple[int, int]  # (H, W)
 Shape = tuple[int, int, int]  # (T, H, W)
 
@@ -38,9 +39,14 @@ class Bucket:
     batch_size: int
     sizes: tuple[tuple[float, Size], ...]  # pairs of an aspect ratio H / W and its size
     lengths: tuple[int, float]  # the shortest and longest clip that it takes, in frames
-    min_area: float = 0  # the smallest H * W that it takes; above 0 only if it is from a bucket file
+    min_area: float = 0  # the smallest H * W that it takes
     keep: float = 1  # the probability that a taken clip stays, and does not go to the next resolution
     take: float = 1  # the probability that a clip is taken, and does not go to the next shorter length
+
+    @property
+    def from_file(self) -> bool:
+        """Whether a bucket file lists it. The buckets of --size take clips of any area."""
+        return self.min_area > 0
 
 
 def single_size_buckets(size: Size, frames: int, batch_size: int, pad: bool = False) -> list[Bucket]:
@@ -65,7 +71,7 @@ def snap_buckets(buckets: list[Bucket], grid: Grid) -> list[Bucket]:
     for bucket in buckets:
         if bucket.keep:
             grid.check_frames(bucket.frames)
-        if not bucket.min_area:
+        if not bucket.from_file:
             grid.check_size(bucket.sizes[0][1])
         snapped.append(
             replace(bucket, sizes=tuple((ratio, grid.round_size(size)) for ratio, size in bucket.sizes))
@@ -77,7 +83,7 @@ def snap_buckets(buckets: list[Bucket], grid: Grid) -> list[Bucket]:
 
 def buckets_key(buckets: list[Bucket]) -> str:
     """Changes when an epoch's batches would. It omits --batch-size, as a resume converts its position."""
-    rules = [astuple(bucket if bucket.min_area else replace(bucket, batch_size=1)) for bucket in buckets]
+    rules = [astuple(bucket if bucket.from_file else replace(bucket, batch_size=1)) for bucket in buckets]
     return hashlib.sha256(repr(rules).encode()).hexdigest()[:16]
 
 
@@ -268,7 +274,7 @@ def parse_bucket(name: str, frames: int, entry: Any) -> Bucket:
         batch_size=int(batch_size or 1),
         sizes=sizes,
         lengths=(1, 1) if frames == 1 else (frames, math.inf),
-        min_area=0.8 * area,
+        min_area=MIN_AREA_FRACTION * area,
         keep=float(keep) if batch_size else 0.0,
         take=float(take),
     )

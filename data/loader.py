@@ -242,7 +242,7 @@ class DataShard:
         bucket = self.train.buckets[0]
         return {
             "fingerprint": self.train.fingerprint,
-            "batch_size": 1 if bucket.min_area else bucket.batch_size,  # 1 with a bucket file
+            "batch_size": 1 if bucket.from_file else bucket.batch_size,
             "global_batch": describe_batch(self.train, self.ranks * self.accumulate),
             "exact": not getattr(self.train, "streamed", False),
             "val_is_train": self.val.sizes is self.train.sizes,

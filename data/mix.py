@@ -326,7 +326,7 @@ def parse_mix_dataset(setting: dict[str, Any], folder: Path, default: Source) ->
             print0(
                 f"{kwargs['data']}: batch_size is ignored, because bucket_configs has one for each bucket"
             )
-    elif batch_size and default.buckets[0].min_area:  # only the buckets of a bucket file have one
+    elif batch_size and default.buckets[0].from_file:
         raise InputError(
             "--buckets has a batch size for each bucket, so batch_size has no place in dataloader_kwargs"
         )

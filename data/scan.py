@@ -175,7 +175,7 @@ def why_no_bucket(record: Record, usable: int, source: Source) -> str:
     if not fitting and (usable == 1 or not lengths):
         return f"no bucket for {'stills' if usable == 1 else 'clips'}: add one of that length to --buckets"
     if not fitting:
-        advice = "lower the lengths in --buckets" if buckets[0].min_area else "lower --frames"
+        advice = "lower the lengths in --buckets" if buckets[0].from_file else "lower --frames"
         if source.stride.interval > 1:
             advice += " or --frame-interval"
         if source.stride.fps:

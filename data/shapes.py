@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.buckets import Bucket, Shape, buckets_key
+from data.buckets import MIN_AREA_FRACTION, Bucket, Shape, buckets_key
 from models.compat import keep_old_names
 from models.runtime.rng import make_generator
 from models.stdit import STILL_FPS
@@ -63,9 +63,9 @@ class ShapesDataset:
         sizes = []
         for bucket in buckets:
             if bucket.keep:
-                side = max(1, math.ceil(math.sqrt(bucket.min_area / 0.8)))
+                side = max(1, math.ceil(math.sqrt(bucket.min_area / MIN_AREA_FRACTION)))
                 sizes.append((bucket.frames, side, side))
-        if not buckets[0].min_area:  # without a bucket file, the bucket for stills stays empty
+        if not buckets[0].from_file:  # without a bucket file, the bucket for stills stays empty
             sizes = sizes[:1]
         self.sizes = np.array(sizes)[np.arange(count) // len(CAPTIONS) % len(sizes)]
         self.fingerprint = f"shapes {count} {buckets_key(buckets)}"

@@ -334,9 +334,7 @@ class MAR(nn.Module):
         num_masked = num_tokens
         for iteration in range(1, iterations + 1):
             scheduled = math.floor(num_tokens * math.cos(math.pi / 2 * iteration / iterations))
-            num_left = 0 if iteration == iterations else max(1, min(num_masked - 1, scheduled))
-            if num_left >= num_masked:
-                continue
+            num_left = 0 if iteration == iterations else min(num_masked - 1, scheduled)
             masked = token_indices(orders[:, :num_masked], rows, num_tokens)
             revealed = token_indices(orders[:, num_left:num_masked], rows, num_tokens)
             masked, revealed = to_device(masked, cond.device), to_device(revealed, cond.device)

@@ -203,12 +203,12 @@ class PoseUNet(nn.Module):
     def denoise(self, x: Tensor, pose: Tensor, t: Tensor, textures: list[Tensor]) -> Tensor:
         """x (B, 3, H, W), pose (B, 20, H, W), t (B or 1) -> (B, 6, H, W).
 
-        For classifier-free guidance, the textures and the output have a batch of 2 B.
+        For classifier-free guidance, the textures and the output have a batch of 2 B, and t must be (1).
         """
         t_emb = self.time_embed["time_embed"](sinusoidal_embedding(t, self.config.model_channels))
         kv = iter(textures)
         h = torch.cat([x, pose], dim=1)
-        # Every layer follows its input's layout. Ascend cannot convert to this one.
+        # torch.cat may lose channels-last, which all later layers inherit. Ascend NPUs lack that layout.
         if pose.is_contiguous(memory_format=torch.channels_last) and pose.device.type != "npu":
             h = h.contiguous(memory_format=torch.channels_last)
         skips = []

@@ -1,7 +1,8 @@
 """Sequence parallelism: differentiable all-to-all and all-gather among n ranks that shard the tokens.
 
-Spatial attention needs every position of a frame, and temporal attention every frame of a position. So a
-rank holds 1/n of a batch's frames, then 1/n of its positions. Neither count need be divisible by n: only
+In STDiT, spatial attention needs every position of a frame, and temporal attention every frame of a
+position. So a rank holds 1/n of a batch's frames, then 1/n of its positions. In Wan, a rank holds 1/n of
+the tokens, and for attention all tokens of 1/n of the heads (Ulysses). No count need be divisible by n: only
 the sharded axis is padded, and attention never runs along it. `group=None` means a single rank.
 """
 

@@ -180,7 +180,7 @@ class CrossAttention(nn.Module):
     def forward(self, x: Tensor, y: Tensor, y_mask: Tensor | None) -> Tensor:
         q = self.q_linear(x).flatten(1, 2).unflatten(-1, (self.heads, -1))  # (B, T S, heads, d)
         k, v = self.kv_linear(y).unflatten(-1, (2, self.heads, -1)).unbind(2)  # (B, L, heads, d)
-        q = q.expand(len(k), -1, -1, -1)  # both branches of guidance may have shared x so far
+        q = q.expand(len(k), -1, -1, -1)  # with guidance, x may be one clip and y its two captions
         return self.proj(attention(q, k, v, y_mask).reshape(-1, *x.shape[1:]))
 
 
@@ -244,7 +244,7 @@ class STDiT3(nn.Module):
                 if name == "fps_embedder.mlp.0":
                     nn.init.normal_(layer.weight, std=0.02)
                 elif name in ("fps_embedder.mlp.2", "final_layer.linear.fc2") or is_temporal_output:
-                    nn.init.zeros_(layer.weight)  # the network starts as an image model
+                    nn.init.zeros_(layer.weight)  # so these branches add nothing at first
                 else:
                     nn.init.xavier_uniform_(layer.weight)
 

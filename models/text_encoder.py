@@ -171,7 +171,10 @@ def pad_features(features: list[Tensor]) -> tuple[Tensor, Tensor]:
 def batch_features(
     features: list[Tensor], max_length: int, device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
-    """`pad_features` on the device. With no padding there is no mask, which would rule out flash attention."""
+    """`pad_features` on the device. On CUDA, L is rounded up to a multiple of 64, at most `max_length`.
+
+    The mask is None if nothing is padded, because any mask rules out flash attention.
+    """
     padded, mask = pad_features(features)
     if device.type == "cuda":  # cuDNN's attention builds a plan for every new length
         length = padded.shape[1]

@@ -83,7 +83,7 @@ class MLP(nn.Sequential):
         super().__init__(nn.Linear(width, hidden), nn.GELU(approximate="tanh"), nn.Linear(hidden, out))
 
     def forward(self, x: Tensor) -> Tensor:
-        # The backward pass holds several tensors of the hidden size, each 0.9 GB for a whole clip of 14B.
+        # In chunks, since the backward pass holds several (tokens, hidden) tensors: 0.9 GB each for 14B.
         if not torch.compiler.is_compiling() and x.shape[1] > MLP_TOKENS:
             return torch.cat([self(part) for part in x.split(MLP_TOKENS, dim=1)], dim=1)
         return maybe_checkpoint(lambda hidden: self[2](self[1](hidden)), self[0](x))
@@ -112,7 +112,7 @@ class SelfAttention(Attention):
         if group is None:
             return self.o(attention(q, k, v).flatten(2))
 
-        # Sequence parallelism: for attention, each rank trades its tokens of all heads for all tokens of some.
+        # Sequence parallelism: an all-to-all turns this rank's shard of the tokens into one of the heads.
         qkv = all_to_all_transpose(torch.cat([q, k, v], dim=-1), length, group)  # (B, heads / n, N, 3 d)
         q, k, v = qkv.transpose(1, 2).chunk(3, dim=-1)
         output = all_to_all_transpose(attention(q, k, v).transpose(1, 2), self.heads, group)
@@ -122,7 +122,7 @@ class SelfAttention(Attention):
 class CrossAttention(Attention):
     def forward(self, x: Tensor, y: Tensor, y_bias: Tensor | None = None) -> Tensor:
         q = self.norm_and_split(self.q(x), self.norm_q)
-        q = q.expand(len(y), -1, -1, -1)  # both branches of guidance may have shared x so far
+        q = q.expand(len(y), -1, -1, -1)  # with guidance, x may be one clip and y its two captions
         k = self.norm_and_split(self.k(y), self.norm_k)
         v = self.v(y).unflatten(-1, (self.heads, -1))
         return self.o(attention(q, k, v, y_bias).flatten(2))
@@ -189,7 +189,7 @@ class Wan(nn.Module):
         self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
         self.blocks = Blocks(Block(config) for _ in range(config.depth))
         self.head = Head(width, math.prod(config.patch_size) * config.in_channels)
-        # A dropped caption is the empty one. Whoever has the text encoder puts its features (L, channels) here.
+        # Caption dropout uses the empty caption's features (L, channels), which TextToVideo sets.
         self.empty_caption = torch.zeros(1, config.caption_channels, device="cpu")
 
         for layer in self.modules():

@@ -5,7 +5,6 @@ Runs go to runs/learn and are reused while they are there. docs/performance.md r
 
 import json
 import os
-import random
 import runpy
 import shutil
 import subprocess
@@ -22,7 +21,8 @@ from data.formats.media import Resize, read_frames
 from data.formats.writer import write_clip
 from models.runtime.checkpoint import read_model, read_shards
 from tests.footage import write_person
-from tests.launch import REAL, ROOT, Job, logged, run, torchrun
+from tests.launch import REAL, ROOT, logged, torchrun
+from tests.soak import soak
 
 RUNS = ROOT / "runs" / "learn"
 REAL_CAPTIONS = {
@@ -152,31 +152,6 @@ def real():
         "mse": errors.round(3).tolist(),
     }
     return right == 5 and losses[-1] < losses[0] and seconds <= 600, figures
-
-
-def soak():
-    """30 SIGKILLs at random moments, to one rank or to both, in a run that saves at every other step."""
-    from tests.scripts.test_contract import TRAINERS, Trainer, assert_same_run  # here, because it imports pytest
-
-    rng, folder = random.Random(0), RUNS / "soak"
-    shutil.rmtree(folder, ignore_errors=True)
-    cut_saves = 0
-    for name in TRAINERS:
-        trainer, out = Trainer(name, folder / name / "data"), folder / name / "killed"
-        flags = [*trainer.hard_flags(folder), "--steps", 150, "--save-every", 2]
-        for _ in range(30):
-            job = Job(*trainer.command(out, *flags), ranks=2)
-            while "training" not in job.output and rng.random() > 0.002:  # now and then during the start-up
-                time.sleep(0.01)
-            time.sleep(rng.uniform(0, 0.6))
-            assert all(rank.is_alive() for rank in job.ranks), job.output
-            rng.choice([job, *job.ranks]).kill()
-            job.wait()
-            cut_saves += (out / "checkpoints" / "partial").exists()
-        for target in (out, out.with_name("whole")):
-            run(*trainer.command(target, *flags), ranks=2)
-        assert_same_run(out, out.with_name("whole"))
-    return True, {"kills": 30 * len(TRAINERS), "in_a_save": cut_saves}
 
 
 def psnr_of(name, *flags):

@@ -46,7 +46,7 @@ OTHER_COLUMNS = set(
 KNOWN_COLUMNS = {*PATH_COLUMNS, *CAPTION_COLUMNS, *SIZE_COLUMNS, *OTHER_COLUMNS, ""}
 # Open-Sora-Plan's columns for a part of a file. Each holds pairs of a start and an end.
 SEGMENT_COLUMNS = {"cut": ("first frame", "end frame"), "crop": ("x0", "x1", "y0", "y1")}
-# Other tools' columns for that differ in their units and order, so they are named and not guessed at.
+# Other tools' segment columns vary in their units and order, so they are reported as unused.
 SEGMENT_WORD = re.compile(
     r"(clip|frame|time)?(start|begin|end|stop|from|to|offset|range|span|segment|stamp|trim|cut|crop|b?box)"
     r"(s|ms|secs?|seconds|time|frame|idx|index)?|roi|frameidx|left|top|x|y|[xy]m(in|ax)|xywh|xyxy"
@@ -309,11 +309,13 @@ def with_sidecar(path: Path, top: Path, sidecar: Path | None, caption: str = "")
         return Row(name, str(path), "", problem=f"its caption cannot be read: {error}")
 
 
-def _loose_file_rows(folder: Path, top: Path, media: list[str], names: dict[str, str]) -> Iterator[Row]:
+def _loose_file_rows(
+    folder: Path, top: Path, media: list[str], names: dict[str, str], caption_column: str | None
+) -> Iterator[Row]:
     """Without a manifest, the caption of a.mp4 is in a.txt, a.mp4.txt or the folder's captions.json."""
     listed: dict[str, dict[object, Row]] = {}  # for each case-folded path, its rows by their segment
     if table := first_existing(folder, names, ("captions.json",)):
-        for row in table_rows(table, Layout()):
+        for row in table_rows(table, Layout(caption_column=caption_column)):
             listed.setdefault(fold_case(row.path), {})[row.cut, row.crop] = row
     for name in media:
         path = folder / name
@@ -378,7 +380,7 @@ def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
             media = sorted(set(media) - set(frames))
         elif len(frames) > 1 and fold_case(Path(frames[0]).stem + ".txt") not in names:
             possible_frame_folders.append(folder)
-        yield from _loose_file_rows(folder, top, media, names)
+        yield from _loose_file_rows(folder, top, media, names, layout.caption_column)
     for error in walk_errors:
         yield Row(error.filename, error.filename, "", problem=f"cannot be read: {error.strerror}")
     if not listed and not has_media:
@@ -417,6 +419,7 @@ def read_manifest(path: Path, layout: Layout = Layout()) -> Iterator[Row]:
         names = {fold_case(name): name for name in os.listdir(path.parent)}
         return paired_list_rows(path, first_existing(path.parent, names, CAPTION_LISTS), layout)
     if is_media(path):
-        sidecar = find_path(path.with_suffix(".txt"))
-        return iter([with_sidecar(path, path.parent, sidecar if sidecar.is_file() else None)])
+        candidates = map(find_path, (path.with_suffix(".txt"), path.with_name(path.name + ".txt")))
+        sidecar = next(filter(Path.is_file, candidates), None)
+        return iter([with_sidecar(path, path.parent, sidecar)])
     return table_rows(path, layout)

@@ -102,7 +102,7 @@ class Stride:
     fps: float | None = None
 
     def usable(self, frames: int, fps: float) -> int:
-        """The length of the longest window. 1 marks a still, so a clip that gives one frame returns 0."""
+        """The clip's length after striding. 1 marks a still, so a clip that gives one frame returns 0."""
         if frames == 1:
             return 1
         count = math.ceil(frames / fps * self.fps - 1e-3) if self.fps else frames // self.interval

@@ -91,7 +91,7 @@ def decode_from(path: Path, keyframes: list[tuple[int, int]], first: int) -> Ite
     """Yield (index, frame) from the last keyframe up to frame `first`, or from 0 if seeking misses it."""
     earlier = [(index, pts) for index, pts in keyframes if index <= first][-SEEK_TRIES:]
     for _, seek_pts in reversed(earlier):
-        key_index, key_pts = earlier[-1]
+        key_index, key_pts = earlier[-1]  # always the target: only the place to seek to moves back
         with open_video(path) as stream:
             try:
                 stream.container.seek(seek_pts, stream=stream)

@@ -123,7 +123,7 @@ class ClipWriter:
                 self.file.write(b";")  # the GIF trailer
             self.file.close()
             self.file = None
-        if self.count == 0:  # the partial file may be another rank's
+        if self.count == 0:  # several ranks may open one path, of which only one writes
             return
         if self.partial.is_dir() and self.target.is_dir():
             _replace_frames(self.partial, self.target)

@@ -131,6 +131,9 @@ def shape_grid(config: dict[str, Any]) -> Grid:
 def check_frame_masks(config: dict[str, Any], flags: str) -> None:
     if is_wan(config):
         raise InputError(f"{flags}: {NO_FRAME_MASKS}")
+    patch_size = config["model"].get("patch_size")
+    if patch_size and patch_size[0] > 1:
+        raise InputError(f"{flags}: conditioning frames need a model.patch_size of one frame, as in 1,2,2")
 
 
 def configure(

@@ -75,7 +75,7 @@ def download(name: str, patterns: list[str]) -> Path:
     hub = import_extra("huggingface_hub", "pretrained", purpose)
 
     # Layouts are told apart by patterns that may match nothing, which deserves no warning and no bar.
-    class LateBar(hub.utils.tqdm):  # type: ignore[name-defined]
+    class LateBar(import_extra("huggingface_hub.utils", "pretrained", purpose).tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 3})
 

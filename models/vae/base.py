@@ -75,8 +75,8 @@ class Autoencoder(nn.Module):
     config: Any  # the dataclass from which the network can be rebuilt
     channels: int  # latent channels
     stride: int  # pixels per latent, along the height and the width
-    scale: Any  # the latent scaling factor, a float or a tensor
-    chunk_frames = 1  # Chunks of this many frames are encoded and decoded independently.
+    scale: Any  # the factor on the latents; the video VAE divides by it, and Wan's has none
+    chunk_frames = 1  # frames in each independently coded chunk, or 1 if the VAE has no chunks
     source: str | None = None  # the path or hub name that the weights came from
     run_fingerprint: str | None = None  # of the weights as stored there, if that source is a nanoreel run
     has_posterior = True  # If False, `encode` returns the latents themselves, not a mean and log-variance.
@@ -166,7 +166,7 @@ def check_size(size: tuple[int, int], stride: int, exact: bool = True) -> None:
 
 @dataclass(frozen=True)
 class Grid:
-    """The shapes that a model takes: 1 + n `frames` frames, and sides that are multiples of `side`."""
+    """The shapes that a model takes: a length of 1 plus a multiple of `frames`, and multiples of `side`."""
 
     frames: int = 1
     side: int = 1
@@ -225,7 +225,7 @@ def describe_autoencoder(vae: Autoencoder) -> tuple[dict[str, Any], Checkpoint]:
 
 
 def keep_autoencoder(vae: Autoencoder, out: Path) -> None:
-    """A VAE's run replaces its model.pt when it trains on, so `out` keeps a hard link to it, or a copy."""
+    """Hard-link or copy a train_vae.py run's weights into `out`, since more training would replace them."""
     kept = kept_vae_file(out, fingerprint(vae.state_dict()))
     if not vae.run_fingerprint or vae.kind in _EMBEDDED_KINDS or kept.exists():
         return

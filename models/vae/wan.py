@@ -77,7 +77,7 @@ class ResidualBlock(Causal):
     def __init__(self, channels: int, out: int) -> None:
         super().__init__()
         layers = [*norm_and_conv(channels, out), *norm_and_conv(out, out)]
-        layers.insert(-1, nn.Identity())  # the original's dropout has a number among the keys
+        layers.insert(-1, nn.Identity())  # in place of the original's dropout, to keep the keys' indices
         self.residual = Layers(layers)
         self.shortcut = nn.Conv3d(channels, out, 1) if channels != out else nn.Identity()
 
@@ -135,7 +135,7 @@ class Upsample(Causal):
     def forward(self, x: Tensor, history: History) -> Tensor:
         if self.time_conv is not None and self in history:  # so the convolution never sees the first frame
             x = rearrange(self.time_conv(x, history), "b (two c) t h w -> b c (t two) h w", two=2)
-        history[self] = x.new_empty(0)
+        history[self] = x.new_empty(0)  # marks that the first frame has passed
         return frame_by_frame(self.resample, x, x.shape[2])
 
 

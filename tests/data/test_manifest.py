@@ -254,3 +254,15 @@ def test_a_table_whose_files_exist_is_not_packed(tmp_path):
     row = {"video": {"bytes": None, "path": "a.mp4"}, "text": "first", "thumbnail": b"\x89PNG"}
     pq.write_table(pa.Table.from_pylist([row]), make(tmp_path, {"a.mp4": "x"}) / "m.parquet")
     assert pairs(tmp_path) == [("a.mp4", "first")]
+
+
+def test_one_file_takes_either_name_of_its_caption(tmp_path):
+    for name, text in {"a.mp4": "", "a.txt": "first", "b.mp4": "", "b.mp4.TXT": "second"}.items():
+        (tmp_path / name).write_text(text)
+    assert pairs(tmp_path / "a.mp4") + pairs(tmp_path / "b.mp4") == [("a.mp4", "first"), ("b.mp4", "second")]
+
+
+def test_the_caption_column_applies_to_captions_json(tmp_path):
+    (tmp_path / "a.mp4").touch()
+    (tmp_path / "captions.json").write_text('[{"path": "a.mp4", "short": "a cat", "long": "a grey cat"}]')
+    assert pairs(tmp_path, caption_column="long") == [("a.mp4", "a grey cat")]

@@ -61,7 +61,7 @@ def test_the_three_layouts_and_hub_names(tmp_path, monkeypatch):
     training = tmp_path / "epoch1-global_step2"
     write_sharded(CASE.weights() | {"pos_embed": torch.ones(1)}, training / "model")
     torch.save(CASE.weights(), tmp_path / "ema.pt")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, allow_patterns: tmp_path / "hub")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: tmp_path / "hub")
     for name in (
         write_dit(CASE, tmp_path / "hub", save_file, "model.safetensors"),
         training,

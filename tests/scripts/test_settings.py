@@ -225,3 +225,8 @@ def test_the_loss_at_fixed_timesteps_does_not_depend_on_the_recipe(trained, tmp_
     assert a["val_loss"] != b["val_loss"] and [a[key] for key in levels] == [b[key] for key in levels]
     assert len({a[key] for key in levels}) == 5
     assert a["val_loss_fixed"] == pytest.approx(sum(a[key] for key in levels) / 5)
+
+
+def test_frame_masks_need_patches_of_one_frame(tmp_path):
+    flags = ["--set", "model.patch_size=2,1,1", "--masks", "image_head=0.5"]
+    assert "model.patch_size of one frame" in refuse("train_dit.py", "--out", tmp_path, *flags)

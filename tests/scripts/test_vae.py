@@ -78,7 +78,7 @@ def test_open_sora_layouts(video, tmp_path, monkeypatch):
     save_file(VIDEO.weights(), tmp_path / "model.safetensors")
     for folder in (tmp_path, tmp_path / "epoch1-global_step2/model"):
         shutil.copy(Path(video).with_name("config.json"), folder)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, allow_patterns: tmp_path)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: tmp_path)
     for name in (tmp_path, tmp_path / "model.safetensors", tmp_path / "epoch1-global_step2", "someone/video-vae"):
         found = load_autoencoder(str(name))
         assert_equal(found.state_dict(), want.state_dict())

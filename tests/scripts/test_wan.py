@@ -220,7 +220,7 @@ def test_two_experts_and_a_missing_ftfy(layouts, tmp_path):
 
 
 def test_a_mix_and_the_bucket_search(layouts, clips, tmp_path):
-    (tmp_path / "buckets.json").write_text('{"16x32": {"5": [1.0, [1, 2]]}}')
+    (tmp_path / "buckets.json").write_text('{"16x32": {"5": [1.0, [1, 2]], "16": [0, null]}}')
     model = ["--init", *layouts["diffusers"], "--lora-rank", 2]
     run("bench_buckets.py", tmp_path / "buckets.json", "-o", tmp_path / "found.json", *model, "--active-steps", 1)
     write_clip(tmp_path / "stills/a.png", card(0)[None], 1)
@@ -248,7 +248,7 @@ def test_hub_names(theirs, layouts, layout, tmp_path):
     """A stand-in for the hub's client, which gives only the files that each call asks for."""
     hub = (
         "import fnmatch, pathlib, shutil, huggingface_hub\n"
-        "def snapshot_download(name, allow_patterns):\n"
+        "def snapshot_download(name, allow_patterns, **_):\n"
         "    assert name == 'Wan-AI/made-up'\n"
         f"    repo, cache = map(pathlib.Path, {[str(layouts[layout][0]), str(tmp_path / 'hub')]})\n"
         "    for file in (path.relative_to(repo) for path in repo.rglob('*') if path.is_file()):\n"

@@ -1,0 +1,68 @@
+"""Every trainer outlives SIGKILLs at random moments, in a run on two ranks that saves at every other step."""
+
+import random
+import tempfile
+import time
+from pathlib import Path
+
+from tests.launch import Job, run
+
+KILLS = 12  # for each kind of run
+STEPS = 80
+
+
+def commands(folder):
+    """Each kind of run's script and flags. They all have loader workers and gradient accumulation."""
+    # These import pytest and diffusers, which the other learning checks do without.
+    from tests import wan_files
+    from tests.scripts.test_contract import QUIET, TRAINERS, Trainer
+
+    found = {}
+    for name in TRAINERS:
+        (folder / "buckets" / name).mkdir(parents=True)
+        trainer = Trainer(name, folder / name)
+        found[name] = trainer.command(folder / "base", *trainer.hard_flags(folder / "buckets" / name))
+    dit = found["train_dit.py"]
+    run(*dit, "--steps", 2)
+    found["pixel, with Muon"] = [*dit, "--preset", "pixel"]
+    found["LoRA"] = [*dit, "--init", folder / "base", "--lora-rank", 2]
+
+    wan_files.pipeline().save_pretrained(folder / "wan")
+    wan = ["train_dit.py", "--init", folder / "wan", "--data", folder / "train_dit.py", *QUIET]
+    wan += ["--size", "16x32", "--frames", 5, "--workers", 1, "--grad-accum", 2, "--cache", folder / "cache"]
+    return found | {"Wan": wan, "Wan with LoRA": [*wan, "--lora-rank", 2]}
+
+
+def kill_once(command, rng):
+    """Kill one rank or both, usually within a second of the first step, and now and then during the start-up."""
+    job = Job(*command, ranks=2)
+    while "training:" not in job.output and rng.random() > 0.001:
+        time.sleep(0.01)
+    time.sleep(rng.uniform(0, 0.8))
+    assert all(rank.is_alive() for rank in job.ranks), job.output
+    rng.choice([job, *job.ranks]).kill()
+    job.wait()
+
+
+def soak():
+    from safetensors.torch import load_file
+
+    from tests.scripts.test_contract import assert_equal, assert_same_run
+
+    rng, figures = random.Random(0), {}
+    with tempfile.TemporaryDirectory() as name:
+        for kind, command in commands(Path(name)).items():
+            killed, whole = Path(name, kind, "killed"), Path(name, kind, "whole")
+            command = [*command, "--steps", STEPS, "--save-every", 2]
+            in_a_save = 0
+            for _ in range(KILLS):
+                kill_once([*command, "--out", killed], rng)
+                in_a_save += (killed / "checkpoints/partial").exists()
+            assert "resuming from step" in run(*command, "--out", killed, ranks=2)
+            run(*command, "--out", whole, ranks=2)
+            assert_same_run(killed, whole)
+            if "LoRA" in kind:
+                assert_equal(*(load_file(out / "lora.safetensors") for out in (killed, whole)))
+            figures[kind] = {"kills": KILLS, "in_a_save": in_a_save}
+            print(kind, figures[kind], flush=True)
+    return True, figures
