@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 INPUTS = ROOT / "tests" / "inputs"
 REAL = ROOT.parent / "shared" / "real"
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.optim", "einops", "tests.launch"])
+CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
 def free_port():
@@ -101,7 +101,8 @@ def torchrun(ranks, *arguments, **options):
 
 def without(*modules):
     """Code for `before` that makes these packages absent."""
-    return f"import sys; sys.modules.update(dict.fromkeys({modules}))"
+    loaded = f"[name for name in sys.modules if name.partition('.')[0] in {modules}]"
+    return f"import sys; sys.modules.update(dict.fromkeys([*{modules}, *{loaded}]))"
 
 
 def lines(path):

@@ -70,7 +70,7 @@ def test_guidance_shares_its_start(network, config, negative_prompt):
 
 def test_captions_are_projected_once_and_guidance_of_one_runs_one_branch():
     model, calls = randomised(STDiT3(STDiTConfig(**SIZES))), []
-    pixels = fit_pixels(PixelConfig(), [torch.randn(3, *SHAPE) / 4])
+    pixels = fit_pixels(PixelConfig(frames=1), [torch.randn(1, 3, *SHAPE) / 4])
     pipeline = TextToVideo(model, pixels, WordEncoder(8, 16), RectifiedFlow())
     model.temporal_blocks[1].cross_attn.kv_linear.register_forward_hook(lambda _, __, kv: calls.append(kv))
 
