@@ -158,6 +158,7 @@ def test_the_last_line_of_a_run_works_and_python_gives_the_same_frames(index, ta
         assert (names["video"][0].int() - torch.from_numpy(written)).abs().max() <= 1
 
 
+@pytest.mark.slow
 def test_fully_shard(tmp_path):
     """Two steps sharded, two with DDP and two sharded again equal six with DDP."""
     script, plain, mixed = fork("`fully_shard`", tmp_path), tmp_path / "plain", tmp_path / "mixed"

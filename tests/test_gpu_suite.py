@@ -66,6 +66,7 @@ def test_checks_share_the_machine_unless_they_are_timed(tmp_path):
     assert events[4:] == ["+timed", "-timed", "+last", "-last"]
 
 
+@pytest.mark.slow
 def test_the_budget_leaves_the_rest_not_run(tmp_path):
     results, events = run_stand_ins(tmp_path, {"hangs": Check(None, alone=True), "late": Check(None)}, MIN_SECONDS + 1)
     assert [result["status"] for result in results.values()] == ["not run", "not run"]
@@ -82,6 +83,7 @@ def suite(folder, *words, before=""):
     return process, lines(folder / "out/results.jsonl")
 
 
+@pytest.mark.slow
 def test_names_select_checks_and_a_failure_sets_the_status(tmp_path):
     process, [result] = suite(tmp_path, "machine", before="import platform; platform.python_version = lambda: 1 / 0")
     assert process.returncode == 1 and result["check"] == "machine" and "ZeroDivisionError" in process.stdout

@@ -111,6 +111,7 @@ def test_several_runs_in_a_browser(compared):
         assert seen["overflow"] <= 0 and MARKUP in seen["text"] and not {"b", "img", "script"} & set(seen["tags"])
 
 
+@pytest.mark.slow
 def test_it_stays_small(trained, tmp_path):
     """100,000 steps, each logged in full, and a thousand sets of previews."""
     record = json.loads((trained / "metrics.jsonl").read_text().splitlines()[-1])

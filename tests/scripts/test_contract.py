@@ -505,6 +505,7 @@ def test_the_timeout_ends_a_stall_but_not_slow_work_on_rank_zero(trainer, tmp_pa
 NPU = f"import sys; sys.path.insert(0, {str(ROOT / 'tests' / 'npu')!r})\n"
 
 
+@pytest.mark.slow
 def test_the_simulated_npu(trainer, reference, tmp_path):
     """Training, validation, previews, saving and resuming, with a step reading from the device just once."""
     count = NPU + on_call("torch.Tensor.backward", range(9), "print('reads', len(sys.modules['torch_npu'].reads))")

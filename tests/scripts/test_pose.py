@@ -236,6 +236,7 @@ class Instance(dict):
     """As in tensorfn. PIDM's config holds its noise schedule in one."""
 
 
+@pytest.mark.slow
 def test_the_originals_command_line_and_checkpoint(tmp_path):
     conf = argparse.Namespace(beta_schedule=Instance(schedule="linear", n_timestep=1000))
     torch.save({"model": {}, "ema": CASE.weights(), "conf": conf}, tmp_path / "last.pt")

@@ -147,6 +147,7 @@ def evaluate(out, *flags, **options):
     return json.loads((out / "metrics.json").read_text())
 
 
+@pytest.mark.slow
 def test_figures_depend_on_neither_ranks_nor_batch_size(video, tmp_path):
     flags = ["--vae", video, "--data", gif_folder(tmp_path / "data", clips=6, stills=1)]
     first, *others = (
@@ -189,6 +190,7 @@ def test_evaluation_mistakes(trained, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["kl", "video"])
+@pytest.mark.slow
 def test_fine_tuning_keeps_the_keys_and_gives_a_vae(kind, clips, tmp_path, request):
     start, before = request.getfixturevalue(kind), {"kl": KL, "video": VIDEO}[kind].weights()
     flags = ["--data", clips, "--size", 16, "--frames", 3, "--workers", 0, "--batch-size", 8, "--log-every", 1]
@@ -213,6 +215,7 @@ def test_fine_tuning_keeps_the_keys_and_gives_a_vae(kind, clips, tmp_path, reque
 
 @torch.no_grad()
 @pytest.mark.parametrize("script", ["train_dit.py", "train_mar.py"])
+@pytest.mark.slow
 def test_a_run_outlives_the_autoencoder_run_that_it_used(script, kl, tmp_path):
     flags = ["--size", 16, "--frames", 2, "--batch-size", 2, "--log-every", 1, "--sample-every", 0, "--val-every", 0]
     train_vae = ["train_vae.py", *flags, "--workers", 0, "--init", kl, "--out", tmp_path / "vae"]

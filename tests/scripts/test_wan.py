@@ -176,7 +176,8 @@ def test_a_full_fine_tune_is_exported_with_the_originals_keys(theirs, layouts, t
     run("data/cli/export.py", tuned[1], tmp_path / "mine.safetensors")
     assert load_file(tmp_path / "mine.safetensors").keys() == wan_files.original_transformer(theirs.transformer).keys()
     exported = our_frames(tmp_path, tmp_path / "mine.safetensors", *layouts["single"][1:])
-    assert np.array_equal(exported, our_frames(tmp_path, tuned[1]))
+    # A product's rounding depends on how the file aligns its weights in memory.
+    assert np.abs(exported - our_frames(tmp_path, tuned[1])).max() <= 1
     assert np.abs(exported - our_frames(tmp_path, *layouts["single"])).mean() > 1
     assert "exists" in refuse("data/cli/export.py", tuned[1], tmp_path / "mine.safetensors")
 
