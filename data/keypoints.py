@@ -87,6 +87,8 @@ def from_text(text: str) -> list[list[float]]:
         cells = re.split(r"[\s;]+", line) if re.search(r"\d[\s;]+[-+\d]", number_like) else line.split(",")
         points.append([float(cell.strip('"').replace(",", ".")) for cell in cells])
 
+    if lines and not points:
+        raise ValueError("every line has words: write x, y and an optional confidence, and no joint name")
     # The number of points decides their order, so a joint's line must not pass for a title or an empty row.
     could_be_joints = any(len(points) < count <= len(lines) for count in JOINT_ORDERS)
     if could_be_joints or len(set(map(len, points))) > 1:

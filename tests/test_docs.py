@@ -104,6 +104,16 @@ def test_another_loss(tmp_path):
     assert 0.2 < logged(tmp_path / "huber")[0] / logged(tmp_path / "plain")[0] < 0.5
 
 
+def test_a_new_flag_and_a_second_loss(tmp_path):
+    flags = [*SMALL, "--steps", 1, "--val-every", 1, "--grad-accum", 2]
+    run("train_dit.py", "--out", tmp_path / "plain", *flags)
+    run(fork("A new flag", tmp_path), "--out", tmp_path / "edges", *flags, "--edge-weight", 3)
+    [plain] = logged(tmp_path / "plain")
+    [total], [edges] = (logged(tmp_path / "edges", key) for key in ("loss", "edge_loss"))
+    assert edges > 0.01 and total == pytest.approx(plain + 3 * edges, rel=1e-5)
+    assert "edge_loss" in (tmp_path / "edges/report.html").read_text()
+
+
 def test_another_dataset_class(tmp_path):
     script = fork("Another dataset class", tmp_path)
     for out, steps in (("whole", 4), ("resumed", 2), ("resumed", 4)):

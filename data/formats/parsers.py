@@ -57,7 +57,7 @@ def find_encoding(path: Path) -> str:
                     return encoding
             except UnicodeError:
                 continue
-    raise InputError(f"{path} is not text in an encoding that can be recognised: save it as UTF-8")
+    raise InputError(f"{path} has an unknown encoding or a NUL character: save it as plain UTF-8 text")
 
 
 def looks_western(text: str) -> bool:

@@ -92,8 +92,9 @@ def test_keypoints_count_in_the_photo_as_it_is_displayed(tmp_path):
         ("n/a n/a\n" + as_text(POSE[1:]), "-1 -1 for a missing joint"),
         ("x,y\n" + as_text(POSE[:5]) + ",\n" + as_text(POSE[6:]), "-1 -1 for a missing joint"),
         (as_text(POSE[:17]) + "0.5,\n", "-1 -1 for a missing joint"),
+        ("nose 10 20\n" * 18, "no joint name"),
     ],
-    ids=["canvas", "zeros", "words", "empty row", "empty cell"],
+    ids=["canvas", "zeros", "words", "empty row", "empty cell", "names"],
 )
 def test_unusable_keypoints_name_the_cause(tmp_path, text, cause):
     (tmp_path / "a.txt").write_text(text)

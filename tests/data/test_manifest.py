@@ -101,9 +101,10 @@ def test_forms(tmp_path, name):
         ("path,text,text\na.mp4,x,y\n", "more than one"),
         ("path,en,de\na.mp4,x,y\n", "--caption-column"),
         ("path,text\na.mp4,закат на море\n".encode("cp1251"), "UTF-8"),
+        ("path,text\na.mp4,a cat\0\n", "NUL"),
         ("path,text\na.mp4," + "x" * (1 << 21), "limit"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_ambiguous_tables_name_the_cause(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
