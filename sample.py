@@ -169,7 +169,7 @@ def parse_args() -> argparse.Namespace:
     if (args.size and args.resolution and not args.config) or (args.aspect_ratio and not args.resolution):
         parser.error("give either --size, or --resolution with an --aspect-ratio")
     if args.lora_scale and not args.lora:
-        parser.error("--lora-scale needs --lora, the adapter to apply")
+        parser.error("--lora-scale needs --lora: give a LoRA run as --lora, and its base model as --ckpt")
     if args.format == "mp4":
         import_av("--format mp4")
     return args
@@ -243,6 +243,8 @@ def sample_dit(args: argparse.Namespace, ckpt: Checkpoint, device: torch.device)
     if has_cond_frames and not config["sampling"]["masks"]:
         check_frame_masks(config, "--image, --reference-path and --loop")
         print0("this model was trained without --masks, so it will not follow given frames well")
+    height, width = sampling.size
+    print0(f"sampling with --size {height}x{width} --frames {sampling.frames} --steps {sampling.steps}")
 
     # The VAE, the text encoder and the model.
     merge_adapters(ckpt, args.precision, args.lora, args.lora_scale)

@@ -498,7 +498,7 @@ def validate(
 ) -> dict[str, float]:
     """The mean of `compute_loss` on about 64 validation samples, with the same random draws every time.
 
-    val_loss has the training timesteps. The others have fixed ones, so they can be compared across recipes.
+    val_loss has the training timesteps. The others have fixed ones, to compare runs of one `compute_loss`.
     """
     fixed = {f"val_loss_t{t}": at_timestep(objective, t) for t in FIXED_TIMESTEPS}
     losses: dict[str, list[Tensor]] = {name: [] for name in ("val_loss", *fixed)}

@@ -112,6 +112,8 @@ def test_a_new_flag_and_a_second_loss(tmp_path):
     [total], [edges] = (logged(tmp_path / "edges", key) for key in ("loss", "edge_loss"))
     assert edges > 0.01 and total == pytest.approx(plain + 3 * edges, rel=1e-5)
     assert "edge_loss" in (tmp_path / "edges/report.html").read_text()
+    output = run("train_dit.py", "--resume", tmp_path / "edges", "--steps", 2)
+    assert re.findall(r"(\S+) is dropped", output) == ["--edge-weight"]
 
 
 def test_another_dataset_class(tmp_path):

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from data.buckets import FRAME_NAMES, MAX_FRAMES, MAX_SIDE
 from models.runtime.console import InputError, print0
 
+_SCHEDULE = ("steps", "epochs", "lr", "warmup_steps", "decay_steps")
 _UINT32_MAX = 2**32 - 1
 
 
@@ -61,7 +62,7 @@ def fill_defaults(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
 
 
 def fill_from_preset(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
-    """`fill_defaults`, where the learning rate decays over the last third of the preset's own steps."""
+    """`fill_defaults`, and print the schedule. A run of the preset's own length decays over its last third."""
     if defaults.get("fps") and not args.fps:
         if args.frame_interval > 1:
             defaults = defaults | {"fps": None}
@@ -73,6 +74,10 @@ def fill_from_preset(args: argparse.Namespace, defaults: dict[str, Any]) -> None
     if args.steps or args.epochs:  # a run of a chosen length may be extended later, so it has no decay
         defaults = defaults | {"steps": None, "epochs": None, "decay_steps": 0}
     fill_defaults(args, {"decay_steps": (defaults.get("steps") or 0) // 3} | defaults)
+    given = {name: value for name in _SCHEDULE if (value := vars(args).get(name)) is not None}
+    print0("schedule: " + " ".join(f"--{name.replace('_', '-')} {value}" for name, value in given.items()))
+    if args.steps and args.steps < given.get("warmup_steps", 0):
+        print0("the run ends before its learning rate has risen: lower --warmup-steps for a short trial")
 
 
 def find_preset(presets: dict[str, Any], name: str, init_ckpt: dict[str, Any] | None) -> dict[str, Any]:

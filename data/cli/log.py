@@ -209,8 +209,10 @@ class RunLog:
 
     def summary(self, step: int, *command: object) -> str:
         """The run's last words. `command` is a script's name and flags that try the model."""
-        outcome = "stopped" if step < self.steps else "finished"
-        text = f"{outcome} at step {step}, saved. Report: {self.out / 'report.html'}"
+        text = f"finished at step {step}, saved."
+        if step < self.steps:
+            text = f"stopped at step {step}, saved. The same command continues the run."
+        text += f" Report: {self.out / 'report.html'}"
         return f"{text}\nTry it: {command_line(*map(str, command))}" if command else text
 
     def close(self) -> None:

@@ -39,6 +39,8 @@ def describe_captions(datasets: list[Dataset], encoder: TextEncoder) -> str:
     captions = Counter[str]()
     for dataset in datasets:
         captions.update(dataset.caption(row) for row in range(0, len(dataset.sizes), stride))
+    if not any(captions):
+        return "no file has a caption, so prompts will do nothing: put each in a .txt file of the same name"
     try:
         too_long = sum(count for text, count in captions.items() if encoder.count_tokens(text) > limit)
     except InputError as error:

@@ -428,6 +428,10 @@ def resume_position(old_state: dict[str, Any], new_state: dict[str, Any], stream
             if flag == "init":
                 message += ", but the run continues from its own weights: a new start needs a new --out"
             print0(message)
+    for flag in sorted(old_state["flags"].keys() - new_state["flags"].keys()):
+        print0(
+            f"--{flag.replace('_', '-')} is dropped: it is a flag of another script, which trained this run"
+        )
 
     old_data, new_data = old_state["data"], new_state["data"]
     old_batch = " + ".join(dataset["global_batch"] for dataset in old_data.values())

@@ -120,6 +120,19 @@ def test_steps_turn_a_presets_decay_off(script, trained, tmp_path):
     assert logged(tmp_path, "lr") == [0.001]
 
 
+def test_the_plan_gives_the_schedule_and_warns_of_a_wasted_run(tmp_path):
+    clips = gif_folder(tmp_path / "clips", clips=2)
+    flags = ["--data", clips, "--frames", 2, "--out", tmp_path / "run", "--dry-run"]
+    warnings = ["lower --warmup-steps", "no file has a caption"]
+    output = run("train_dit.py", *flags)
+    assert "schedule: --steps 3600 --lr 0.002 --warmup-steps 100 --decay-steps 1200" in output
+    assert not any(warning in output for warning in warnings)
+    for caption in clips.glob("*.txt"):
+        caption.unlink()
+    output = run("train_dit.py", *flags, "--steps", 20)
+    assert all(warning in output for warning in warnings)
+
+
 def test_a_line_says_which_of_two_settings_holds(trained, tmp_path):
     flags = ["--init", trained, "--preset", "small", "--size", 32, "--fps", 8, "--frame-interval", 2, "--dry-run"]
     output = run("train_dit.py", "--out", tmp_path, *flags)
