@@ -5,10 +5,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from models.runtime.checkpoint import list_checkpoints
 from tests.launch import Job, run
 
 KILLS = 12  # for each kind of run
 STEPS = 80
+MAX_DELAYS = {"start": 1.0, "step": 0.3, "save": 0.02}  # seconds from each kind of moment to its kill
 
 
 def commands(folder):
@@ -33,12 +35,22 @@ def commands(folder):
     return found | {"Wan": wan, "Wan with LoRA": [*wan, "--lora-rank", 2]}
 
 
-def kill_once(command, rng):
-    """Kill one rank or both, usually within a second of the first step, and now and then during the start-up."""
-    job = Job(*command, ranks=2)
-    while "training:" not in job.output and rng.random() > 0.001:
-        time.sleep(0.01)
-    time.sleep(rng.uniform(0, 0.8))
+def kill_once(command, out, rng):
+    """Kill one rank or both: while they start, at any time after a new checkpoint, or in the save after it."""
+    saved = set(list_checkpoints(out))
+    job = Job(*command, "--out", out, ranks=2)
+
+    def wait_until(condition):
+        while not condition():
+            assert all(rank.is_alive() for rank in job.ranks), job.output
+            time.sleep(0.002)
+
+    moment = rng.choice(list(MAX_DELAYS))
+    if moment != "start":
+        wait_until(lambda: set(list_checkpoints(out)) - saved)
+    if moment == "save":
+        wait_until((out / "checkpoints/partial").exists)
+    time.sleep(rng.uniform(0, MAX_DELAYS[moment]))
     assert all(rank.is_alive() for rank in job.ranks), job.output
     rng.choice([job, *job.ranks]).kill()
     job.wait()
@@ -56,7 +68,7 @@ def soak():
             command = [*command, "--steps", STEPS, "--save-every", 2]
             in_a_save = 0
             for _ in range(KILLS):
-                kill_once([*command, "--out", killed], rng)
+                kill_once(command, killed, rng)
                 in_a_save += (killed / "checkpoints/partial").exists()
             assert "resuming from step" in run(*command, "--out", killed, ranks=2)
             run(*command, "--out", whole, ranks=2)

@@ -292,7 +292,11 @@ def compare_runs(runs: list[Path]) -> str:
         return chart(title, {run: logged.get(name, []) for run, logged in curves.items()})
 
     names = dict.fromkeys(itertools.chain(LEARNING_TITLES, *curves.values()))
-    titles = {name: LEARNING_TITLES.get(name, name) for name in names if name not in SPEED_TITLES}
+    titles = {
+        name: LEARNING_TITLES.get(name, name.replace("val_loss_t", "Validation loss at t = "))
+        for name in names
+        if name not in SPEED_TITLES
+    }
     body = charts("Learning", (compare(name, title) for name, title in titles.items()))
     body += charts("Speed", (compare(name, title) for name, title in SPEED_TITLES.items()))
 
