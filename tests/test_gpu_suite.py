@@ -11,6 +11,7 @@ from tests.gpu import cases
 from tests.gpu.checks import CHECKS
 from tests.gpu.runner import MIN_SECONDS, Check, run_checks, table
 from tests.launch import ROOT, lines, without
+from tests.npu import with_npu
 
 EXTRAS = "pytest hypothesis av safetensors transformers huggingface_hub diffusers yaml pyarrow lmdb wandb".split()
 # Each check notes its start and its end, and does what its name says.
@@ -102,4 +103,4 @@ def test_the_cases_leave_no_tensor_on_the_cpu():
     one_of_each_kind = {path.stem.partition("-")[0]: str(path) for path in cases.SMALL}
     paths = [path for kind, path in one_of_each_kind.items() if kind not in ("metrics", "pose_map")]
     code = f"import torch_npu, pathlib, tests.gpu.cases as c; c.compare(map(pathlib.Path, {paths}), 'npu', 'fp32')"
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"PYTHONPATH": "tests/npu"}, check=True)
+    subprocess.run([sys.executable, "-c", with_npu() + code], cwd=ROOT, check=True)

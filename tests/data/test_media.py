@@ -84,6 +84,7 @@ def test_video_transparency(tmp_path, name, codec, pix_fmt):
     assert np.abs(found[0] - MATTE).max() <= 4 and np.abs(found[1] - GREEN).max() <= 6
 
 
+@pytest.mark.skipif(not hasattr(av.VideoStream, "set_display_rotation"), reason="this PyAV cannot write a rotation")
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 @pytest.mark.parametrize("mirror", [False, True])
 def test_rotation_and_mirroring(tmp_path, degrees, mirror):

@@ -24,9 +24,9 @@ from models.runtime.console import InputError, is_out_of_memory
 from models.runtime.distributed import autocast, cast_frozen
 from models.runtime.rng import BatchRNG, make_generator
 from tests.launch import ROOT, logged, refuse, run
+from tests.npu import with_npu
 from tests.parity import write_autoencoder
 from tests.reference import Case, error
-from tests.scripts.test_contract import NPU
 
 CPU = torch.device("cpu")
 KL = Case(ROOT / "tests/cases/kl_vae-ldm-tiny.npz")
@@ -200,12 +200,12 @@ PoseUNet(PoseConfig(**PRESETS["tiny"]["model"])).to("npu")(image, pose, ones(1),
 
 
 def test_the_simulated_npu_refuses_what_ascend_does_and_the_models_avoid_it():
-    subprocess.run([sys.executable, "-c", NPU + ON_THE_NPU], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-c", with_npu() + ON_THE_NPU], cwd=ROOT, check=True)
 
 
 def test_channels_last_is_named_as_ignored_on_an_npu(tmp_path):
     flags = ["--size", 16, "--steps", 1, "--batch-size", 1, "--val-every", 0, "--sample-every", 0, "--channels-last"]
-    output = run("train_pose.py", *flags, "--out", tmp_path, "--device", "npu", before=NPU)
+    output = run("train_pose.py", *flags, "--out", tmp_path, "--device", "npu", before=with_npu())
     assert "--channels-last is ignored" in output
 
 

@@ -14,7 +14,8 @@ from models.runtime.weights import fingerprint
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import T5Encoder, batch_features
 from tests.launch import logged, run
-from tests.scripts.test_contract import NPU, QUIET, assert_equal, at_steps, on_call, trainer  # noqa: F401
+from tests.npu import with_npu
+from tests.scripts.test_contract import QUIET, assert_equal, at_steps, on_call, trainer  # noqa: F401
 
 SMALL = ["--size", 16, "--frames", 2, *QUIET]
 # Dynamo traces and guards as ever, but no C++ compiler runs.
@@ -78,7 +79,9 @@ def test_short_sequences_avoid_the_fused_kernel_on_an_accelerator(tmp_path):
     lengths = on_call("torch.nn.functional.scaled_dot_product_attention", range(999), "print('keys', args[1].shape[2])")
     flags = ["train_dit.py", *SMALL, "--size", 48, "--steps", 2]
     on_cpu = run(*flags, "--out", tmp_path / "cpu", before=lengths)
-    on_npu = run(*flags, "--out", tmp_path / "npu", "--device", "npu", before=NPU + "import torch_npu\n" + lengths)
+    on_npu = run(
+        *flags, "--out", tmp_path / "npu", "--device", "npu", before=with_npu() + "import torch_npu\n" + lengths
+    )
     assert "keys 2\n" in on_cpu and "keys 2\n" not in on_npu and "keys 36\n" in on_npu
     assert logged(tmp_path / "npu") == pytest.approx(logged(tmp_path / "cpu"), rel=1e-4)
 

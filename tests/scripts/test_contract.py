@@ -20,6 +20,7 @@ from models.runtime.checkpoint import list_checkpoints, read_model, read_shards,
 from tests.footage import gif_folder, people_folder
 from tests.launch import ROOT, Job, lines, logged, refuse, run, torchrun, wait_for_step, without
 from tests.models.test_weights import zero_some
+from tests.npu import with_npu
 from tests.reference import error
 
 POSE = ROOT / "tests/inputs/pose.txt"
@@ -502,22 +503,20 @@ def test_the_timeout_ends_a_stall_but_not_slow_work_on_rank_zero(trainer, tmp_pa
     assert job.wait(60) != 0 and re.search("Timed out|timeout", job.output), job.output
 
 
-NPU = f"import sys; sys.path.insert(0, {str(ROOT / 'tests' / 'npu')!r})\n"
-
-
 @pytest.mark.slow
 def test_the_simulated_npu(trainer, reference, tmp_path):
     """Training, validation, previews, saving and resuming, with a step reading from the device just once."""
-    count = NPU + on_call("torch.Tensor.backward", range(9), "print('reads', len(sys.modules['torch_npu'].reads))")
+    npu = with_npu()
+    count = npu + on_call("torch.Tensor.backward", range(9), "print('reads', len(sys.modules['torch_npu'].reads))")
     output = run(*trainer.command(tmp_path, "--device", "npu", "--steps", 4), before=count)
     reads = [int(number) for number in re.findall(r"reads (\d+)", output)]
     assert [reads[3] - reads[2], reads[4] - reads[3]] == [1, 1]
-    run(*trainer.command(tmp_path, "--device", "npu", "--steps", 6, "--sample-every", 6, "--val-every", 6), before=NPU)
+    run(*trainer.command(tmp_path, "--device", "npu", "--steps", 6, "--sample-every", 6, "--val-every", 6), before=npu)
     # Without channels-last, the patch autoencoder rounds otherwise, and its training amplifies that.
     tolerance = 1e-2 if trainer.script == "train_vae.py" else 1e-3
     assert logged(tmp_path) == pytest.approx(logged(reference)[:6], rel=tolerance)
     assert math.isfinite(*logged(tmp_path, "val_loss")) and list(tmp_path.glob("samples/step-6/0000*"))
-    run(*trainer.use(tmp_path), "--out", tmp_path / "used", "--device", "npu", before=NPU)
+    run(*trainer.use(tmp_path), "--out", tmp_path / "used", "--device", "npu", before=npu)
 
 
 @pytest.mark.each_trainer

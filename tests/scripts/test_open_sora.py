@@ -39,9 +39,10 @@ from models.text_to_video import (
 )
 from tests.footage import gif_folder
 from tests.launch import INPUTS, Job, logged, refuse, run
+from tests.npu import with_npu
 from tests.parity import load_dit, stdit, write_autoencoder, write_dit
 from tests.reference import Case, error
-from tests.scripts.test_contract import NPU, assert_same_run, on_call
+from tests.scripts.test_contract import assert_same_run, on_call
 from tests.scripts.test_vae import CASES, VIDEO, write_sharded
 
 CASE = Case(CASES / "stdit-masked-odd.npz")
@@ -135,9 +136,8 @@ def test_a_result_depends_on_seed_and_position_only(trained, tmp_path):
     )
     assert np.abs(np.array(alone) - [together, ranks]).max() <= 1 and np.abs(alone[0] - alone[2]).max() > 20
     assert np.abs(made(tmp_path, *flags, "--negative-prompt", "a blue square")[0] - alone[0]).max() > 1
-    assert (
-        np.abs(np.array(made(tmp_path, *flags, "--device", "npu", "--loop", 2, before=NPU))[:, :4] - alone).max() <= 1
-    )
+    on_npu = np.array(made(tmp_path, *flags, "--device", "npu", "--loop", 2, before=with_npu()))
+    assert np.abs(on_npu[:, :4] - alone).max() <= 1
 
 
 def test_given_frames_are_kept_and_loops_continue(trained, tmp_path):
@@ -267,7 +267,7 @@ def test_iddpm_with_masks_trains_and_samples(clips, trained, tmp_path):
         "--frames",
         2,
     ]
-    run("train_dit.py", *flags, "--out", tmp_path / "run", "--steps", 3, "--device", "npu", before=NPU)
+    run("train_dit.py", *flags, "--out", tmp_path / "run", "--steps", 3, "--device", "npu", before=with_npu())
     assert np.isfinite(logged(tmp_path / "run")).all()
     assert made(tmp_path, "--ckpt", tmp_path / "run", "--image", clips / "clip9x.png")[0].shape == (2, 16, 16, 3)
     assert "variance" in refuse("train_dit.py", *flags, "--out", tmp_path / "b", "--init", trained)

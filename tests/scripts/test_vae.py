@@ -22,9 +22,10 @@ from models.vae.patch import PatchAutoencoder, PatchConfig
 from models.vae.tile import TileAutoencoder, TileConfig
 from tests.footage import gif_folder
 from tests.launch import REAL, ROOT, logged, refuse, run
+from tests.npu import with_npu
 from tests.parity import write_autoencoder, write_lpips
 from tests.reference import Case, error
-from tests.scripts.test_contract import NPU, assert_equal, on_call
+from tests.scripts.test_contract import assert_equal, on_call
 
 CASES = ROOT / "tests/cases"
 KL, VIDEO = Case(CASES / "kl_vae-ldm-tiny.npz"), Case(CASES / "video_vae-22-frames.npz")
@@ -161,7 +162,7 @@ def test_figures_depend_on_neither_ranks_nor_batch_size(video, tmp_path):
         assert all(other[key] == pytest.approx(first[key], rel=1e-5) for key in ("loss", "psnr", "ssim", "clips"))
     assert evaluate(tmp_path / "seed", *flags, "--seed", 1)["loss"] != first["loss"]
     assert evaluate(tmp_path / "bf16", *flags, "--precision", "bf16")["loss"] == pytest.approx(first["loss"], rel=0.02)
-    on_npu = evaluate(tmp_path / "npu", *flags, "--device", "npu", before=NPU)
+    on_npu = evaluate(tmp_path / "npu", *flags, "--device", "npu", before=with_npu())
     assert on_npu["loss"] == pytest.approx(first["loss"], rel=1e-4)
 
 
