@@ -97,7 +97,7 @@ class CachedDataset:
             self.dataset.window(*window)
         text = self.dataset.text(*window)
         paths = [latent_path, self.text_path(text)] if self.cache.text else [latent_path]
-        sample = {"text": text}
+        sample: dict[str, Any] = {"text": text, "columns": self.columns(row)}
         for path in paths:
             sample |= read_entry(path)
         if self.memory > 0:

@@ -278,8 +278,10 @@ def load_batch(dataset: Dataset, order: BatchSpec, failed_reads: FailedReads | N
         for row, position in zip(spec.rows, positions, strict=True):
             rng = make_generator(order.seed, "augment", order.step, position)
             try:
-                columns = {"columns": dataset.columns(row)} if hasattr(dataset, "columns") else {}
-                samples.append(dataset.sample(row, spec.shape, rng) | columns)
+                sample = dataset.sample(row, spec.shape, rng)
+                if "columns" not in sample and hasattr(dataset, "columns"):
+                    sample = sample | {"columns": dataset.columns(row)}
+                samples.append(sample)
                 failed_reads.add(row, failed=False)
             except UnreadableError:  # the dataset has already reported the file
                 failed_reads.add(row, failed=True)

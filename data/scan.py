@@ -259,6 +259,7 @@ def scan_source(
     first_names: dict[str, str] = {}  # by path
     fps_counts = Counter[float]()
     total_frames = total_pixels = variable_rate = 0
+    encode_json = json.JSONEncoder(default=str).encode  # a Parquet cell may be a date, for example
     offset = file.tell()
     for row, record, size in scan_records(source, earlier, thorough):
         summary.add(record)
@@ -274,8 +275,8 @@ def scan_source(
             total_frames += record["frames"]
             total_pixels += record["frames"] * record["height"] * record["width"]
         if row.columns:
-            record["columns"] = json.loads(json.dumps(row.columns, default=str))
-        offset += file.write(json.dumps(record).encode() + b"\n")
+            record["columns"] = row.columns
+        offset += file.write(encode_json(record).encode() + b"\n")
     print0(str(summary))
     if not source.stride.fps and (remark := describe_rates(fps_counts, variable_rate)):
         print0(remark)

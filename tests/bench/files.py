@@ -122,17 +122,18 @@ def cache(folder):
 STOPWATCH = """
 import time, data.loader, torch.distributed as dist
 from models.runtime.ema import EMA
-marks, load, update, end = [], data.loader.load_batches, EMA.update, dist.destroy_process_group
+arrivals, steps = [], []  # a step is (its batch's arrival, the end of its EMA update)
+load, update, end = data.loader.load_batches, EMA.update, dist.destroy_process_group
 def load_batches(*args, **options):
     for batch in load(*args, **options):
-        marks.append(time.perf_counter())
+        arrivals.append(time.perf_counter())
         yield batch
 def report():
-    busy = sum(ended - began for began, ended in zip(marks[100::2], marks[101::2]))
-    print("overhead", 1 - busy / (marks[-1] - marks[100]))
+    busy = sum(ended - began for began, ended in steps[50:])
+    print("overhead", 1 - busy / (steps[-1][1] - steps[50][0]))
     end()
 data.loader.load_batches, dist.destroy_process_group = load_batches, report
-EMA.update = lambda *args: (update(*args), marks.append(time.perf_counter()))
+EMA.update = lambda *args: (update(*args), steps.append((arrivals[-1], time.perf_counter())))
 """
 
 
