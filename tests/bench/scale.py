@@ -14,14 +14,15 @@ from tests.launch import logged, run
 def splitting_rank(rank, ranks, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store{ranks}", rank=rank, world_size=ranks)
-    model = STDiT3(STDiTConfig(hidden_size=96, depth=4, num_heads=6, caption_channels=64))
-    inputs = (torch.randn(2, 4, 8, 32, 32), torch.ones(2), torch.randn(2, 60, 64), None, torch.ones(2), (256, 256))
+    model = STDiT3(STDiTConfig(hidden_size=96, depth=2, num_heads=6, caption_channels=64))
+    B = 24  # so that a shard, like the whole, is large enough for `maybe_checkpoint`, as in a real model
+    inputs = (torch.randn(B, 4, 8, 32, 32), torch.ones(B), torch.randn(B, 60, 64), None, torch.ones(B), (256, 256))
     exchange, sent = dist.all_to_all_single, []
     dist.all_to_all_single = lambda output, x, group: (sent.append(x.nbytes), exchange(output, x, group=group))
     shared = saved_bytes(model, lambda network: network(*inputs, group=dist.group.WORLD))
     alone = saved_bytes(model, lambda network: network(*inputs))
-    activation = 2 * 8 * 256 * 96 * 4 / ranks  # a rank's share of the tokens, in bytes
-    figures = {f"exchanged_{ranks}": sum(sent) / 4 / activation, f"saved_times_n_{ranks}": shared / alone * ranks}
+    activation = B * 8 * 256 * 96 * 4 / ranks  # a rank's share of the tokens, in bytes
+    figures = {f"exchanged_{ranks}": sum(sent) / 2 / activation, f"saved_times_n_{ranks}": shared / alone * ranks}
     if rank == 0:
         (folder / f"{ranks}.json").write_text(json.dumps(figures))
 
