@@ -11,7 +11,7 @@ from data.cli.report import Curve, chart, charts, gallery, table, tiles, write_p
 from data.footage import Dataset, Row, Sample
 from data.formats.writer import clip_path, write_clip
 from models.diffusion import FIXED_TIMESTEPS
-from models.runtime.console import InputError, pluralize, print0
+from models.runtime.console import InputError, list_some, pluralize, print0
 
 MAX_PAIRS = 32  # the report shows at most this many samples, evenly spaced
 LABELS = {
@@ -61,8 +61,8 @@ def print_summary(summary: Row) -> None:
             second_draw = "" if floor is None else f" (a second draw of true clips: {floor:.4f})"
             print0(f"{kind} distance {distance:.4f}{second_draw}")
     print0(
-        "nearest true window: PSNR {psnr:.2f} dB, motion cosine {motion_cosine:.3f}; "
-        "the mean-frame control: {control_psnr:.2f} dB".format(**summary)
+        "nearest true window: PSNR {psnr:.2f} dB, which is {psnr_above_control:+.2f} dB against the "
+        "mean-frame control; motion cosine {motion_cosine:.3f}".format(**summary)
     )
     if "val_loss_fixed" in summary:
         by_timestep = ", ".join(f"{summary[f'val_loss_t{t}']:.4g} at {t}" for t in FIXED_TIMESTEPS)
@@ -105,6 +105,8 @@ def write_results(
     results = protocol | summary | {"per_clip": per_clip, "per_file": per_file}
     (out / "metrics.json").write_text(json.dumps(results, indent=1))
     print_summary(summary)
+    if weak := [file["path"] for file in per_file if file["clips"] and file["psnr"] < file["control_psnr"]]:
+        print0(f"below their control: {list_some(Path(path).name for path in weak)}")
 
     body = tiles({label: summary[name] for name, label in LABELS.items() if summary.get(name) is not None})
     body += pairs + files_table(per_file)

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 import shlex
 import sys
@@ -73,6 +74,8 @@ def fill_from_preset(args: argparse.Namespace, defaults: dict[str, Any]) -> None
             )
     if args.steps or args.epochs:  # a run of a chosen length may be extended later, so it has no decay
         defaults = defaults | {"steps": None, "epochs": None, "decay_steps": 0}
+    if "workers" in defaults:
+        defaults = defaults | {"workers": min(defaults["workers"], os.cpu_count() or 1)}
     fill_defaults(args, {"decay_steps": (defaults.get("steps") or 0) // 3} | defaults)
     given = {name: value for name in _SCHEDULE if (value := vars(args).get(name)) is not None}
     print0("schedule: " + " ".join(f"--{name.replace('_', '-')} {value}" for name, value in given.items()))
@@ -97,7 +100,7 @@ def note_new_size(init_ckpt: dict[str, Any] | None, size: tuple[int, int]) -> No
     old_size = init_ckpt["config"].get("sampling", {}).get("size") if init_ckpt else None
     if old_size and tuple(old_size) != size:
         old, new = (f"{height}x{width}" for height, width in (old_size, size))
-        print0(f"the checkpoint was trained at {old}, but this run trains at {new}: --size {old} keeps it")
+        print0(f"this run trains at --size {new}, and the checkpoint's own size is {old}")
 
 
 def number(kind: type, low: float, high: float = _UINT32_MAX) -> Callable[[str], Any]:

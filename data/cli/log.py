@@ -136,7 +136,7 @@ class RunLog:
             is_first = math.isnan(self.smooth_loss)
             self.smooth_loss = loss if is_first else 0.95 * self.smooth_loss + 0.05 * loss
         prefix = "" if epoch is None else f"epoch {epoch}, "
-        self.bar.set_postfix_str(f"{prefix}loss {self.smooth_loss:.4f}", refresh=False)
+        self.bar.set_postfix_str(f"{prefix}smoothed loss {self.smooth_loss:.4f}", refresh=False)
         self.bar.update()
 
     @warn_on_failure("logging")

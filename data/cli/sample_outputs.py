@@ -17,13 +17,14 @@ RECORDS = "samples.jsonl"
 
 
 def prepare_outputs(out: Path, names: list[str], frames: int, format: str | None) -> list[Path]:
-    """The path of each sample, after saying which will be replaced. Every rank calls this."""
+    """The path of each sample, after naming them and those that they replace. Every rank calls this."""
     paths = [clip_path(out, clip_name(index, name), frames, format) for index, name in enumerate(names)]
     if dist.get_rank() == 0:
         if not all("file" in record and "checkpoint" in record for record in read_jsonl(out / RECORDS)):
             raise InputError(f"{out / RECORDS} was not written by sample.py: give another --out")
         if old := [path.name for path in paths if path.exists()]:
             print0(f"replacing {pluralize(len(old), 'earlier sample')} in {out}: {list_some(old, 3)}")
+        print0(f"writing {list_some([path.name for path in paths], 3)}")
         at_exit.callback(_tidy_records, out)  # also after a failure, which may have replaced some files
     dist.barrier()  # no rank writes before rank 0 has looked
     return paths

@@ -430,7 +430,8 @@ def resume_position(old_state: dict[str, Any], new_state: dict[str, Any], stream
             print0(message)
     for flag in sorted(old_state["flags"].keys() - new_state["flags"].keys()):
         print0(
-            f"--{flag.replace('_', '-')} is dropped: it is a flag of another script, which trained this run"
+            f"--{flag.replace('_', '-')} is dropped: it is a flag of another script, which trained this run. "
+            "To keep that script's changes, resume with it"
         )
 
     old_data, new_data = old_state["data"], new_state["data"]

@@ -136,7 +136,7 @@ def test_the_plan_gives_the_schedule_and_warns_of_a_wasted_run(tmp_path):
 def test_a_line_says_which_of_two_settings_holds(trained, tmp_path):
     flags = ["--init", trained, "--preset", "small", "--size", 32, "--fps", 8, "--frame-interval", 2, "--dry-run"]
     output = run("train_dit.py", "--out", tmp_path, *flags)
-    assert "--frame-interval has no effect" in output and "--size 16x16 keeps it" in output
+    assert "--frame-interval has no effect" in output and "own size is 16x16" in output
     assert "keeps the checkpoint's size" in output and "343,372 parameters" in output
 
 

@@ -143,6 +143,14 @@ def test_nearest_windows_and_the_control(long_files, tmp_path):
     assert np.array_equal(pair, np.concatenate([clips[1][33::2]] * 2, axis=2))
 
 
+def test_the_files_that_score_below_their_control_are_named(long_files, tmp_path):
+    clips, data = long_files
+    noisy = (clips[0][:4] + np.random.default_rng(0).normal(0, 300, clips[0][:4].shape)).clip(0, 255)
+    samples = write_clips(tmp_path / "samples", [noisy.astype(np.uint8), clips[1][:4]])
+    flags = ["--samples", samples, "--data", data, "--frame-folders", "--size", 16, "--frames", 4]
+    assert "below their control: clip00\n" in run("eval_dit.py", *flags, "--out", tmp_path / "eval")
+
+
 def test_true_windows_come_from_the_whole_of_a_long_file(tmp_path):
     """The file is dark and then light, so samples of its start alone are far from it."""
     clip = np.random.default_rng(0).integers(0, 60, (60, 8, 8, 3), np.uint8)

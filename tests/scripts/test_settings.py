@@ -1,5 +1,6 @@
 """--set, --epochs, and Open-Sora's configs, which are read as these and other flags."""
 
+import argparse
 import contextlib
 import json
 import re
@@ -11,6 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from data.cli.flags import fill_from_preset
 from data.formats.media import read_frames
 from models.presets import dit
 from models.runtime.checkpoint import list_checkpoints, read_model, read_state
@@ -97,7 +99,7 @@ def test_any_text_gives_a_setting_or_our_error(key, text):
 def test_epochs(trainer, tmp_path):  # noqa: F811
     output = run(*trainer.command(tmp_path, "--epochs", 2))
     steps = int(re.search(r"(\d+) steps? per epoch", output)[1])
-    assert logged(tmp_path, "epoch") == [0] * steps + [1] * steps and "epoch 1, loss" in output
+    assert logged(tmp_path, "epoch") == [0] * steps + [1] * steps and "epoch 1, smoothed loss" in output
     run(trainer.script, "--resume", tmp_path, "--epochs", 3)
     assert max(list_checkpoints(tmp_path)) == 3 * steps and len(set(logged(tmp_path, "lr")[2:])) == 1
     assert "either" in refuse(*trainer.command(tmp_path, "--epochs", 4, "--steps", 99))
@@ -230,3 +232,11 @@ def test_the_loss_at_fixed_timesteps_does_not_depend_on_the_recipe(trained, tmp_
 def test_frame_masks_need_patches_of_one_frame(tmp_path):
     flags = ["--set", "model.patch_size=2,1,1", "--masks", "image_head=0.5"]
     assert "model.patch_size of one frame" in refuse("train_dit.py", "--out", tmp_path, *flags)
+
+
+@pytest.mark.parametrize(("typed", "cores", "expected"), [(None, 2, 2), (None, 64, 8), (6, 2, 6)])
+def test_a_preset_starts_no_more_workers_than_there_are_cores(monkeypatch, typed, cores, expected):
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    args = argparse.Namespace(workers=typed, steps=None, epochs=None)
+    fill_from_preset(args, {"workers": 8})
+    assert args.workers == expected
