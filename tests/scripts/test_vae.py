@@ -314,8 +314,9 @@ def test_stable_diffusions_released_vae_on_real_clips():
         error(ours.encode(x[:, :, None], DRAWS)[:, :, 0], posterior.parameters),
         error(decoded, theirs.decode(posterior.mean).sample),
     )
-    assert max(errors) < 1e-4 and error(decoded, x) < 0.2, errors
-    print(errors)
+    assert max(errors) < 1e-4, errors
+    patch_means = torch.nn.functional.avg_pool2d(x, 8).repeat_interleave(8, 2).repeat_interleave(8, 3)
+    assert error(decoded, x) < error(patch_means, x)  # trained weights keep more than a thumbnail does
 
 
 @pytest.mark.slow
