@@ -90,7 +90,7 @@ def test_names_select_checks_and_a_failure_sets_the_status(tmp_path):
     assert process.returncode == 1 and result["check"] == "machine" and "ZeroDivisionError" in process.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_check_at_toy_size(tmp_path):
     process, results = suite(tmp_path, "--minutes", "20")
     assert process.returncode == 0, process.stdout
