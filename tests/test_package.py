@@ -36,6 +36,7 @@ def assert_all_was_written(folder):
     assert sorted(path.name for path in folder.glob("samples/0*")) == ["0000-0.gif", "0000-0.png", "0000-a-card.gif"]
 
 
+@pytest.mark.slow
 def test_five_packages_are_enough(tmp_path):
     extras = without("av", "transformers", "safetensors", "huggingface_hub", "wandb", "lmdb", "yaml", "pyarrow")
     for name, *flags in every_script(tmp_path):

@@ -32,6 +32,7 @@ def scanned(path, out, frames=4, thorough=False, **source):
     return train, val, {Path(line["path"]).name: line for line in lines(out / "data.jsonl")}
 
 
+@pytest.mark.slow
 def test_damaged_files_are_each_named_once(tmp_path):
     output = run("train_dit.py", "--data", INPUTS / "damaged", "--out", tmp_path, *SMALL, "--steps", 3, ranks=2)
     assert [output.count(name) for name in ("zero_bytes", "no_index", "truncated_tail", "._good")] == [1, 1, 1, 0]

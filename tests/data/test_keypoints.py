@@ -131,6 +131,7 @@ def test_pose_frame_means_the_same_in_training_and_sampling(tmp_path):
         assert_sample_draws_the_pose(root / keypoints, flag, train.photos[0].path)
 
 
+@pytest.mark.slow
 def test_the_plan_mentions_pose_frame_for_square_photos(tmp_path, capsys):
     flags = ["train_pose.py", "--dry-run", "--out", tmp_path / "run"]
     square = deepfashion(tmp_path / "square", (256, 256), POSE * 256)

@@ -127,6 +127,7 @@ def test_it_stays_small(trained, tmp_path):
 
 
 @pytest.mark.parametrize("script", ["train_dit.py", "train_pose.py"])
+@pytest.mark.slow
 def test_validation_on_training_files_is_marked(script, tmp_path):
     write_data = people_folder if script == "train_pose.py" else gif_folder
     flags = [script, "--data", write_data(tmp_path / "data", 1), "--out", tmp_path / "run", "--size", 16]

@@ -173,6 +173,7 @@ def test_a_signal_to_one_rank_saves_on_all(trainer, tmp_path, number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=slow)])
+@pytest.mark.slow
 def test_a_signal_to_torchrun_saves_and_leaves_no_process(trainer, tmp_path, number):
     launcher = torchrun(2, *trainer.command(tmp_path, "--steps", 99999, "--workers", 2, "--save-every", 0))
     try:
@@ -184,6 +185,7 @@ def test_a_signal_to_torchrun_saves_and_leaves_no_process(trainer, tmp_path, num
     assert list(list_checkpoints(tmp_path)) == logged(tmp_path, "step")[-1:] and not processes_of(tmp_path)
 
 
+@pytest.mark.slow
 def test_another_cluster(trainer, tmp_path):
     """At one global batch, the run goes on as it would have: optimiser state, EMA and data all came along."""
     trainer = duplicate(trainer)
@@ -374,7 +376,7 @@ def test_skipped_steps_in_fp16_are_no_error(trainer, tmp_path):
     assert scales[1] <= scales[0] <= 2**13, "the loss scale was halved three times from 2^16, and must resume"
 
 
-@pytest.mark.each_trainer
+@pytest.mark.slow
 def test_failed_previews_reports_and_prints_cost_no_steps(trainer, reference, tmp_path):
     fail = "raise KeyError('mine')"
     failures = "".join(on_call(f"data.cli.log.{name}", range(99), fail) for name in ("write_clip", "write_report"))
@@ -418,6 +420,7 @@ def test_a_killed_worker_costs_no_steps(trainer, reference, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_data_that_vanishes_stops_the_run(trainer, tmp_path, ranks):
     """Most of these files have not been read, and so kept in memory, by the first step."""
     clips = tmp_path / "clips"
@@ -533,7 +536,7 @@ def test_a_fork(trainer, reference, tmp_path):
     run(*trainer.use(tmp_path / "run"), "--out", tmp_path / "used")
 
 
-@pytest.mark.each_trainer
+@pytest.mark.slow
 def test_speed_figures_and_the_trace(trainer, reference, tmp_path):
     run(*trainer.command(tmp_path, "--steps", 10, "--profile"))
     record = lines(tmp_path / "metrics.jsonl")[-1]

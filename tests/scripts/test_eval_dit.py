@@ -69,6 +69,7 @@ def long_files(tmp_path_factory):
     return clips, write_clips(tmp_path_factory.mktemp("long"), clips)
 
 
+@pytest.mark.slow
 def test_true_shapes_beat_blurred_frozen_and_shuffled_ones(tmp_path):
     rng = np.random.default_rng(1)
     clips = [shapes.draw_clip(shapes.COLOURS[colour], *rest, (8, 32, 32), rng) for colour, *rest in shapes.KINDS]
@@ -163,6 +164,7 @@ def test_true_windows_come_from_the_whole_of_a_long_file(tmp_path):
     assert distances[0] > 0.1 > abs(distances[1])
 
 
+@pytest.mark.slow
 def test_a_run_is_scored_as_it_trained_and_alike_on_any_number_of_ranks(tmp_path):
     data = gif_folder(tmp_path / "data", clips=2, stills=1, frames=8)
     flags = ["--size", 16, "--frames", 3, "--frame-interval", 2, "--batch-size", 2, "--workers", 0]

@@ -55,6 +55,7 @@ def test_mask_ratios():
     assert (min(ratios), max(ratios), np.mean(ratios)) == pytest.approx((0.7, 1, 0.867), abs=0.002)
 
 
+@pytest.mark.slow
 def test_the_originals_command_line(kl16, tmp_path):
     data = shutil.copytree(INPUTS / "layouts/gif_tree", tmp_path / "gifs")
     (data / "lift/1.gif").write_bytes((data / "push/0.gif").read_bytes()[:1200])

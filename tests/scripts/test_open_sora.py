@@ -274,6 +274,7 @@ def test_iddpm_with_masks_trains_and_samples(clips, trained, tmp_path):
     assert "objective.kind" in refuse("train_dit.py", *flags, "--out", tmp_path / "run", "--objective", "rflow")
 
 
+@pytest.mark.slow
 def test_lora(trained, clips, tmp_path):
     base = shutil.copy(trained / "model.pt", tmp_path)
     flags = ["train_dit.py", "--data", clips, *SMALL, "--init", base, "--lora-rank", 2, "--warmup-steps", 0]

@@ -277,6 +277,7 @@ def test_drawing_and_editing(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_switches_and_validation(tmp_path):
     flags = ["train_pose.py", "--size", 16, "--steps", 2, "--batch-size", 2, *QUIET]
     run(*flags, "--out", tmp_path / "a", "--val-every", 2)

@@ -253,6 +253,7 @@ def test_noise_and_straightening():
     assert ((noisy - z).norm() / z.norm()).item() == pytest.approx(0.3, rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_demo_presets(tmp_path):
     """Its autoencoder resumes exactly, and travels inside the model that was trained on it."""
     here = f"import os; os.chdir({str(tmp_path)!r})"
