@@ -169,6 +169,7 @@ def test_a_stored_run_keeps_what_it_took_from_an_open_sora_config(sides, tmp_pat
     assert "no effect: model.type, epochs" in output
 
 
+@pytest.mark.slow
 def test_a_stored_lora_run_with_buckets_and_a_cache_continues(sides):
     sides[0].run("train_dit.py", *CLIPS, "--out", "base", "--steps", 2)
     flags = ["--init", "base", "--lora-rank", 2, "--buckets", "../buckets.json", "--cache", "cache"]

@@ -165,6 +165,7 @@ def entries(cache):
     return {kind: len(list(cache.glob(f"{kind}/*/*.pt"))) for kind in ("latents", "text")}
 
 
+@pytest.mark.slow
 def test_the_cache(tmp_path):
     data, cache = gif_folder(tmp_path / "data", clips=5, stills=1, frames=4), tmp_path / "cache"
 

@@ -111,6 +111,7 @@ models.stdit.STDiT3.forward = forward
 
 
 @pytest.mark.parametrize("in_forward, sp_size", [(0, 1), (1, 2)])
+@pytest.mark.slow
 def test_ranks_that_run_out_of_memory_at_other_sizes_agree(tmp_path, in_forward, sp_size):
     (tmp_path / "in.json").write_text(
         json.dumps({"16x16": {"1": [0.5, 4], "2": [1, [2, 256]], "20": [1, 1], "30": [0, None]}})

@@ -326,7 +326,7 @@ def test_once_kept_always_kept(trainer, copy, release):
     assert list(list_checkpoints(copy)) == [4, 8, 12, 15, 16, 17]
 
 
-@pytest.mark.each_trainer
+@pytest.mark.slow
 def test_resume_needs_only_the_run_folder(trainer, reference, tmp_path):
     """The run is launched with relative paths, and continued from another working directory."""
     shutil.copytree(trainer.clips, tmp_path / "clips")
@@ -487,6 +487,7 @@ def test_init_from_a_model_of_an_unknown_preset(trainer, reference, tmp_path):
     assert logged(tmp_path / "unknown")[:1] == logged(tmp_path / "known")
 
 
+@pytest.mark.slow
 def test_one_rank_fails(trainer, tmp_path):
     job = Job(*trainer.command(tmp_path, "--steps", 99), ranks=2, before=at_steps([2], "raise KeyError('mine')", (1,)))
     assert job.wait(60) == 1 and job.output.count("Traceback") == 1 and "KeyError: 'mine'" in job.output

@@ -142,6 +142,7 @@ def test_conditions_and_the_cache(tmp_path, condition):
     )
 
 
+@pytest.mark.slow
 def test_sampling_flags(clips, tmp_path):
     vae = write_autoencoder(VIDEO, tmp_path / "vae")
     quick = ["--steps", 4, "--warmup-steps", 0]  # enough for the head, which starts at zero, to heed the transformer
