@@ -5,10 +5,6 @@ BIN := .venv/bin
 .PHONY: demo install lint test test-full test-long learn bench gpu
 
 demo: .venv/core
-	@if [ -e runs/demo/model.pt ] && ! grep -qs '"preset": "pixel"' runs/demo/checkpoints/*/state.json; then \
-		aside=$$(mktemp -d runs/demo-old-XXXX) && rmdir $$aside && mv runs/demo $$aside && \
-		echo "runs/demo held a run of another preset, which is now in $$aside"; \
-	fi
 	$(BIN)/python train_dit.py --preset pixel --out runs/demo
 	$(BIN)/python sample.py --ckpt runs/demo --out runs/demo/generated --batch-size 8
 	@echo "report: runs/demo/report.html"
@@ -20,14 +16,15 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: .venv/dev
-	$(BIN)/python -m pytest -n 2
+test: .venv/test
+	$(BIN)/python -m pytest $(FLAGS)
 
+# Three workers keep two cores busy, because many tests wait for a rank or a timeout.
 test-full: .venv/dev
-	$(BIN)/python -m pytest -m slow -n 2 --dist loadgroup
+	$(BIN)/python -m pytest tests/full -n 3 --dist loadfile $(FLAGS)
 
 test-long: .venv/dev
-	$(BIN)/python -m pytest -m long -n 2
+	$(BIN)/python -m pytest tests/long $(FLAGS)
 
 learn: .venv/dev
 	$(BIN)/python -m tests.learn $(CHECKS)
@@ -41,6 +38,10 @@ gpu: .venv/core
 .venv/core: requirements.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" -r requirements.txt
+	touch $@
+
+.venv/test: .venv/core
+	$(BIN)/pip install --quiet pytest
 	touch $@
 
 # The scripts run from the checkout, so only the dependencies stay installed.

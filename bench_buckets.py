@@ -8,19 +8,18 @@ Run it on the devices that you will train on, with the same model and device fla
 Running the same command again continues an interrupted search.
 """
 
-import argparse
 import contextlib
 import gc
 import json
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import torch
 import torch.distributed as dist
@@ -29,7 +28,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from data.buckets import Shape
-from data.cli import flags, open_sora
+from data.cli import flags, originals
 from data.cli.bucket_search import (
     Entry,
     Trial,
@@ -45,230 +44,102 @@ from data.cli.bucket_search import (
     search_batch_sizes,
     write_entries,
 )
-from data.loader import Batch, BatchSpec, to_video
-from models.diffusion import Objective, parse_mask_ratios, sample_frame_masks
-from models.layers import compile_block, describe_parameters, enable_grad_checkpointing
-from models.lora import add_lora
-from models.presets.dit import (
-    PRESETS,
-    ModelConfig,
-    build_dit,
-    choose_autoencoder,
-    choose_model_config,
-    choose_objective,
-    choose_text_encoder,
-    configure,
-    fit_autoencoder,
-    fit_to_size,
-    load_dit,
-    load_text_encoder,
-    new_network,
-)
-from models.runtime.checkpoint import Checkpoint
-from models.runtime.console import (
-    InputError,
-    is_out_of_memory,
-    pluralize,
-    print0,
-    short_errors,
-)
-from models.runtime.distributed import (
-    DTYPES,
-    all_gather_dict,
-    all_reduce_mean,
-    autocast,
-    broadcast_object,
-    cast_frozen,
-    choose_device,
-    default_precision,
-    peak_memory_bytes,
-    rank_zero_first,
-    rendezvous,
-    to_device,
-    tune_backends,
-)
+from data.cli.flags import flag, setting
+from data.loader import Batch, BatchSpec
+from models.diffusion import parse_mask_ratios, sample_frame_masks
+from models.forks import import_network
+from models.layers import describe_parameters, tune_blocks
+from models.presets.dit import choose_preset, read_dit
+from models.presets.wan import with_moved_base
+from models.runtime import distributed
+from models.runtime.config import Amount, Count, Layer, Positive, number, plain, require
+from models.runtime.console import InputError, is_out_of_memory, pluralize, print0, short_errors
 from models.runtime.ema import EMA
 from models.runtime.muon import MuonAdamW, parameter_groups
 from models.runtime.rng import BatchRNG
 from models.sequence_parallel import FakeProcessGroup
-from models.text_encoder import TextEncoder, batch_features, encode_text
-from models.text_to_video import Network
-from models.vae.base import Autoencoder, check_size, encode_video
+from models.text_to_video import DiTConfig, TextToVideo
+from models.vae.base import check_size
 
 
-def compute_loss(
-    model: nn.Module,
-    batch: Batch,
-    vae: Autoencoder,
-    text_encoder: TextEncoder,
-    objective: Objective,
-    caption_dropout: float,
-    mask_ratios: dict[str, float],
-    sp_group: dist.ProcessGroup | None,
-    device: torch.device,
-) -> Tensor:
-    """The diffusion loss of each sample in the batch, (B). The caller provides autocast."""
+# fmt: off
+@dataclass(frozen=True)
+class Args(flags.TextToVideoArgs, flags.StepArgs):
+    """the search; give the other flags as you will give them to train_dit.py"""
+
+    output: Path = flag(Path("found-buckets.json"), "bucket file to write or replace, as .json or .py", "-o")
+    step_time: Amount | None = flag(
+        None, "seconds that a step should take (default: the time of the base bucket at its best throughput)",
+        "--base-step-time")
+    base_resolution: str | None = flag(
+        None, "resolution of the base bucket (default: 240p if it has 128 frames, else the largest bucket's)")
+    base_frames: flags.Length | None = flag(
+        None, "frames of the base bucket (default: 128 if 240p has them, else the largest bucket's)")
+    batch_size_start: Positive = flag(1, "smallest batch size to try, unless it does not fit or the file has a range")
+    batch_size_end: Positive = flag(256, "try only batch sizes below this one, unless the file gives a range")
+    batch_size_step: Positive | None = flag(None, "Open-Sora's search stride; bisection reaches every size without it")
+    guesses: bool = flag(False, "read the entries as Open-Sora 1.2's [guess, spread], even if no guess is above 1")
+    warmup_steps: Count = flag(1, "untimed steps at the start of each trial")
+    active_steps: Positive = flag(3, "timed steps in a trial; their median counts")
+    memory_margin: Annotated[float, number(float, 0, 0.9)] = flag(0.1, "fraction of the device's memory to leave free")
+    caption_tokens: Positive | None = flag(None, "tokens in a typical caption (default: 120 for T5, 8 for words)")
+    data: str | None = flag(
+        None, "a dataset, which is not read; as in Open-Sora, --data-path makes xl the default --preset", "--data-path")
+    network: str | None = flag(None, "a fork's network class, as mine:Mine or path/mine.py:Mine; it is imported")
+    cache: str | None = flag(None, "time steps without the encoders, as with a cache; nothing is written", bare="yes")
+    previews: Positive = setting(8)  # so that train_dit.py's --set can be given whole
+# fmt: on
+
+
+def compute_loss(model: nn.Module, batch: Batch, pipe: TextToVideo, args: Args) -> Tensor:
+    """The diffusion loss of each sample in the batch, (B). The caller provides autocast.
+
+    A batch has "video" (or its cached latents), "text", "fps", "frames" (their numbers in the file), "spec", and
+    "columns", a dict for each sample of its cells in the manifest. Those of a CSV file are text.
+    """
     # Draws are (B, *shape), keyed by seed, step and `positions` (indices in the global batch), not by rank.
-    spec = batch["order"]  # the BatchSpec: which samples these are, and their (frames, height, width)
-    rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, device)
+    spec = batch["spec"]  # which samples these are, and their (frames, height, width)
+    rng = BatchRNG(spec.seed, "loss", spec.step, spec.positions, pipe.device)
+    latents, text, text_mask = pipe.encode_batch(batch, rng)  # (B, C, T, H, W), (B, L, D), (B, L)
+    fps = distributed.to_device(batch["fps"].float(), pipe.device)  # (B)
+    conditions = pipe.encode_conditions(batch, rng)  # {}, unless the model takes actions or an image
 
-    if "video" in batch:
-        video = to_video(batch["video"], device)  # (B, 3, frames, height, width) in [-1, 1]
-        moments = encode_video(vae, video, rng, sp_group)  # the latents, or their mean and log-variance
-        text_features = encode_text(text_encoder, batch["text"], device, sp_group)
-    else:  # --cache has run both encoders already
-        moments = to_device(batch["moments"], device)
-        text_features = batch["features"]
-    latents = vae.sample(moments, rng)  # (B, C, T, H, W)
-    text, text_mask = batch_features(text_features, text_encoder.max_length, device)  # (B, L, D), (B, L)
-    fps = to_device(batch["fps"].float(), device)  # (B)
-
-    # `objective` is RectifiedFlow (logit-normal t) or IDDPM (uniform t), from models/diffusion.py.
+    objective = pipe.objective  # RectifiedFlow or IDDPM, from models/diffusion.py
     t = objective.draw_times(rng, spec.shape)  # (B) timesteps, from 0 (clean) to 1000 (pure noise)
     noise = rng.normal(*latents.shape[1:])
-    # For classifier-free guidance, the null caption replaces some captions: 10 % by default, in STDiTConfig.
-    drop_caption = rng.uniform() < (caption_dropout if model.training else 0)  # (B)
+    # For classifier-free guidance, the null caption replaces some captions.
+    drop_caption = rng.uniform() < (pipe.config.model.class_dropout_prob if model.training else 0)  # (B)
     # With --masks, some frames stay clean as conditioning. x_mask is true on the frames to generate.
-    x_mask = sample_frame_masks(mask_ratios, latents.shape[2], rng)  # (B, T) or None
+    x_mask = sample_frame_masks(parse_mask_ratios(args.masks), latents.shape[2], rng)  # (B, T) or None
 
     noisy = objective.add_noise(latents, noise, t, x_mask)
-    _, height, width = spec.shape  # in pixels
-    prediction = model(noisy, t, text, text_mask, fps, (height, width), x_mask, drop_caption, sp_group)
+    size = spec.shape[1:]  # height and width in pixels
+    prediction = model(noisy, t, text, text_mask, fps, size, x_mask, drop_caption, pipe.group, **conditions)
     return objective.loss(prediction, latents, noise, t, x_mask)  # rectified flow: MSE to latents - noise
 
 
-def parse_args() -> argparse.Namespace:
-    parser = flags.Parser(__doc__)
-    # fmt: off
-    add = parser.add_argument_group("search").add_argument
-    add("config", type=Path,
-        help="bucket file or Open-Sora config, in which a batch size may be a range [low, end] (required)")
-    add("-o", "--output", type=Path, default=Path("found-buckets.json"),
-        help="bucket file to write or replace, as .json or .py")
-    add("--step-time", "--base-step-time", type=flags.amount,
-        help="seconds that a step should take (default: the time of the base bucket at its best throughput)")
-    add("--base-resolution",
-        help="resolution of the base bucket (default: 240p if it has 128 frames, else the largest bucket's)")
-    add("--base-frames", type=flags.length,
-        help="frames of the base bucket (default: 128 if 240p has them, else the largest bucket's)")
-    add("--batch-size-start", type=flags.positive, default=1,
-        help="smallest batch size to try, unless it does not fit or the file gives a range")
-    add("--batch-size-end", type=flags.positive, default=256,
-        help="try only batch sizes below this one, unless the file gives a range")
-    add("--batch-size-step", type=flags.positive,
-        help="Open-Sora's search stride, which has no effect because bisection reaches every size")
-    add("--guesses", action="store_true",
-        help="read the file's entries as Open-Sora 1.2's [guess, spread], even if no guess is above 1")
-    add("--warmup-steps", type=flags.count, default=1, help="untimed steps at the start of each trial")
-    add("--active-steps", type=flags.positive, default=3, help="timed steps in a trial; their median counts")
-    add("--memory-margin", type=flags.number(float, 0, 0.9), default=0.1,
-        help="fraction of the device's memory to leave free")
-    add("--caption-tokens", type=flags.positive,
-        help="length of a typical caption in tokens (default: 120 for T5, 8 for words)")
-    add("--data-path", "--data",
-        help="a dataset, which is not read; as in Open-Sora, --data-path makes xl the default --preset")
-
-    add = parser.add_argument_group("model and device, as you will give them to train_dit.py").add_argument
-    add("--preset", choices=PRESETS,
-        help="model size (default: that of --init; xl with a .py config or --data-path; else tiny)")
-    add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE",
-        help="change the preset's settings, as in model.depth=3 (default: none)")
-    add("--init", "--ckpt-path", help="weights to start from: a file, folder, run or hub name")
-    add("--seed", type=flags.count, default=0, help="seed of every random draw")
-    add("--cache", nargs="?", const="yes",
-        help="time steps without the encoders, as with a cache; nothing is written (default: off)")
-    add("--vae",
-        help="autoencoder: a file, folder, run or hub name, patch (fitted to the data by PCA) or pixel (none) "
-             "(default: the checkpoint's, else the preset's; tiny: patch)")
-    add("--text-encoder",
-        help="text encoder: a T5's hub name or folder, or words "
-             "(default: the checkpoint's, else words, but T5-XXL for xl and UMT5 for wan)")
-    add("--objective", choices=("rflow", "iddpm"),
-        help="rectified flow, or DDPM with a learned variance (default: the checkpoint's, else rflow)")
-    add("--masks",
-        help="how often each kind of conditioning frames is left clean, as in image_head=0.2,random=0.05 "
-             "(default: Open-Sora's ratios for xl, else none)")
-    add("--lora-rank", type=flags.count, default=0,
-        help="train LoRA adapters of this rank; 0 trains all weights")
-    add("--grad-accum", type=flags.positive, default=1, help="batches accumulated in each optimiser step")
-    add("--device", choices=("cuda", "npu", "cpu"),
-        help="device to train on (default: the first of these that is present)")
-    add("--precision", "--dtype", choices=DTYPES,
-        help="autocast dtype; weights stay in float32 (default: bf16 on a GPU that has it, else fp32)")
-    add("--grad-checkpoint", action=argparse.BooleanOptionalAction,
-        help="save memory by recomputing activations in the backward pass (default: on for xl and wan)")
-    add("--compile", action="store_true", help="torch.compile each block of the network")
-    add("--timeout", type=flags.rate, default=10.0, help="minutes that a rank waits for others in a step")
-    add("--sp-size", type=flags.positive, default=1,
-        help="sequence parallelism: the number of ranks that split each clip's tokens among them")
-    # fmt: on
-
-    args = open_sora.parse_with_config(parser, open_sora.SEARCH)
-    if not args.init and (args.config.suffix == ".py" or parser.typed("--data-path")):
-        args.preset = args.preset or "xl"
-    if (
-        args.output.resolve() == args.config.resolve()
-        or args.output.is_dir()
-        or not args.output.parent.is_dir()
-    ):
-        parser.error(
-            f"-o {args.output} must be a file in a folder that exists, and not the one that is read"
-        )
-    check_replaceable(args.output)
-    if (world_size := int(os.environ.get("WORLD_SIZE", "1"))) % args.sp_size:
-        parser.error(f"--sp-size {args.sp_size} must divide the number of ranks, {world_size}")
-    return args
-
-
-def apply_preset(args: argparse.Namespace, init_ckpt: Checkpoint | None) -> dict[str, Any]:
-    """Fill in the flags that were left unset. Returns the preset, with --set applied."""
-    args.preset = args.preset or (init_ckpt["config"]["preset"] if init_ckpt else "tiny")
-    preset = flags.find_preset(PRESETS, args.preset, init_ckpt)
-    flags.fill_defaults(args, preset["flags"])
-    return configure(preset, init_ckpt, args.set, args.objective, args.text_encoder)
-
-
-def build_model(
-    args: argparse.Namespace,
-    model_config: ModelConfig,
-    init_ckpt: Checkpoint | None,
-    frozen_modules: list[str],
-) -> Network:
-    torch.manual_seed(args.seed)
-    model = build_dit(model_config, init_ckpt, args.init) if init_ckpt else new_network(model_config)
-    if args.lora_rank:
-        add_lora(model, model.blocks(), args.lora_rank, {})
-    for name in frozen_modules:  # the preset's: tiny freezes the fps embedder, and xl the caption embedder
-        model.get_submodule(name).requires_grad_(False)
-    for block in model.blocks():
-        if args.grad_checkpoint:
-            enable_grad_checkpointing(block)
-        if args.compile:
-            compile_block(block, dynamic=True)  # buckets and captions vary in size
-    cast_frozen(model, args.precision, args.device)
-    print0(f"preset {args.preset}: {describe_parameters(model)}, on {args.device} in {args.precision}")
-    return model
-
-
-def made_up_batch(
-    shape: Shape, batch_size: int, tokens: int, seed: int, cached: tuple[Autoencoder, int] | None
-) -> Batch:
-    """A random batch. With --cache, `cached` is the VAE and the width of the text features."""
-    spec = BatchSpec([0] * batch_size, shape, seed, step=1, positions=range(batch_size), place=(0, 0))
+def made_up_batch(shape: Shape, batch_size: int, tokens: int, pipe: TextToVideo, args: Args) -> Batch:
+    spec = BatchSpec([0] * batch_size, shape, args.seed, step=1, positions=range(batch_size), place=(0, 0))
     batch: Batch = {
-        "order": spec,
+        "spec": spec,
         "fps": torch.full((batch_size,), 24.0),
         "text": ["the " * tokens] * batch_size,
     }
-    if not cached:
+    if actions := pipe.config.actions:
+        batch["frames"] = torch.arange(shape[0]).expand(batch_size, -1)
+        batch["actions"] = torch.zeros(batch_size, shape[0] - 1, len(actions.mean)).numpy()
+    if not args.cache:
         return batch | {"video": torch.randint(256, (batch_size, 3, *shape), dtype=torch.uint8)}
-    vae, text_width = cached
-    moments = torch.randn(batch_size, *vae.moments_shape(*shape))
-    return batch | {"moments": moments, "features": [torch.randn(tokens, text_width)] * batch_size}
+    moments = torch.randn(batch_size, *pipe.vae.moments_shape(*shape))
+    return batch | {
+        "moments": moments,
+        "image_moments": moments,
+        "features": [torch.randn(tokens, pipe.text_encoder.width)] * batch_size,
+    }
 
 
 def search_buckets(
-    args: argparse.Namespace, entries: list[Entry], base: Entry, trial: Callable[[Shape, int], Trial | None]
+    args: Args, source: Path, entries: list[Entry], base: Entry, trial: Callable[[Shape, int], Trial | None]
 ) -> list[tuple[Entry, int | None, dict[int, Trial]]]:
     """Set each entry's batch size. Returns each searched entry, its batch size before, and its trials."""
     target_seconds = args.step_time or math.inf
@@ -288,7 +159,7 @@ def search_buckets(
         else:
             entry.batch_size = nearest_time_size(trials, target_seconds)
         if dist.get_rank() == 0:
-            write_entries(args.output, entries, args.config)
+            write_entries(args.output, entries, source)
     return results
 
 
@@ -308,75 +179,81 @@ def print_results(results: list[tuple[Entry, int | None, dict[int, Trial]]], out
         seconds_before.append(trials[nearest].seconds * (old_size or nearest) / nearest)
         seconds_after.append(seconds)
     if not seconds_after:
-        raise InputError("no bucket fits. Try --grad-checkpoint, --sp-size, --cache, or smaller buckets")
+        raise InputError(
+            "no bucket fits. Try --offload, --grad-checkpoint, --sp-size, --cache, or smaller buckets"
+        )
     before, after = idle_fraction(seconds_before), idle_fraction(seconds_after)
     print0(f"idle share: about {before:.0%} before, {after:.0%} after. Wrote {output}")
 
 
-def main(args: argparse.Namespace) -> None:
+def main(original: Layer, typed: Layer) -> None:
+    """`original` holds the flags that an Open-Sora config gives."""
+    given = flags.merge_flags(Args, original, typed)
+    source = given.pop("buckets")
+    args = Args.of(given)
+    is_new_file = args.output.resolve() != source.resolve() and not args.output.is_dir()
+    message = f"-o {args.output} must be a file in a folder that exists, and not the one that is read"
+    require(is_new_file and args.output.parent.is_dir(), message)
+    check_replaceable(args.output)
+
     # Device and process groups. Plain `python` is a world of one rank, so there is one code path.
-    device = choose_device(args.device)
-    tune_backends(tf32=True, cudnn_benchmark=False)
-    args.device = device.type
-    args.precision = args.precision or default_precision(device)
+    device = distributed.choose_device(args.device)
+    precision = args.precision or distributed.default_precision(device)
+    distributed.tune_backends(tf32=True, cudnn_benchmark=False)
     timeout = timedelta(minutes=args.timeout)
-    dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout, **rendezvous())
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, timeout=timeout, **distributed.rendezvous())
     rank, world_size = dist.get_rank(), dist.get_world_size()
     cpu_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # for long waits on rank 0
+    require(world_size % args.sp_size == 0, f"--sp-size must divide the number of ranks, {world_size}")
     sp_group = None  # sequence parallelism: consecutive ranks split the tokens of one batch among them
-    fake_sp_group: Any = None  # gives the same shapes, but never communicates
+    fake_sp_group = None  # gives the same shapes, but never communicates
     if args.sp_size > 1:
         sp_group, _ = dist.new_subgroups(args.sp_size, timeout=timeout)
         fake_sp_group = FakeProcessGroup(args.sp_size, rank % args.sp_size)
 
-    # The buckets, the weights to start from, and the preset.
-    entries = read_entries(args.config, args.batch_size_start, args.batch_size_end, args.guesses)
+    # The buckets, the weights to start from, and the preset, of whose flags only those of the step matter.
+    entries = read_entries(source, args.batch_size_start, args.batch_size_end, args.guesses)
     base = choose_base(entries, args.base_resolution, args.base_frames)
-    with rank_zero_first(cpu_group):
-        init_ckpt = load_dit(args.init) if args.init else None
-    preset = apply_preset(args, init_ckpt)
-    mask_ratios = parse_mask_ratios(args.masks or "")
+    with distributed.rank_zero_first(cpu_group):
+        start = with_moved_base(read_dit(args.init, expert=args.expert), args.base) if args.init else None
+    preset = choose_preset(args.preset, start, bool(args.lora_rank), args.default_preset(own_data=True))
+    step_flags = preset["flags"].keys() & {"preset", "masks", "grad_checkpoint", "frozen", "muon", "adam"}
+    args = Args.of(flags.merge_flags(Args, {name: preset["flags"][name] for name in step_flags}, given))
+    config = DiTConfig.merged(preset["config"], start, args.config_layer(), args.set)
 
-    # The frozen VAE and text encoder, the objective and the model.
-    text_encoder = choose_text_encoder(init_ckpt["config"] if init_ckpt else preset, args.text_encoder)
-    with rank_zero_first(cpu_group):
-        load_text_encoder(text_encoder, args.precision, init_ckpt, args.text_encoder)
-        vae = choose_autoencoder(args.vae, init_ckpt, preset)
-    vae = vae or fit_autoencoder(args.vae, preset, videos=None)
-    for entry in entries:
-        check_size(entry.shape[1:], vae.stride, exact=False)
-        if entry.sizes:  # a bucket that is turned off may have any length
-            vae.latent_frames(entry.frames)  # refuses a length that this autoencoder cannot take
-    preset = fit_to_size(preset, vae, min(min(entry.shape[1:]) for entry in entries))
-    objective = choose_objective(args.objective, init_ckpt, preset)
-    model_config = choose_model_config(init_ckpt, preset, vae, text_encoder, objective)
-    model = build_model(args, model_config, init_ckpt, preset["frozen"]).to(device)
-    del init_ckpt
-    encoders = nn.ModuleList([vae, text_encoder]).requires_grad_(False).eval()
-    cast_frozen(vae, vae.working_precision(args.precision), args.device)
-    encoders.to("cpu" if args.cache else device)
-    loss_fn = partial(
-        compute_loss, vae=vae, text_encoder=text_encoder, objective=objective, mask_ratios=mask_ratios,
-        caption_dropout=model_config.class_dropout_prob, device=device,
+    # The pipeline. A patch or pixel autoencoder is fitted to noise, for only its shapes matter.
+    pipe = TextToVideo.build(
+        config, start, import_network(args.network), precision, seed=args.seed, cpu_group=cpu_group,
+        videos=[torch.randn(1, 3, 2, 32, 32)], side=min(min(entry.shape[1:]) for entry in entries),
     )  # fmt: skip
-    make_batch = partial(
-        made_up_batch, seed=args.seed, cached=(vae, text_encoder.width) if args.cache else None
-    )
-    caption_tokens = args.caption_tokens or (8 if text_encoder.source == "words" else 120)
-    caption_tokens = min(caption_tokens, text_encoder.max_length)
+    del start
+    for entry in entries:
+        check_size(entry.shape[1:], pipe.vae.stride, exact=False)
+        if entry.sizes:  # a bucket that is turned off may have any length
+            pipe.vae.latent_frames(entry.frames)  # refuses a length that this autoencoder cannot take
+    model = pipe.model
+    pipe.group = sp_group
+    pipe.freeze_submodules(args.frozen)
+    grad_checkpoint = args.grad_checkpoint and not args.offload  # --offload checkpoints the blocks itself
+    tune_blocks(model.blocks(), grad_checkpoint, args.compile, dynamic=True)  # captions vary in length
+    print0(f"preset {args.preset}: {describe_parameters(model)}, on {device.type} in {precision}")
+    pipe.to(device, precision, encoders=not args.cache, offload=args.offload)
+    max_tokens = pipe.text_encoder.max_length
+    typical_tokens = 8 if pipe.config.text.source == "words" else 120
+    caption_tokens = min(args.caption_tokens or typical_tokens, max_tokens)
 
     # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
     params = [param for param in model.parameters() if param.requires_grad]
-    groups = parameter_groups(model, preset["muon"])  # all for AdamW, unless the preset gives Muon a rate
     optimizer = ZeroRedundancyOptimizer(
-        groups, MuonAdamW, lr=0.0, **preset["adam"],
+        parameter_groups(model, args.muon), MuonAdamW, lr=0.0, betas=args.adam.betas, eps=args.adam.eps,
         parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
     )  # fmt: skip
     dist.barrier(cpu_group)  # ranks finish loading at different times, and DDP has the short timeout
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
     ddp.broadcast_buffers = False  # they are constant, and ranks would wait for each other in every pass
     ema = EMA(model, optimizer.optim, 0.99)
-    scaler = torch.amp.GradScaler(device.type, enabled=args.precision == "fp16")
+    scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
 
     def time_step(batch: Batch) -> float:
         """The seconds of one whole step of train_dit.py, on all ranks."""
@@ -384,12 +261,12 @@ def main(args: argparse.Namespace) -> None:
         step_start = time.perf_counter()
         for index in range(args.grad_accum):
             with contextlib.nullcontext() if index == args.grad_accum - 1 else ddp.no_sync():
-                with autocast(device, args.precision):
-                    loss = loss_fn(ddp, batch, sp_group=sp_group).mean() / args.grad_accum
+                with distributed.autocast(device, precision):
+                    loss = compute_loss(ddp, batch, pipe, args).mean() / args.grad_accum
                 scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         local = {"loss": loss.detach(), "grad_norm": nn.utils.clip_grad_norm_(params, 1.0)}
-        if math.isfinite(all_reduce_mean(local, device)["grad_norm"]):
+        if math.isfinite(distributed.all_reduce_mean(local, device)["grad_norm"]):
             optimizer.step()
             ema.update(1)
         scaler.update()
@@ -401,9 +278,9 @@ def main(args: argparse.Namespace) -> None:
         """Try the longest captions. Nothing communicates here, so a rank that fails leaves none waiting."""
         try:
             with memory_margin(device, args.memory_margin):
-                batch = make_batch(shape, batch_size, text_encoder.max_length)
-                with autocast(device, args.precision):
-                    loss = loss_fn(model, batch, sp_group=fake_sp_group).mean()
+                batch = made_up_batch(shape, batch_size, max_tokens, pipe, args)
+                with distributed.autocast(device, precision):
+                    loss = compute_loss(model, batch, replace(pipe, group=fake_sp_group), args).mean()
                 loss.backward()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -416,24 +293,24 @@ def main(args: argparse.Namespace) -> None:
         local_fits = fits(shape, batch_size)
         gc.collect()  # a failed pass leaves its activations in reference cycles
         optimizer.zero_grad(set_to_none=False)
-        if not all(all_gather_dict(rank, local_fits, cpu_group).values()):
+        if not all(distributed.all_gather_dict(rank, local_fits, cpu_group).values()):
             return None
-        batch = make_batch(shape, batch_size, caption_tokens)
-        peak_memory_bytes(device)  # resets the peak
+        batch = made_up_batch(shape, batch_size, caption_tokens, pipe, args)
+        distributed.peak_memory_bytes(device)  # resets the peak
         times = [time_step(batch) for _ in range(args.warmup_steps + args.active_steps)]
-        local = Trial(statistics.median(times[args.warmup_steps :]), peak_memory_bytes(device))
-        seconds, peaks = zip(*all_gather_dict(rank, local, cpu_group).values(), strict=True)
+        local = Trial(statistics.median(times[args.warmup_steps :]), distributed.peak_memory_bytes(device))
+        seconds, peaks = zip(*distributed.all_gather_dict(rank, local, cpu_group).values(), strict=True)
         return Trial(max(seconds), max(peaks))
 
     # Two small steps allocate AdamW's moments and DDP's final buckets, which every trial must have room for.
     for _ in range(2):
-        time_step(make_batch((1, vae.stride, vae.stride), 1, caption_tokens))
+        time_step(made_up_batch((1, pipe.vae.stride, pipe.vae.stride), 1, caption_tokens, pipe, args))
         optimizer.step()  # on zero gradients, in case fp16's loss scale made the step skip it
 
     # Each trial is written to a journal, from which an interrupted search continues.
     journal = args.output.with_name(args.output.name + ".trials")
-    conditions = json.dumps([flags.as_json(vars(args)), world_size])
-    trials = broadcast_object(read_trials(journal, conditions) if rank == 0 else None, cpu_group)
+    conditions = json.dumps([plain(args), str(source), device.type, precision, world_size])
+    trials = distributed.on_rank_zero(lambda: read_trials(journal, conditions), cpu_group)
 
     def trial(shape: Shape, batch_size: int) -> Trial | None:
         if (shape, batch_size) not in trials:
@@ -443,13 +320,15 @@ def main(args: argparse.Namespace) -> None:
                 add_trial(journal, conditions, shape, batch_size, result)
         return trials[shape, batch_size]
 
-    results = search_buckets(args, entries, base, trial)
+    results = search_buckets(args, source, entries, base, trial)
     if rank == 0:
         journal.unlink(missing_ok=True)
     print_results(results, args.output)
 
 
 if __name__ == "__main__":
-    with short_errors("Raise --memory-margin or, if no trial had begun, try --cache or a smaller --preset"):
-        main(parse_args())
+    with short_errors(
+        "Raise --memory-margin or, if no trial had begun, try --offload, --cache or a smaller --preset"
+    ):
+        main(*originals.open_sora_search(flags.Parser(__doc__, Args)))
         dist.destroy_process_group()

@@ -3,29 +3,31 @@
     python eval_dit.py --ckpt runs/shapes                      a run on the built-in clips
     python eval_dit.py --ckpt runs/mine --data my_clips        generate for the data's captions
     python eval_dit.py --samples made --data my_clips --size 64 --frames 8 --frame-interval 2
+    python eval_dit.py --ckpt runs/world --predict             continue held-out clips, and score each frame
     torchrun --nproc_per_node 8 eval_dit.py --ckpt runs/xl --data test.csv --features facebook/dinov2-small
 
 The figures do not depend on the number of ranks. docs/evaluation.md says how to read them.
 """
 
-import argparse
 import math
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from data import episodes
 from data.buckets import single_size_buckets
-from data.cli import flags
-from data.cli.eval_outputs import nearest_gallery, remove_earlier_clips, write_results
-from data.cli.log import lock_run_dir
-from data.clips import Layout, Resize, Source, Stride
+from data.cli import evaluation, flags
+from data.cli.eval_outputs import RAW_FOLDER, nearest_gallery, remove_earlier_clips, write_results
+from data.cli.eval_predictions import choose_episodes, name_of, read_namesakes, write_predictions
+from data.cli.flags import flag
+from data.clips import Source
+from data.dataset import Batch, Dataset, Index
 from data.footage import (
-    Dataset,
     Footage,
     Row,
     Sample,
@@ -34,146 +36,109 @@ from data.footage import (
     read_footage,
     read_sample,
     score_file,
-    training_windows,
 )
+from data.formats.manifest import Layout
 from data.formats.writer import clip_name, clip_path, write_clip
-from data.loader import to_video
+from data.loader import FirstWindows
 from data.scan import scan
-from data.shapes import ShapesDataset
-from models.diffusion import FIXED_TIMESTEPS, at_timestep
+from data.shapes import ShapesDataset, SteeredShapes
+from models.diffusion import FIXED_TIMESTEPS, fixed_timestep_objectives
+from models.forks import import_network
+from models.frames_to_video import FramesToVideo
 from models.metrics import DinoFeatures, Groups, PixelFeatures, energy_distance
-from models.presets.dit import build_text_to_video, load_dit, shape_grid
+from models.presets.dit import network_kind, read_dit
+from models.presets.mar import read_mar
+from models.presets.wan import find_transformer, with_moved_base
+from models.rollout import segment_frames
+from models.runtime import distributed
 from models.runtime.checkpoint import Checkpoint
+from models.runtime.config import Layer, Positive, number, plain, require, without_none
 from models.runtime.console import InputError, print0, progress_bar, short_errors
-from models.runtime.distributed import (
-    DTYPES,
-    all_gather_dict,
-    autocast,
-    broadcast_object,
-    choose_device,
-    default_precision,
-    moved_to,
-    rank_zero_first,
-    rendezvous,
-    tune_backends,
-)
+from models.runtime.pretrained import detect_task, read_weights
 from models.runtime.rng import BatchRNG, make_generator
 from models.runtime.weights import fingerprint
 from models.text_encoder import batch_features
-from models.text_to_video import Sampling, TextToVideo
-from models.vae.base import check_finite, check_size
+from models.text_to_video import DiTConfig, Sampling, TextToVideo
+from models.vae.base import check_finite, check_size, to_video
 
-DEFAULTS = {"size": (32, 32), "frames": 8, "frame_interval": 1, "fps": None, "antialias": True}
-MODEL_FLAGS = ("--vae", "--text-encoder", "--num-sample", "--steps", "--guidance", "--seed", "--precision")
+MODEL_FLAGS = ("network", "vae", "text_encoder", "num_sample", "steps", "guidance", "seed", "precision")
 MIN_SIDE = 8  # the coarsest pixel features are at a quarter of the size, and need two pixels
 
 
-def fixed_losses(pipeline: TextToVideo, footage: Footage, indices: list[int]) -> list[float]:
+# fmt: off
+@dataclass(frozen=True)
+class Args(flags.LoadArgs, flags.ClipArgs):
+    """eval_dit.py's own; the true clips' shape and how they are read default to the run's"""
+
+    samples: Path | None = flag(None, "clips made by anything, in place of --ckpt: a folder or a manifest")
+    predict: bool = flag(False, "score each clip's continuation against its own frames; see docs/world.md")
+    horizon: flags.Length | None = flag(None, "frames that --predict scores (default: 12, if most clips have them)")
+    num_sample: Annotated[int, number(int, 1, 10_000)] | None = flag(
+        None, "clips to generate for each file's caption (default: enough for 64 in all, but from 2 to 8)")
+    max_files: Positive = flag(128, "true files to use, drawn at random if there are more")
+    windows: Annotated[int, number(int, 2)] = flag(
+        128, "true windows for the distances and the loss, spread evenly over the files and within each")
+    features: str = flag(
+        "pixels", "what the distances compare: pixels, or a DINOv2's folder or hub name, as facebook/dinov2-small")
+    batch_size: Positive = flag(4, "samples generated together on each rank")
+    out: Path | None = flag(None, "folder for metrics.json, report.html and clips (default: runs/eval-dit/NAME)")
+# fmt: on
+
+
+def fixed_losses(pipe: TextToVideo, footage: Footage, indices: list[int]) -> list[float]:
     """A file's mean loss at each of FIXED_TIMESTEPS, with no frame mask and no caption dropout."""
-    device = next(pipeline.model.parameters()).device
-    with moved_to(pipeline.text_encoder, device):
-        text_features = pipeline.text_encoder([footage.caption])
-    text, text_mask = batch_features(text_features, pipeline.text_encoder.max_length, device)
+    device = pipe.device
+    with distributed.moved_to(pipe.text_encoder, device):
+        text_features = pipe.text_encoder([footage.caption])
+    text, text_mask = batch_features(text_features, pipe.text_encoder.max_length, device)
     fps = torch.tensor([footage.fps], device=device)
     losses = []
     for index in indices:
         video = to_video(torch.from_numpy(footage.window(index)).permute(3, 0, 1, 2)[None], device)
         frames, height, width = video.shape[2:]
         rng = BatchRNG(0, "loss", footage.row, [index], device)
-        latents = pipeline.encode(video, rng)  # (1, C, T, H, W)
+        latents = pipe.encode(video, rng)  # (1, C, T, H, W)
         noise = rng.normal(*latents.shape[1:])
-        for timestep in FIXED_TIMESTEPS:
-            objective = at_timestep(pipeline.objective, timestep)
+        for timestep, objective in fixed_timestep_objectives(pipe.objective).items():
             t = objective.draw_times(rng, (frames, height, width))
             noisy = objective.add_noise(latents, noise, t, None)
-            prediction = pipeline.model(noisy, t, text, text_mask, fps, (height, width))
+            prediction = pipe.network_at(timestep)(noisy, t, text, text_mask, fps, (height, width))
             losses.append(objective.loss(prediction, latents, noise, t, None))
     means = torch.cat(losses).view(len(indices), -1).mean(0)
     check_finite(means, "the loss")
     return means.tolist()
 
 
-def parse_args() -> argparse.Namespace:
-    parser = flags.Parser(__doc__)
-    # fmt: off
-    add = parser.add_argument_group("samples").add_argument
-    add("--ckpt", help="model to sample: a run folder, a checkpoint in it, a model.pt or released weights")
-    add("--samples", type=Path, help="clips made by anything, in place of --ckpt: a folder or a manifest")
-    add("--vae", help="autoencoder: a file, folder, run or hub name (default: the checkpoint's)")
-    add("--text-encoder", help="text encoder: a T5's hub name or folder, or words (default: the checkpoint's)")
-    add("--num-sample", type=flags.number(int, 1, 10_000),
-        help="clips to generate for each file's caption (default: enough for 64 in all, but from 2 to 8)")
-    add("--steps", type=flags.number(int, 1, 10_000), help="denoising steps (default: the checkpoint's)")
-    add("--guidance", type=flags.amount, help="classifier-free guidance scale (default: the checkpoint's)")
-    add("--seed", type=flags.count, default=0, help="seed of the samples' noise; true clips always use 0")
-
-    add = parser.add_argument_group("true clips").add_argument
-    add("--data", type=Path, help="true clips: a folder or a manifest (default: the built-in moving shapes)")
-    add("--root", type=Path, help="folder that a manifest's paths start from (default: the manifest's)")
-    add("--caption-column", help="manifest column that holds the captions (default: found by its name)")
-    add("--frame-folders", action="store_true", help="read each folder of numbered images as one clip")
-    add("--size", type=flags.size, help="resolution in pixels, as N or HxW (default: the run's, else 32)")
-    add("--frames", type=flags.length, help="frames in each window and sample (default: the run's, else 8)")
-    add("--frame-interval", type=flags.length,
-        help="use every n-th frame of a true clip (default: the run's, else 1)")
-    add("--fps", type=flags.rate,
-        help="resample true clips to this frame rate, in place of --frame-interval (default: the run's)")
-    add("--antialias", action=argparse.BooleanOptionalAction,
-        help="shrink frames with antialiasing, which Open-Sora does not (default: the run's, else on)")
-    add("--max-files", type=flags.positive, default=128, help="files to use, drawn at random if there are more")
-    add("--windows", type=flags.number(int, 2), default=128,
-        help="true windows for the distances and the loss, spread evenly over the files and within each")
-
-    add = parser.add_argument_group("run").add_argument
-    add("--out", type=Path, default=Path("runs/eval-dit"), help="folder for metrics.json, report.html and clips")
-    add("--features", default="pixels",
-        help="what the distances compare: pixels, or a DINOv2's folder or hub name, as facebook/dinov2-small")
-    add("--batch-size", type=flags.positive, default=4, help="samples generated together on each rank")
-    add("--device", choices=("cuda", "npu", "cpu"),
-        help="device to run on (default: the first of these that is present)")
-    add("--precision", choices=DTYPES,
-        help="the model's autocast dtype (default: bf16 on a GPU that has it, else fp32)")
-    # fmt: on
-    args = parser.parse_args()
-    if bool(args.ckpt) == bool(args.samples):
-        parser.error("give either --ckpt, a model to sample, or --samples, a folder of clips")
-    if args.samples and parser.typed(*MODEL_FLAGS):
-        parser.error(f"these flags need --ckpt: {', '.join(MODEL_FLAGS)}")
-    if args.fps and args.frame_interval:
-        parser.error("give either --fps or --frame-interval")
+def read_args(typed: Layer, start: Checkpoint | None) -> Args:
+    """The fields' defaults < the model's own rate < how the run trained < the command line."""
+    trained = flags.trained_shape(start, "size", "frames")
+    if start:
+        if network_kind(start["config"]) == "wan":  # Wan is told no rate, so it knows only its own
+            trained |= flags.trained_shape(start, "fps")
+        names = (*evaluation.LAYOUT_FLAGS, "frame_interval", "fps", "antialias")
+        trained |= evaluation.trained_with(typed["ckpt"], typed.get("data"), names)
+        if typed.get("data") and not {"frame_interval", "fps"} & (trained | typed).keys():
+            print0(
+                f"{typed['ckpt']} is not in a run: give --frame-interval or --fps if it trained with one"
+            )
+        if not (typed.get("data") or start["config"].get("built_in", start["task"] == "mar")):
+            print0("without --data, the true clips are the built-in shapes, which this model did not learn")
+    args = Args.of(flags.merge_flags(Args, trained, typed))
+    require(min(args.size) >= MIN_SIDE, f"the distances need a --size of at least {MIN_SIDE}")
     return args
 
 
-def apply_defaults(args: argparse.Namespace, ckpt: Checkpoint | None) -> None:
-    """Every setting comes from its flag, else from how the run trained, else from DEFAULTS."""
-    defaults = dict(DEFAULTS)
-    if ckpt:
-        sampling = ckpt["config"]["sampling"]
-        defaults |= {name: sampling[name] for name in ("size", "frames", "steps", "guidance")}
-        defaults |= (trained := training_windows(args.ckpt))
-        if args.data and not (trained or args.frame_interval or args.fps):
-            print0(f"{args.ckpt} is not in a run: give --frame-interval or --fps if it trained with one")
-        if not (args.data or sampling.get("built_in")):
-            print0("without --data, the true clips are the built-in shapes, which this model did not learn")
-    if args.frame_interval or args.fps:  # either replaces both
-        defaults |= {"frame_interval": 1, "fps": None}
-    flags.fill_defaults(args, defaults)
-    args.size = tuple(args.size)
-    if min(args.size) < MIN_SIDE:
-        raise InputError(f"the distances need a --size of at least {MIN_SIDE}")
-
-
-def build_data(args: argparse.Namespace) -> list[Dataset]:
+def open_data(args: Args, source: Source, out: Path, index: Index) -> list[Dataset]:
     """The true clips and then, with --samples, those files, which are read frame for frame."""
-    buckets = single_size_buckets(args.size, args.frames, args.batch_size)
-    layout = Layout(args.root, args.frame_folders, args.caption_column)
-    stride = Stride(args.frame_interval, args.fps)
-    sources = [Source(args.data, buckets, layout, stride, Resize(args.antialias))]
+    buckets = source.buckets
+    sources = [source]
     if args.samples:
-        sources.append(Source(args.samples, buckets, Layout(frame_folders=args.frame_folders)))
-    datasets = [dataset for _, dataset in scan(sources, None, args.out, thorough=False, hold_out=False)]
+        layout = Layout(frame_folders=args.frame_folders, encoding=args.encoding, captions=False)
+        sources.append(Source(args.samples, buckets, layout))
+    datasets = [dataset for _, dataset in scan(sources, None, index, thorough=False, hold_out=False)]
     if not args.data:  # clips that no run trains on
-        datasets[0] = ShapesDataset("val", args.max_files, buckets)
+        datasets[0] = (SteeredShapes if source.actions else ShapesDataset)("val", args.max_files, buckets)
+    remove_earlier_clips(out, inputs=[args.data, args.samples])
     return datasets
 
 
@@ -183,13 +148,13 @@ def shard(items: range | list[int]) -> list[int]:
 
 def gather(local: dict[int, Any]) -> list[Any]:
     """The values of all ranks, in the order of their keys."""
-    shards = all_gather_dict(dist.get_rank(), local).values()
+    shards = distributed.all_gather_dict(dist.get_rank(), local).values()
     merged = {key: value for entries in shards for key, value in entries.items()}
     return [merged[key] for key in sorted(merged)]
 
 
 def generate_samples(
-    args: argparse.Namespace, pipeline: TextToVideo, sampling: Sampling, captions: list[str]
+    args: Args, pipe: TextToVideo, sampling: Sampling, captions: list[str], out: Path
 ) -> dict[int, Sample]:
     """This rank's samples. Ranks take whole batches, so even the rounding is that of a single process."""
     starts = shard(range(0, len(captions), args.batch_size))
@@ -198,11 +163,11 @@ def generate_samples(
         for start in starts:
             prompts = captions[start : start + args.batch_size]
             positions = range(start, start + len(prompts))
-            clips = next(pipeline.generate(prompts, positions, args.seed, sampling))
+            clips = next(pipe.generate(prompts, positions, args.seed, sampling))
             for position, prompt, clip in zip(positions, prompts, clips, strict=True):
-                path = clip_path(args.out / "samples", clip_name(position, prompt), args.frames)
+                path = clip_path(out / "samples", clip_name(position, prompt), args.frames)
                 write_clip(path, clip, sampling.fps)
-                samples[position] = Sample(path, clip, prompt)
+                samples[position] = Sample.store(out / RAW_FOLDER / str(position), clip, path, prompt)
             bar.update()
     return samples
 
@@ -224,57 +189,169 @@ def summarize(sample_groups: Groups, files: list[Row], per_clip: list[Row]) -> R
     return summary | {"clips": len(per_clip), "true_windows": sum(map(len, true_groups))}
 
 
+def load_predictor(args: Args, start: Checkpoint, device: torch.device) -> TextToVideo | FramesToVideo:
+    network, precision = import_network(args.network), str(args.precision)
+    if start["task"] == "mar":
+        require(
+            args.steps is None and args.guidance is None,
+            "--steps and --guidance are for train_dit.py's models",
+        )
+        return FramesToVideo.load(
+            start, device, precision, network, args.vae, args.offload, size=args.size, frames=args.frames
+        )
+    pipe = TextToVideo.load(start, device, precision, network, **args.load_options())
+    require(pipe.config.frame_masks, "--predict needs a model that takes frames: train it with --masks")
+    check_size(args.size, pipe.vae.stride)
+    settings = {name: getattr(args, name) for name in ("size", "frames", "steps", "guidance")}
+    return replace(
+        pipe, config=replace(pipe.config, sampling=pipe.config.sampling_with(without_none(settings)))
+    )
+
+
+def predict_all(pipe: TextToVideo | FramesToVideo, clips: Batch, args: Args) -> np.ndarray:
+    """Ranks take whole batches, as in `generate_samples`."""
+    local = {}
+    starts = shard(range(0, len(clips["text"]), args.batch_size))
+    with progress_bar("predicting", len(starts), unit="batch", delay=1) as bar:
+        for start in starts:
+            batch = {key: values[start : start + args.batch_size] for key, values in clips.items()}
+            with distributed.autocast(pipe.device, str(args.precision)):
+                local[start] = episodes.predict(
+                    pipe, batch, range(start, start + len(batch["text"])), args.seed
+                )
+            bar.update()
+    return np.concatenate(gather(local))
+
+
+def score_predictions(typed: Layer, device: torch.device) -> None:
+    """--predict, for a model of train_dit.py or train_mar.py, or for --samples."""
+    start = None
+    if name := typed.get("ckpt"):
+        with distributed.rank_zero_first():
+            loaded = read_weights(find_transformer(name, typed.get("expert")))
+        is_mar = detect_task(loaded) == "mar"
+        start = read_mar(name, loaded) if is_mar else read_dit(name, loaded, typed.get("expert"))
+        start = with_moved_base(start, typed.get("base"))
+        typed = evaluation.validated_on(name) | typed
+    args = read_args(typed, start)
+    pipe = load_predictor(args, start, device) if start else None
+    given, new = segment_frames(pipe) if pipe else (1, 1)
+    weights = fingerprint(pipe.model.state_dict()) if pipe else None
+
+    # The start of each clip that the run has not trained on.
+    source = args.source(
+        single_size_buckets(args.size, given + new, 1), captions=isinstance(pipe, TextToVideo)
+    )
+    if isinstance(pipe, FramesToVideo):
+        source = replace(source, resize=replace(source.resize, stretch=pipe.config.sampling.stretch))
+    source = replace(source, actions=isinstance(pipe, TextToVideo) and bool(pipe.config.actions))
+    out, index = evaluation.open_folder(args, Path("runs/eval-dit"), str(name or args.samples), [weights])
+    true_set, *sample_sets = distributed.on_rank_zero(lambda: open_data(args, source, out, index))
+    rows, frames, is_held_out = choose_episodes(true_set, given, args.horizon, args.max_files, name)
+    clips = FirstWindows(true_set)[(frames, *args.size), rows]
+    if not clips:
+        raise InputError(f"no file of {args.data} could be read")
+    names = [name_of(true_set, row) for row in clips["row"].tolist()]
+
+    if pipe:
+        predictions = {"model": predict_all(pipe, clips, args)}
+        if source.actions and len(names) > 1:  # each episode gets those of the one before
+            others = {
+                "actions": [clips["actions"][-1], *clips["actions"][:-1]],
+                "frames": clips["frames"].roll(1, 0),
+            }
+            predictions["other_actions"] = predict_all(pipe, clips | others, args)
+    else:
+        predictions = {
+            "model": episodes.true_frames(read_namesakes(sample_sets[0], names, (frames, *args.size)))
+        }
+    if dist.get_rank() == 0:
+        protocol = {
+            "fingerprint": weights,
+            "given_frames": given,
+            "horizon": frames - given,
+            "held_out": is_held_out,
+        }
+        truths = episodes.true_frames(clips)
+        write_predictions(
+            out, evaluation.describe(args) | protocol, names, truths, predictions, true_set.fps
+        )
+
+
 @torch.no_grad()
-def main(args: argparse.Namespace) -> None:
+def main(typed: Layer) -> None:
+    args = Args.of(typed)
+    if bool(args.ckpt) == bool(args.samples):
+        raise InputError("give either --ckpt, a model to sample, or --samples, a folder of clips")
+    if args.samples and typed.keys() & MODEL_FLAGS:
+        raise InputError(f"these flags need --ckpt: {', '.join(map(flags.flag_name, MODEL_FLAGS))}")
+    for name in typed.keys() & (("num_sample", "windows", "features") if args.predict else ("horizon",)):
+        raise InputError(
+            f"{flags.flag_name(name)} has no meaning {'with' if args.predict else 'without'} --predict"
+        )
+    require(not {"fps", "frame_interval"} <= typed.keys(), "give either --fps or --frame-interval")
+
     # Device and process group. Ranks exchange only Python objects, so gloo serves on any device.
-    device = choose_device(args.device)
-    tune_backends(tf32=False, cudnn_benchmark=False)  # true float32, and the same kernels in every run
-    args.device = device.type
-    args.precision = args.precision or default_precision(device)
-    dist.init_process_group("gloo", timeout=timedelta(days=1), **rendezvous())
-    rank = dist.get_rank()
-    if rank == 0:
-        lock_run_dir(args.out, training=False)
+    device = distributed.choose_device(args.device)
+    precision = args.precision or distributed.default_precision(device)
+    distributed.tune_backends(tf32=False, cudnn_benchmark=False)  # true float32, and repeatable
+    dist.init_process_group("gloo", timeout=timedelta(days=1), **distributed.rendezvous())
+
+    if args.predict:
+        score_predictions(typed | {"device": device.type, "precision": precision}, device)
+        return
 
     # The feature extractor and the model.
-    pipeline = None
-    with rank_zero_first():
+    with distributed.rank_zero_first():
         extract = PixelFeatures() if args.features == "pixels" else DinoFeatures(args.features, device)
-        ckpt = load_dit(args.ckpt) if args.ckpt else None
-        apply_defaults(args, ckpt)
-        if ckpt:
-            shape_grid(ckpt["config"]).check_frames(args.frames)
-            encoders = {"vae": args.vae, "text_encoder": args.text_encoder}
-            pipeline = build_text_to_video(ckpt, args.ckpt, device, args.precision, **encoders)
-            check_size(args.size, pipeline.vae.stride)
+        start = with_moved_base(read_dit(args.ckpt, expert=args.expert), args.base) if args.ckpt else None
+    args = read_args(typed | {"device": device.type, "precision": precision}, start)
+    pipe = None
+    protocol: Row = {"features": extract.name}
+    if start:
+        require(
+            DiTConfig.of(start["config"]).takes_text_alone, "this model continues frames: give --predict"
+        )
+        network = import_network(args.network)
+        pipe = TextToVideo.load(start, device, precision, network, **args.load_options())
+        settings = {name: getattr(args, name) for name in ("size", "frames", "steps", "guidance")}
+        sampling = pipe.config.sampling_with(without_none(settings) | {"loop_syntax": False})
+        stride = pipe.vae.stride
+        check_size(args.size, stride, exact="size" in typed)
+        height, width = (side - side % stride for side in args.size)  # the size that samples are decoded at
+        args = replace(args, size=(height, width))
+        protocol["fingerprint"] = fingerprint(pipe.model.state_dict())
+        protocol["vae_fingerprint"] = pipe.config.vae.fingerprint
+        protocol["text_fingerprint"] = pipe.config.text.fingerprint
+    del start
 
     # Data.
+    name = str(args.ckpt or args.samples)
+    out, index = evaluation.open_folder(args, Path("runs/eval-dit"), name, list(protocol.values()))
+    source = args.source(
+        single_size_buckets(args.size, args.frames, args.batch_size), captions=bool(args.ckpt)
+    )
+    true_set, *sample_sets = distributed.on_rank_zero(lambda: open_data(args, source, out, index))
     shape = (args.frames, *args.size)
-    datasets = None
-    if rank == 0:
-        datasets = build_data(args)
-        remove_earlier_clips(args.out, inputs=[args.data, args.samples])
-    true_set, *sample_sets = broadcast_object(datasets)
     rows = choose_rows(true_set, args.frames, "--data", args.max_files)
-    protocol: Row = {"data_fingerprint": true_set.fingerprint, "features": extract.name}
+    protocol["data_fingerprint"] = true_set.fingerprint
 
     # Each rank makes or reads its shard of the samples, and then all ranks have them all.
-    if ckpt and pipeline:
-        args.num_sample = args.num_sample or min(max(2, math.ceil(64 / len(rows))), 8)
-        captions = [true_set.caption(row) for row in rows for _ in range(args.num_sample)]
-        settings = {name: getattr(args, name) for name in ("size", "frames", "steps", "guidance")}
-        sampling = Sampling.of(ckpt["config"]["sampling"] | settings)
-        sampling = replace(sampling, fps=true_set.fps, loop_syntax=False)
-        protocol |= {"fingerprint": fingerprint(ckpt.pop("model")), "sampling": asdict(sampling)}
-        with autocast(device, args.precision):
-            local_samples = generate_samples(args, pipeline, sampling, captions)
+    if pipe:
+        num_sample = args.num_sample or min(max(2, math.ceil(64 / len(rows))), 8)
+        args = replace(args, num_sample=num_sample, steps=sampling.steps, guidance=sampling.guidance)
+        captions = [true_set.caption(row) for row in rows for _ in range(num_sample)]
+        sampling = replace(sampling, fps=true_set.fps)
+        protocol["sampling"] = plain(sampling)
+        with distributed.autocast(device, precision):
+            local_samples = generate_samples(args, pipe, sampling, captions, out)
     else:
         local_samples = {}
         for row in shard(choose_rows(sample_sets[0], args.frames, "--samples")):
-            if sample := read_sample(sample_sets[0], row, shape):
+            if sample := read_sample(sample_sets[0], row, shape, out / RAW_FOLDER / str(row)):
                 local_samples[row] = sample
     samples = gather(local_samples)
-    features = gather({key: extract(sample.frames) for key, sample in local_samples.items()})
+    features = gather({key: extract(sample.frames()) for key, sample in local_samples.items()})
 
     # Each rank compares them with its shard of the true files. The second draw is as many true windows as
     # there are samples, each from a random place in a random file: it shows what a perfect model would score.
@@ -288,26 +365,28 @@ def main(args: argparse.Namespace) -> None:
                 indices = footage.spread_indices(math.ceil(args.windows / len(rows)))
                 second_draw = footage.indices_at(second_places[second_rows == row])
                 local_files[row] = score_file(footage, samples, extract, indices, second_draw)
-                if pipeline:
-                    with autocast(device, args.precision):
-                        local_files[row]["losses"] = fixed_losses(pipeline, footage, indices)
+                if pipe:
+                    with distributed.autocast(device, precision):
+                        local_files[row]["losses"] = fixed_losses(pipe, footage, indices)
             bar.update()
     files = gather(local_files)
-    if rank != 0:
+    if dist.get_rank() != 0:
         return
 
     # Rank 0 goes on with all the scores.
     per_clip = best_matches(samples, files)
     if not per_clip:
         raise InputError(f"no file of {args.data if samples else args.samples} could be read")
-    group_size = args.num_sample or len(samples)  # the samples for one file are a group
-    groups = [features[start : start + group_size] for start in range(0, len(samples), group_size)]
+    groups = [features]
+    if args.num_sample:  # the samples for one file are a group
+        starts = [rows.index(file["row"]) * args.num_sample for file in files]
+        groups = [features[start : start + args.num_sample] for start in starts]
     summary = summarize(groups, files, per_clip)
-    pairs = nearest_gallery(args.out, true_set, samples, per_clip)
-    write_results(args.out, flags.as_json(vars(args)) | protocol, summary, per_clip, files, pairs)
+    pairs = nearest_gallery(out, true_set, samples, per_clip)
+    write_results(out, evaluation.describe(args) | protocol, summary, per_clip, files, pairs)
 
 
 if __name__ == "__main__":
-    with short_errors("Try a smaller --batch-size, --size or --frames"):
-        main(parse_args())
+    with short_errors("Try --offload, or a smaller --batch-size, --size or --frames"):
+        main(flags.Parser(__doc__, Args).typed())
         dist.destroy_process_group()

@@ -10,25 +10,22 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from data.formats.parsers import read_settings, shorten, unique_dict
-from models.compat import keep_old_names
+from models.runtime.config import MAX_FRAMES, MAX_SIDE, Size
 from models.runtime.console import InputError, print0
 from models.vae.base import Grid
 
-MAX_SIDE = 16384
-MAX_FRAMES = 100_000
 MAX_BATCH = 65536
 MAX_BUCKETS = 1000
 MIN_PROBABILITY = 1e-9  # a probability below this is rounding error
 
 MIN_AREA_FRACTION = 0.8  # a bucket takes clips down to this share of its area
-Size = tuple[int, int]  # (H, W)
 Shape = tuple[int, int, int]  # (T, H, W)
 
 
@@ -67,6 +64,8 @@ def single_size_buckets(size: Size, frames: int, batch_size: int, pad: bool = Fa
 
 def snap_buckets(buckets: list[Bucket], grid: Grid) -> list[Bucket]:
     """Round a bucket file's sizes to those that the model takes. Any other size, or a length, must fit as it is."""
+    # A model that takes no stills leaves their buckets out. If there are no others, `check_frames` refuses them.
+    buckets = [bucket for bucket in buckets if bucket.frames > 1 or grid.stills] or buckets
     snapped = []
     for bucket in buckets:
         if bucket.keep:
@@ -83,8 +82,14 @@ def snap_buckets(buckets: list[Bucket], grid: Grid) -> list[Bucket]:
 
 def buckets_key(buckets: list[Bucket]) -> str:
     """Changes when an epoch's batches would. It omits --batch-size, as a resume converts its position."""
-    rules = [astuple(bucket if bucket.from_file else replace(bucket, batch_size=1)) for bucket in buckets]
-    return hashlib.sha256(repr(rules).encode()).hexdigest()[:16]
+    rules = []
+    for bucket in buckets:  # checkpoints hold the hash of this text, so it must never change
+        batch_size = bucket.batch_size if bucket.from_file else 1
+        rules.append(
+            f"('{bucket.resolution}', {bucket.frames}, {batch_size}, {bucket.sizes}, {bucket.lengths}, "
+            f"{bucket.min_area}, {bucket.keep}, {bucket.take})"
+        )
+    return hashlib.sha256(f"[{', '.join(rules)}]".encode()).hexdigest()[:16]
 
 
 def bucket_probabilities(sizes: np.ndarray, buckets: list[Bucket]) -> Iterator[tuple[Bucket, np.ndarray]]:
@@ -297,6 +302,3 @@ def read_buckets(path: Path) -> list[Bucket]:
         return parse_buckets(parse_bucket_table(content))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here

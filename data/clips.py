@@ -1,33 +1,22 @@
-"""The dataset of a user's videos and images, with wrappers for augmentation and for evaluation.
+"""The dataset of a user's videos and images, with a wrapper for augmentation."""
 
-A row is one file or a segment of one, and a window is the frames of it that make one sample. Each row's
-record stays on disk, in the data.jsonl that scan.py writes, so DataLoader workers do not copy the manifest.
-"""
-
-import contextlib
 import functools
-import hashlib
-import json
 import os
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, default_collate
 
-from data.buckets import Bucket, Shape, reachable_shapes
+from data.buckets import Bucket, Shape
+from data.dataset import Dataset, Index, Record, Sample, spread
+from data.formats.actions import ActionFile
 from data.formats.manifest import SEGMENT_COLUMNS, Layout, find_path
 from data.formats.media import Resize, probe, read_window
-from data.formats.parsers import shorten
 from data.formats.probe import Probe, Stride, UnreadableError
-from data.loader import Dataset
-from data.shapes import ShapesDataset
-from models.compat import keep_old_names
-from models.runtime.console import printable
+from models.runtime.config import Size
 from models.stdit import STILL_FPS
 
 ZOOMS = (1, 1.5, 2)
@@ -44,9 +33,20 @@ class Source:
     resize: Resize = Resize()
     first_frames: bool = False  # start every window at frame 0, not at a random frame
     max_files: int | None = None
+    cached: bool = False  # the scan then opens every file, because cache keys depend on its probe
+    actions: bool = False  # every clip needs them, and its samples have them
+    by_window: bool = False  # a file has a row for each window that it takes to cover it
     # Functions of a manifest row: a text to replace its caption, and (first frame, end frame, text) spans.
     prompt: Callable[[dict[str, Any]], str] | None = None
     spans: Callable[[dict[str, Any]], list[tuple[int, int, str]]] | None = None
+
+    # Cache entries are named by these texts, and checkpoints hold a hash of the first: never change them.
+    def stride_key(self) -> str:
+        return f"Stride(interval={self.stride.interval}, fps={self.stride.fps})"
+
+    def pixels_key(self) -> str:
+        resize = f"Resize(antialias={self.resize.antialias}, stretch={self.resize.stretch})"
+        return f"{self.stride_key()} {resize} {self.first_frames}"
 
 
 def file_stamp(path: Path) -> list[int]:
@@ -59,20 +59,27 @@ def file_stamp(path: Path) -> list[int]:
     return [sum(stat.st_size for stat in stats), sum(stat.st_mtime_ns for stat in stats)]
 
 
-def probe_from_record(record: dict[str, Any]) -> Probe:
-    details = {key: value for key, value in record["probe"].items() if key != "stamp"}
+@functools.lru_cache(maxsize=256)
+def cached_probe(path: Path) -> Probe:
+    return probe(path)
+
+
+def listed_probe(record: Record) -> Probe:
+    """What the scan found, or took from the manifest. The file is not opened."""
+    details = {
+        key: value for key, value in record.get("probe", {}).items() if key not in ("stamp", "version")
+    }
     return Probe(record["frames"], record["height"], record["width"], record["fps"], **details)
+
+
+def record_probe(record: Record) -> Probe:
+    """If the scan trusted the manifest's sizes and did not open the file, that happens now."""
+    return listed_probe(record) if "probe" in record else cached_probe(find_path(Path(record["path"])))
 
 
 def segment_key(fields: dict[str, Any]) -> str:
     """The cut and crop of a record or its probe, as the end of a key. It is empty for a whole file."""
     return "".join(f" {name} {list(fields[name])}" for name in SEGMENT_COLUMNS if name in fields)
-
-
-@functools.lru_cache(maxsize=256)
-def cached_probe(path: Path) -> Probe:
-    """For the files that the scan did not open, because it trusted the manifest's sizes."""
-    return probe(path)
 
 
 def describe_mismatch(stated: tuple[Any, ...], found: Probe) -> str:
@@ -85,174 +92,138 @@ def describe_mismatch(stated: tuple[Any, ...], found: Probe) -> str:
     return f"mismatch: the manifest says {', '.join(differences)}" if differences else ""
 
 
-def report_problem(out: Path, path: str, reason: str) -> None:
-    """Print a file's problem once, whichever rank or worker meets it first, and save it for the report."""
-    marker = out / "problems" / hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
-    marker.parent.mkdir(exist_ok=True)
-    try:
-        with marker.open("x") as file:
-            file.write(json.dumps({"path": path, "reason": reason}) + "\n")
-    except FileExistsError:
-        return
-    print(printable(f"\n{shorten(path, 300)}: {reason}"), flush=True)
-
-
-@dataclass
-class ClipDataset:
+@dataclass(eq=False)
+class ClipDataset(Dataset):
     source: Source
-    out: Path  # the run directory
-    offsets: np.ndarray  # the byte offset of each row's line in data.jsonl
-    sizes: np.ndarray
-    fingerprint: str
-    fps: float
+    index: Index
+    offsets: np.ndarray  # the byte offset of each row's record in the index
     memory: int  # bytes left for `kept`; 0 unless the dataset is small
-    # Whole clips, decoded at training size, by (row, H, W).
-    kept: dict[tuple[int, int, int], np.ndarray] = field(default_factory=dict)
-    records_name: str = "data.jsonl"  # the scan's file in `out`
+    # Whole clips, decoded at training size, by row and size.
+    kept: dict[tuple[int, Size], np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.buckets = self.source.buckets
+        self.first_frames = self.source.first_frames
 
-    def record(self, row: int) -> dict[str, Any]:
-        with (self.out / self.records_name).open("rb") as file:
-            file.seek(self.offsets[row])
-            return json.loads(file.readline())
+    def record(self, i: int) -> Record:
+        return self.index.record(self.offsets[i])
 
-    def text_of(self, record: dict[str, Any], numbers: Sequence[int] = ()) -> str:
-        """The text of the spans that overlap the file's frames `numbers`, else the prompt, else the caption."""
+    def text_of(self, record: Record, frames: Sequence[int] = ()) -> str:
+        """The text of the spans that overlap these frames of the file, else the prompt, else the caption."""
         columns = record.get("columns", {}) | {"path": record["path"], "caption": record["caption"]}
-        if self.source.spans and numbers:
+        if self.source.spans and frames:
             spans = self.source.spans(columns) or []
-            texts = [str(text) for first, end, text in spans if first <= numbers[-1] and numbers[0] < end]
+            texts = [str(text) for first, end, text in spans if first <= frames[-1] and frames[0] < end]
             if texts:
                 return " ".join(texts)
         return str(self.source.prompt(columns)) if self.source.prompt else record["caption"]
 
-    def caption(self, row: int) -> str:
-        return self.text_of(self.record(row))
+    def row(self, i: int) -> dict[str, Any]:
+        record = self.record(i)
+        return {
+            "path": record["path"],
+            "caption": self.text_of(record),
+            "columns": record.get("columns", {}),
+        }
 
-    def columns(self, row: int) -> dict[str, Any]:
-        """The manifest's cells, by their lower-case column names. Those of a CSV file are text."""
-        return self.record(row).get("columns", {})
+    def text(self, i: int, length: int, start: float) -> str:
+        return self.locate(i, length, [start])[0]["text"] if self.source.spans else self.caption(i)
 
-    def text(self, row: int, shape: Shape, start: float) -> str:
-        """The text of a window, without decoding its pixels."""
-        record = self.record(row)
-        if not self.source.spans:
-            return self.text_of(record)
-        path = Path(record["path"])
-        info = probe_from_record(record) if "probe" in record else cached_probe(find_path(path))
-        indices = self.source.stride.window(info, shape[0], start)
-        return self.text_of(record, [info.first_frame + index for index in indices])
-
-    def identity(self, row: int) -> str:
-        """A cache key: all that the pixels of a window depend on, besides its shape and start."""
-        record = self.record(row)
+    def key(self, i: int) -> str:
+        record = self.record(i)
         path = record["path"]
         stamp = record["probe"]["stamp"] if "probe" in record else file_stamp(find_path(Path(path)))
-        key = f"{path!a} {stamp} {self.source.stride} {self.source.resize} {self.source.first_frames}"
-        return key + segment_key(record.get("probe", {}))
+        key = f"{path!a} {stamp} {self.source.pixels_key()}{segment_key(record.get('probe', {}))}"
+        return " ".join([key, *listed_probe(record).corrections])
 
-    def window(self, row: int, shape: Shape, start: float) -> dict[str, Any]:
-        """The sample at `start` in [0, 1). A bad file is reported, and UnreadableError is raised."""
-        [sample] = self.windows(row, shape, [start], keep=True)
-        return sample
+    def window_frames(self, info: Probe, length: int, start: float) -> list[int]:
+        window = self.source.stride.window(info, length, 0 if self.first_frames else start)
+        return [info.first_frame + index for index in window]
 
-    def windows(
-        self, row: int, shape: Shape, starts: list[float], keep: bool = False
-    ) -> list[dict[str, Any]]:
-        """Several samples from one pass over the file. With `keep`, a small dataset's clip stays in memory."""
-        record = self.record(row)
+    def listed_frames(self, i: int, length: int, start: float) -> list[int]:
+        return self.window_frames(listed_probe(self.record(i)), length, start)
+
+    def actions(self, i: int, frames: np.ndarray) -> Sample:
+        if not self.source.actions:
+            return {}
+        file = ActionFile(*self.record(i)["actions"])
+        with self.index.reading(file.path):
+            return {"actions": torch.from_numpy(file.leading_to(frames))}
+
+    def action_layout(self) -> tuple[int, float]:
+        record, stride = self.record(0), self.source.stride
+        is_lerobot = ActionFile(*record["actions"]).episode is not None
+        return 0 if is_lerobot else 1, record["fps"] / stride.fps if stride.fps else stride.interval
+
+    def locate(self, i: int, length: int, starts: list[float]) -> list[Sample]:
+        record = self.record(i)
         stride = self.source.stride
-        frames, height, width = shape
-        try:
-            path = find_path(Path(record["path"]))
-            info = probe_from_record(record) if "probe" in record else cached_probe(path)
+        with self.index.reading(record["path"]):
+            info = record_probe(record)
             if mismatch := describe_mismatch((record["frames"], record["height"], record["width"]), info):
-                if frames > 1 and frames > stride.usable(info.frames, info.fps):
-                    raise UnreadableError(path, mismatch)
-                report_problem(self.out, record["path"], mismatch)
-            spans = [
-                stride.window(info, frames, 0 if self.source.first_frames else start) for start in starts
-            ]
-            indices = [index for span in spans for index in span]
-            key = (row, height, width)
-            if keep and key not in self.kept and 3 * info.frames * height * width <= self.memory:
-                clip = read_window(path, info, range(info.frames), (height, width), self.source.resize)
-                self.kept[key] = clip
-                self.memory -= clip.nbytes
-            if key in self.kept:
-                pixels = self.kept[key][indices]
-            else:
-                pixels = read_window(path, info, indices, (height, width), self.source.resize)
-        except UnreadableError as error:
-            report_problem(self.out, record["path"], f"{error.reason}; going on without it")
-            raise
-        fps = STILL_FPS if frames == 1 else stride.rate(info.fps)
-        videos = torch.from_numpy(pixels).permute(3, 0, 1, 2).split(frames, dim=1)  # each (3, T, H, W)
-        texts = [self.text_of(record, [info.first_frame + index for index in span]) for span in spans]
-        return [
-            {"video": video, "text": text, "fps": fps} for video, text in zip(videos, texts, strict=True)
-        ]
+                if length > 1 and length > stride.usable(info.frames, info.fps):
+                    raise UnreadableError(record["path"], mismatch)
+                self.index.report(record["path"], mismatch)
+        fps = STILL_FPS if length == 1 else stride.rate(info.fps)
+        columns = record.get("columns", {})
+        samples = []
+        for start in starts:
+            frames = self.window_frames(info, length, start)
+            text = self.text_of(record, frames)
+            sample = {"frames": np.array(frames), "text": text, "fps": fps, "columns": columns}
+            samples.append(sample | self.actions(i, sample["frames"]))
+        return samples
 
-    def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
-        return self.window(row, shape, start=rng.random())
+    def read(self, i: int, frames: list[int], size: Size) -> np.ndarray:
+        record = self.record(i)
+        with self.index.reading(record["path"]):
+            info = record_probe(record)
+            indices = [number - info.first_frame for number in frames]
+            if (i, size) in self.kept:
+                return self.kept[i, size][indices]
+            return read_window(find_path(Path(record["path"])), info, indices, size, self.source.resize)
+
+    def probe(self, i: int) -> Probe:
+        record = self.record(i)
+        with self.index.reading(record["path"]):
+            return record_probe(record)
+
+    def all_starts(self, i: int, length: int, max_frames: int) -> list[float]:
+        frames = self.probe(i).frames
+        return spread(frames if frames <= max_frames else max(2, max_frames // length)).tolist()
+
+    def keep(self, i: int, size: Size) -> None:
+        """Decode a whole clip into memory, if there is room."""
+        info = self.probe(i)
+        if 3 * info.frames * size[0] * size[1] <= self.memory:
+            frames = range(info.first_frame, info.first_frame + info.frames)
+            self.kept[i, size] = self.read(i, list(frames), size)
+            self.memory -= self.kept[i, size].nbytes
+
+    def sample(self, i: int, shape: Shape, rng: np.random.Generator) -> Sample:
+        if self.memory and (i, shape[1:]) not in self.kept:
+            self.keep(i, shape[1:])
+        return super().sample(i, shape, rng)
 
 
-class AugmentedDataset:
+class AugmentedDataset(Dataset):
     """Varied pixels from few clips: a random crop at a random zoom, flips, and shuffled colour channels.
 
     It suits VAE training only, because the captions are no longer true.
     """
 
     def __init__(self, dataset: Dataset) -> None:
+        super().__init__(dataset.sizes, dataset.buckets, dataset.fingerprint, dataset.fps)
         self.dataset = dataset
-        self.sizes = dataset.sizes
-        self.buckets = dataset.buckets
-        self.fingerprint = dataset.fingerprint
-        self.fps = dataset.fps
-        self.caption = dataset.caption
 
-    def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
+    def row(self, i: int) -> dict[str, Any]:
+        return self.dataset.row(i)
+
+    def sample(self, i: int, shape: Shape, rng: np.random.Generator) -> Sample:
         frames, height, width = shape
         zoom = rng.choice(ZOOMS)
-        sample = self.dataset.sample(row, (frames, int(height * zoom), int(width * zoom)), rng)
+        sample = self.dataset.sample(i, (frames, int(height * zoom), int(width * zoom)), rng)
         video = sample["video"]  # (3, T, H, W)
         top = rng.integers(video.shape[2] - height + 1)
         left = rng.integers(video.shape[3] - width + 1)
         video = video[rng.permutation(3).tolist(), :, top : top + height, left : left + width]
         return sample | {"video": video.flip([axis for axis in (2, 3) if rng.random() < 0.5])}
-
-
-class FirstWindows(torch.utils.data.Dataset[dict[str, Any] | None]):
-    """Each clip's first window once, for evaluation. A bad file is reported and skipped, not replaced."""
-
-    def __init__(self, dataset: ClipDataset | ShapesDataset) -> None:
-        self.dataset = dataset
-
-    def __getitem__(self, batch: tuple[Shape, list[int]]) -> dict[str, Any] | None:
-        shape, rows = batch
-        samples = []
-        for row in rows:
-            if isinstance(self.dataset, ClipDataset):
-                path = self.dataset.record(row)["path"]
-            else:
-                path = self.dataset.identity(row)
-            # A clip's noise is keyed by its file name, so moving or growing the dataset leaves it alone.
-            key = zlib.crc32(Path(path).name.encode(errors="replace"))
-            with contextlib.suppress(UnreadableError):
-                video = self.dataset.window(row, shape, start=0)["video"]
-                samples.append({"video": video, "row": row, "path": path, "key": key})
-        return default_collate(samples) if samples else None
-
-    def batches(self, batch_size: int, workers: int, rank: int, ranks: int) -> Iterator[dict[str, Any]]:
-        """This rank's shard at world size `ranks`. A shape's last batch is short, not padded or dropped."""
-        specs = []
-        for _, shape, rows in reachable_shapes(self.dataset.sizes, self.dataset.buckets):
-            local_rows = rows[rank::ranks].tolist()
-            for start in range(0, len(local_rows), batch_size):
-                specs.append((shape, local_rows[start : start + batch_size]))
-        return filter(None, DataLoader(self, sampler=specs, batch_size=None, num_workers=workers))
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.buckets import Shape, Size, single_size_buckets
-from data.keypoints import PoseMap
+from data.buckets import Shape, single_size_buckets
+from data.dataset import Dataset, Sample
 from data.shapes import BACKGROUND
-from models.compat import keep_old_names
+from models.pose_map import PoseMap
+from models.runtime.config import Size
 from models.runtime.rng import make_generator
 
 SKIN = (225, 185, 150)
@@ -74,48 +75,28 @@ def random_figure(rng: np.random.Generator) -> tuple[np.ndarray, list[np.ndarray
     return rng.uniform(40, 255, (2, 3)), [random_pose(rng) for _ in range(2)]
 
 
-class FiguresDataset:
+class FiguresDataset(Dataset):
     """`count` figures, each in two poses. `name` seeds them, so that training and validation differ."""
 
     noun = "pairs"
-    fps = 1.0
 
     def __init__(self, name: str, count: int, size: Size, batch_size: int, pose_map: PoseMap) -> None:
-        self.name = name
+        buckets = single_size_buckets(size, 1, batch_size)
+        super().__init__(np.ones((count, 3), int), buckets, f"figures {count} {size}", fps=1.0)
+        self.name = f"figures/{name}"
         self.pose_map = pose_map
-        self.fingerprint = f"figures {count} {size}"
-        self.sizes = np.ones((count, 3), int)
-        self.buckets = single_size_buckets(size, 1, batch_size)
 
-    def caption(self, row: int) -> str:
-        return ""
+    def row(self, i: int) -> dict[str, Any]:
+        return {"path": f"{self.name} {i}", "caption": "", "columns": {}}
 
     def example(self, size: Size) -> tuple[np.ndarray, np.ndarray]:
         """A source photo (H, W, 3), and the joints of a target pose as fractions of the width and height."""
-        colours, (source, target) = random_figure(make_generator(0, f"figures/{self.name}"))
+        colours, (source, target) = random_figure(make_generator(0, self.name))
         return draw_figure(colours, source, size), target
 
-    def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
+    def sample(self, i: int, shape: Shape, rng: np.random.Generator) -> Sample:
         size = shape[1:]
-        colours, poses = random_figure(make_generator(0, f"figures/{self.name}", row))
+        colours, poses = random_figure(make_generator(0, self.name, i))
         photos = np.stack([draw_figure(colours, pose, size) for pose in poses])
         maps = np.stack([self.pose_map(pose * size[::-1], size) for pose in poses])
         return {"photos": torch.from_numpy(photos).permute(0, 3, 1, 2), "poses": torch.from_numpy(maps)}
-
-
-def matches_figure(picture: np.ndarray, colours: np.ndarray, pose: np.ndarray) -> bool:
-    """Whether 75 % of each garment and 90 % of the background are off by 48 levels at most."""
-
-    def fraction_correct(region: np.ndarray, colour: np.ndarray) -> float:
-        return (np.abs(picture[region] - colour).max(-1) <= 48).mean()
-
-    trousers, top, head = coverages(pose, picture.shape[:2]).values()
-    trousers_colour, top_colour = colours
-    return bool(
-        fraction_correct((trousers == 1) & (top + head == 0), trousers_colour) >= 0.75
-        and fraction_correct((top == 1) & (head == 0), top_colour) >= 0.75
-        and fraction_correct(trousers + top + head == 0, BACKGROUND) >= 0.9
-    )
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here

@@ -7,29 +7,37 @@ from typing import Any
 import numpy as np
 
 from data.buckets import Shape
-from data.clips import ClipDataset, FirstWindows, cached_probe, probe_from_record, report_problem
-from data.formats.manifest import find_path
-from data.formats.media import read_window
+from data.dataset import Dataset, spread
 from data.formats.probe import UnreadableError
-from data.shapes import ShapesDataset
+from data.loader import FirstWindows
 from models.metrics import DinoFeatures, PixelFeatures, compare_clips, nearest_window
-from models.runtime.checkpoint import readable_states
 from models.runtime.console import InputError, pluralize, print0
 from models.runtime.rng import make_generator
-from models.stdit import STILL_FPS
+from models.runtime.weights import write_file
 
 # A file with more frames or bytes than these, at the evaluation's size, gives fewer windows, evenly spaced.
 MAX_FRAMES = 2048
 MAX_BYTES = 256 << 20
-Dataset = ClipDataset | ShapesDataset
 Row = dict[str, Any]  # the scores of one sample or one true file
 
 
 @dataclass
 class Sample:
+    """Its frames wait in a file that any rank can read, so memory does not grow with the samples."""
+
     path: Path
-    frames: np.ndarray  # uint8 (T, H, W, 3)
-    caption: str | None = None  # without one, the sample is compared with every true file
+    caption: str | None  # without one, the sample is compared with every true file
+    raw_file: Path
+    shape: tuple[int, ...]  # (T, H, W, 3)
+
+    @classmethod
+    def store(cls, raw_file: Path, frames: np.ndarray, path: Path, caption: str | None = None) -> "Sample":
+        raw_file.parent.mkdir(exist_ok=True)
+        write_file(raw_file, frames.tobytes())
+        return cls(path, caption, raw_file, frames.shape)
+
+    def frames(self) -> np.ndarray:
+        return np.fromfile(self.raw_file, np.uint8).reshape(self.shape)
 
 
 @dataclass
@@ -68,53 +76,35 @@ class Footage:
         return self.match(mean_frame.repeat(self.windows.shape[1], 0))["psnr"]
 
 
-def spread(count: int) -> np.ndarray:
-    """Evenly spaced fractions: the middles of `count` equal parts of [0, 1)."""
-    return (np.arange(count) + 0.5) / count
-
-
 def read_footage(dataset: Dataset, row: int, shape: Shape) -> Footage | None:
     """The window at every start frame of a row. A bad file is reported, and gives None."""
     length, height, width = shape
-    if isinstance(dataset, ShapesDataset):
-        sample = dataset.window(row, shape, start=0)
-        frames = sample["video"].permute(1, 2, 3, 0).contiguous().numpy()
-        windows = np.arange(length)[None]  # a built-in clip is one window
-        name = dataset.identity(row)
-        return Footage(
-            row, name, sample["text"], sample["fps"], frames, windows, first_frames=[0], starts=[0.0]
-        )
-
-    record = dataset.record(row)
-    stride = dataset.source.stride
     max_frames = min(MAX_FRAMES, MAX_BYTES // (3 * height * width))
     try:
-        path = find_path(Path(record["path"]))
-        info = probe_from_record(record) if "probe" in record else cached_probe(path)
-        starts = spread(info.frames if info.frames <= max_frames else max(2, max_frames // length))
-        repeated = [stride.window(info, length, start) for start in starts]
+        starts = dataset.all_starts(row, length, max_frames)
+        located = dataset.locate(row, length, starts)
+        repeated = [window["frames"] for window in located]
         numbers, distinct = np.unique(repeated, axis=0, return_index=True)  # (M, T) frame numbers
         wanted = np.unique(numbers)
-        frames = read_window(path, info, wanted.tolist(), (height, width), dataset.source.resize)
-    except UnreadableError as error:
-        report_problem(dataset.out, record["path"], f"{error.reason}; going on without it")
+        frames = dataset.read(row, wanted.tolist(), (height, width))
+    except UnreadableError:
         return None
     return Footage(
         row=row,
-        path=record["path"],
-        caption=record["caption"],
-        fps=STILL_FPS if length == 1 else stride.rate(info.fps),
-        frames=frames,
+        path=dataset.row(row)["path"],
+        caption=dataset.caption(row),
+        fps=located[0]["fps"],
+        frames=np.ascontiguousarray(frames),
         windows=np.searchsorted(wanted, numbers),
-        first_frames=(info.first_frame + numbers[:, 0]).tolist(),
-        starts=starts[distinct].tolist(),
+        first_frames=numbers[:, 0].tolist(),
+        starts=[starts[index] for index in distinct],
     )
 
 
-def read_sample(dataset: Dataset, row: int, shape: Shape) -> Sample | None:
+def read_sample(dataset: Dataset, row: int, shape: Shape, raw_file: Path) -> Sample | None:
     """The first frames of a row. A bad file is reported, and gives None."""
     if batch := FirstWindows(dataset)[shape, [row]]:
-        return Sample(Path(batch["path"][0]), batch["video"][0].permute(1, 2, 3, 0).contiguous().numpy())
+        return Sample.store(raw_file, batch["video"][0].permute(1, 2, 3, 0).numpy(), Path(batch["path"][0]))
     return None
 
 
@@ -131,7 +121,7 @@ def score_file(
     matches = {}
     for position, sample in enumerate(samples):
         if sample.caption in (None, footage.caption):
-            matches[position] = footage.match(sample.frames)
+            matches[position] = footage.match(sample.frames())
     return {
         "row": footage.row,
         "path": footage.path,
@@ -171,14 +161,3 @@ def choose_rows(dataset: Dataset, frames: int, flag: str, max_files: int | None 
         print0(f"{flag}: using {max_files:,} of {len(rows):,} files; --max-files sets how many")
         rows = np.sort(make_generator(0, "files").choice(rows, max_files, replace=False))
     return rows.tolist()
-
-
-def training_windows(ckpt_name: str) -> dict[str, Any]:
-    """The flags with which a run read its windows, given its folder, a checkpoint in it or its model.pt."""
-    path = Path(ckpt_name).resolve()
-    if (path / "state.json").exists():
-        path = path.parents[1]
-    states = readable_states(path.parent if path.is_file() else path)
-    if not states:
-        return {}
-    return {name: states[max(states)]["flags"][name] for name in ("frame_interval", "fps", "antialias")}

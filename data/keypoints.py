@@ -1,22 +1,20 @@
-"""Reading a person's keypoints (OpenPose JSON, COCO-17 or lines of text), and drawing PIDM's pose map.
+"""Reading keypoints (OpenPose JSON, COCO-17 or lines of text), and lists of pairs of photos.
 
-A pose is 18 joints in OpenPose's COCO-18 order. Its pose map has 20 channels: an RGB skeleton, and each
-pixel's distance to each of the 17 limbs.
+A pose is 18 joints in OpenPose's COCO-18 order.
 """
 
+import csv
 import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image, ImageDraw
 
-from data.buckets import Size
-from data.formats.parsers import read_text
+from data.formats.manifest import MEDIA_NAME, is_file_name
+from data.formats.parsers import FENCE, EncodingError, csv_reader, iter_lines, read_text, shorten
 from data.formats.probe import UnreadableError
-from models.compat import keep_old_names
+from models.runtime.config import Size
 from models.runtime.console import InputError
 
 SUFFIXES = (".json", "_keypoints.json", ".txt")  # a keypoint file has one in place of its photo's suffix
@@ -30,6 +28,7 @@ JOINT_ORDERS = {
 MAX_COORDINATE = 1e5  # in pixels; a joint beyond this is a mistake, and not merely outside the image
 # Joints that all lie within this bound are fractions of the image. They pass 1 where a limb leaves it.
 MAX_FRACTION = 4
+MAX_CONFIDENCE = 2  # COCO's flag for a visible joint
 
 # The image whose pixels the keypoints count: its (H, W), or DeepFashion's 256x256 frame, of which the photo
 # is the middle 176 columns.
@@ -73,7 +72,7 @@ def header_names(line: str) -> list[str]:
     return names if {"x", "y"} <= set(names) else []
 
 
-def from_text(text: str) -> list[list[float]]:
+def from_text(text: str) -> np.ndarray:
     """Parse lines of x, y and an optional confidence. Leading lines with words are a title or a header."""
     lines = [line for line in text.lower().split("\n") if line.strip()]
     names = next(filter(None, map(header_names, lines)), [])
@@ -93,13 +92,37 @@ def from_text(text: str) -> list[list[float]]:
     could_be_joints = any(len(points) < count <= len(lines) for count in JOINT_ORDERS)
     if could_be_joints or len(set(map(len, points))) > 1:
         raise ValueError("some lines lack their numbers: write -1 -1 for a missing joint, and no title")
-    width = len(points[0]) if points else 0
+    if not points:
+        return np.zeros(0)
+    table = np.array(points)
+    width = table.shape[1]
     if len(names) > width:  # empty columns at either end have no numbers
         names = [name for name in names if name][:width]
-    if names[:2] in ([], ["x", "y"]):
+    unnumbered = without_index(table)
+    if len(names) == width:
+        wanted = [name for name in ("x", "y", "confidence", "conf", "score") if name in names]
+        if names[:2] != ["x", "y"] or len(wanted) > 2:
+            return table[:, [names.index(name) for name in wanted]]
+    elif names[:2] not in ([], ["x", "y"]):
+        raise ValueError(f"its header has {len(names)} names for {width} columns")
+    third = unnumbered[:, 2:3]
+    if (np.abs(third[np.isfinite(third)]) > MAX_CONFIDENCE).any():
+        raise ValueError("its third column is no confidence: name the columns in a header such as id,x,y")
+    return unnumbered
+
+
+def without_index(points: np.ndarray) -> np.ndarray:
+    """Drop a column that numbers the points, which is the only kind with distinct whole numbers up to 25."""
+    if points.ndim != 2 or points.shape[1] < 3 or len(points) not in JOINT_ORDERS:
         return points
-    columns = [names.index(name) for name in ("x", "y", "confidence", "conf", "score") if name in names]
-    return [[point[column] for column in columns] for point in points]
+    for column, values in enumerate(points.T):
+        if len(set(values) & set(range(max(JOINT_ORDERS) + 1))) == len(points):
+            if values[0] > 1 or (np.diff(values) != 1).any():
+                raise ValueError(
+                    "its joints are not numbered in order: list all, with -1 -1 for a missing one"
+                )
+            return np.delete(points, column, axis=1)
+    return points
 
 
 def parse_pose(text: str) -> tuple[np.ndarray, Size | None]:
@@ -109,9 +132,9 @@ def parse_pose(text: str) -> tuple[np.ndarray, Size | None]:
         if text.lstrip().startswith(("{", "[")):
             content = json.loads(text)
             canvas = stated_canvas(content)
-            points = np.array(from_json(content), dtype=float)
+            points = without_index(np.array(from_json(content), dtype=float))
         else:
-            points = np.array(from_text(text), dtype=float)
+            points = from_text(text)
     except (TypeError, RecursionError, OverflowError):
         points = np.zeros(0)  # refused below
     if points.ndim == 1 and len(points) % 3 == 0:  # a flat list of x, y and confidence
@@ -135,22 +158,18 @@ def are_fractions(joints: np.ndarray) -> bool:
     return bool(np.nanmax(np.abs(joints)) <= MAX_FRACTION)
 
 
-def parse_keypoints(text: str) -> np.ndarray:
-    """Joints (18, 2) as x and y in pixels, with NaN for a missing joint. Bad input is a ValueError."""
-    joints, _ = parse_pose(text)
-    if are_fractions(joints):
-        raise ValueError("its points are fractions, and not pixels: read_keypoints takes both")
-    return joints
-
-
-def read_keypoints(path: Path, size: Size | None, frame: Frame | None = None) -> np.ndarray:
+def read_keypoints(
+    path: Path, size: Size | None, frame: Frame | None = None, encoding: str | None = None
+) -> np.ndarray:
     """Joints (18, 2) as fractions of the photo's width and height.
 
     A file holds such fractions, or pixels. Pixels count in `frame` (--pose-frame), else in the canvas that
     the file states, else in a photo of `size` (H, W), else in DeepFashion's frame.
     """
     try:
-        joints, canvas = parse_pose(read_text(path))
+        joints, canvas = parse_pose(FENCE.sub("", read_text(path, encoding=encoding)))
+    except EncodingError:
+        raise
     except (InputError, OSError) as error:
         raise UnreadableError(path, f"its keypoints cannot be read: {error}") from None
     except ValueError as error:
@@ -163,77 +182,46 @@ def read_keypoints(path: Path, size: Size | None, frame: Frame | None = None) ->
     return joints / frame[::-1]
 
 
-# fmt: off
-# The two joints that each limb connects.
-LIMBS = np.array([(1, 2), (1, 5), (2, 3), (3, 4), (5, 6), (6, 7), (1, 8), (8, 9), (9, 10),
-                  (1, 11), (11, 12), (12, 13), (1, 0), (0, 14), (14, 16), (0, 15), (15, 17)])
-# OpenPose's palette with red and blue swapped, which is what the released weights were trained on.
-COLOURS = 85 * np.array([(0, 0, 3), (0, 1, 3), (0, 2, 3), (0, 3, 3), (0, 3, 2), (0, 3, 1),
-                         (0, 3, 0), (1, 3, 0), (2, 3, 0), (3, 3, 0), (3, 2, 0), (3, 1, 0),
-                         (3, 0, 0), (3, 0, 1), (3, 0, 2), (3, 0, 3), (2, 0, 3), (1, 0, 3)])
-# fmt: on
-CIRCLE = np.exp(1j * np.radians(np.arange(361)))  # the unit circle as x + iy, with a point per degree
-MAX_DISTANCE = 16384  # further than any pixel, and small enough for int16
+def find_target_column(path: Path, lines_above: list[str], separator: str, columns: list[int]) -> int:
+    """Which of the `columns` of photos holds the target: the first, unless a header says otherwise."""
+    for line in reversed(lines_above):
+        words = {
+            column: set(re.findall(r"[^\W\d_]+", cell.lower()))
+            for column, cell in enumerate(line.split(separator))
+            if column in columns and cell.strip()
+        }
+        if len(words) < 2:  # a title
+            continue
+        targets = [column for column in words if words[column] & {"target", "tgt", "to"}]
+        sources = [column for column in words if words[column] & {"source", "sources", "src", "from"}]
+        if len(targets) != 1 or sorted(targets + sources) != list(words):
+            header = shorten(repr(line.strip()))
+            raise InputError(
+                f"{path}: its header {header} must call one column target and the others source"
+            )
+        return targets[0]
+    return 0
 
 
-def l1_distance_transform(shapes: np.ndarray) -> np.ndarray:
-    """Boolean masks (N, H, W) -> each pixel's L1 distance to the nearest true pixel.
-
-    The transform is separable, so it runs along one axis and then the other. Each pass doubles its reach.
-    """
-    distance = np.where(shapes, np.int16(0), np.int16(MAX_DISTANCE))
-    for _ in range(2):
-        for power in range((distance.shape[1] - 1).bit_length()):
-            reach = 2**power
-            np.minimum(distance[:, reach:], distance[:, :-reach] + reach, out=distance[:, reach:])
-            np.minimum(distance[:, :-reach], distance[:, reach:] + reach, out=distance[:, :-reach])
-        distance = distance.transpose(0, 2, 1).copy()
-    return distance
-
-
-@dataclass(frozen=True)
-class PoseMap:
-    """Draws pose maps. The defaults are the released model's, at every image size."""
-
-    radius: int = 4  # of a joint's disc, and half a limb's thickness, in pixels
-    distance_scale: float = 1.0
-
-    def __call__(self, joints: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-        """Joints (18, 2) in pixels, NaN if missing -> uint8 (20, H, W)."""
-        height, width = size
-        canvas = np.zeros((height * width, 3))
-
-        # A joint is a disc. Where discs overlap, the last joint is on top.
-        offsets = np.arange(-self.radius, self.radius + 1)
-        disc = np.argwhere(offsets[:, None] ** 2 + offsets**2 <= self.radius**2) - self.radius
-        present = np.flatnonzero(~np.isnan(joints[:, 0]))
-        x, y = (disc + joints[present, None].astype(int)).reshape(-1, 2).T
-        colours = COLOURS[present].repeat(len(disc), axis=0)
-        in_bounds = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-        canvas[(y * width + x)[in_bounds]] = colours[in_bounds]
-
-        # A limb is an ellipse between its joints a and b, with its centre, length and angle truncated to
-        # integers. Points are complex numbers x + iy, so that a rotation is a product.
-        a, b = (joints[LIMBS] @ (1, 1j)).T
-        centres = np.trunc((a + b).real / 2) + 1j * np.trunc((a + b).imag / 2)
-        rotations = np.exp(1j * np.radians(np.trunc(np.angle(a - b, deg=True))))
-        ellipses = np.trunc(abs(a - b) / 2)[:, None] * CIRCLE.real + 1j * self.radius * CIRCLE.imag
-        outlines = (centres[:, None] + rotations[:, None] * ellipses).round()
-        is_vertex = np.diff(outlines, prepend=np.inf) != 0  # drop repeated points
-        is_vertex[:, -1] = True  # the last point closes the outline
-        limb_masks = np.zeros((len(LIMBS), height, width), bool)
-        for limb in np.flatnonzero(~np.isnan(centres)):
-            image = Image.new("L", (width, height))
-            vertices = outlines[limb, is_vertex[limb]]
-            ImageDraw.Draw(image).polygon(vertices.view(float).tolist(), fill=1, outline=1)
-            limb_masks[limb] = np.frombuffer(image.tobytes(), bool).reshape(size)
-            inside = np.flatnonzero(limb_masks[limb])
-            canvas[inside] = (0.4 * canvas[inside] + 0.6 * COLOURS[limb]).round()
-
-        skeleton = canvas.T.reshape(3, height, width)
-        distances = l1_distance_transform(limb_masks) * np.float32(self.distance_scale) / 3
-        distances = np.minimum(distances, 255)  # a missing limb's channel is 255 everywhere
-        return np.concatenate([skeleton, distances], dtype=np.uint8, casting="unsafe")
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here
+def read_pairs(path: Path, encoding: str | None = None) -> list[tuple[list[str], list[str]]]:
+    """([target], sources) for each line of `target,source[,source...]`. Other lines are remarks."""
+    lines = list(iter_lines(path, encoding))
+    photo_lines = [line for line in lines if re.search(MEDIA_NAME, line, re.I)]
+    separator = max(",;\t", key=lambda character: sum(character in line for line in photo_lines))
+    target = None
+    pairs = []
+    try:
+        reader = csv_reader(photo_lines, separator)
+        for cells in reader:
+            columns = [column for column, cell in enumerate(cells) if is_file_name(cell)]
+            if not columns:
+                continue
+            if target is None and len(columns) > 1:
+                lines_above = lines[: lines.index(photo_lines[reader.line_num - 1])]
+                target = find_target_column(path, lines_above, separator, columns)
+            columns.sort(key=lambda column: column != target)
+            names = [cells[column].strip().replace("\\", "/") for column in columns]
+            pairs.append((names[:1], names[1:]))
+    except csv.Error as error:
+        raise InputError(f"{path}: {error}. Each line must be target,source") from None
+    return pairs

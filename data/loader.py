@@ -4,14 +4,16 @@ A batch is a dict of B samples that have one shape. Its tensors are on the CPU.
 
     "video"    uint8 (B, 3, T, H, W), RGB from 0 to 255. `to_video` makes it float32 in [-1, 1] on the device.
                A user's dataset class may give floats in [-1, 1] instead. A still has T = 1.
+    "frames"   int64 (B, T), the numbers of these frames in each sample's file
     "text"     a list of B captions
-    "fps"      float64 (B,), the frame rate that the model is conditioned on; STILL_FPS for a still
+    "fps"      float64 (B,), the frame rate after striding; STILL_FPS for a still
     "columns"  a list of B dicts, each with the cells of the sample's row in the manifest, if there is one
-    "order"    the BatchSpec that was loaded, whose seed, step and positions key the batch's random draws
+    "actions"  with --use-actions, a list of B tensors (N, A): the rows that led from first to last frame
+    "spec"     the BatchSpec that was loaded, whose seed, step and positions key the batch's random draws
 
 With --cache, the VAE's "moments" (B, C, T, H, W at latent size) replace "video", and a text encoder adds
-"features", a list of B tensors (L, D). A pose batch has "photos" (B, 2, 3, H, W) and "poses"
-(B, 2, 20, H, W), both uint8 from 0 to 255, in place of "video" and "text". Its "fps" is an integer 0.
+"features", a list of B tensors (L, D). A pose batch has only "spec", "photos" (B, 2, 3, H, W) and
+"poses" (B, 2, 20, H, W), both uint8 from 0 to 255.
 
 Sharding: every rank computes the same shuffled list of batches from the seed and the epoch number. An
 optimiser step consumes the next world_size * grad_accum of them, and rank r loads numbers r,
@@ -21,20 +23,23 @@ world size count only the data-parallel ranks that read this dataset: the ranks 
 group all load the same batch, and --mix gives each dataset ranks of its own.
 """
 
+import contextlib
 import itertools
 import os
 import signal
 import threading
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, default_convert
 
 from data.buckets import (
     MIN_PROBABILITY,
@@ -42,32 +47,21 @@ from data.buckets import (
     Shape,
     bucket_probabilities,
     group_by_shape,
+    reachable_shapes,
 )
+from data.dataset import Batch, Dataset
 from data.formats.probe import UnreadableError
-from models.compat import keep_old_names
-from models.runtime.console import InputError, list_some
-from models.runtime.distributed import all_gather_dict, to_device
+from models.runtime.console import InputError
+from models.runtime.distributed import all_gather_dict
 from models.runtime.rng import make_generator
 from models.runtime.stopping import STOP_SIGNALS
 
 VAL_SAMPLES = 64
 _POSITIONS_PER_STREAM = 1 << 20  # keeps the random draws of a mix's datasets apart
 _RECENT_FILES = 256  # training stops once more than half of the latest files cannot be read
+FEWER_WORKERS = "try fewer --workers, even 0, or give the container a larger --shm-size"
 
-Batch = dict[str, Any]
 DataPosition = tuple[int, int]  # an epoch, and how many of its batches have been consumed
-
-
-class Dataset(Protocol):
-    sizes: np.ndarray  # (N, 3): the usable frames, the height and the width of each row
-    buckets: list[Bucket]
-    fingerprint: str  # changes when the rows or the buckets do
-    fps: float  # the typical frame rate
-
-    def caption(self, row: int) -> str: ...
-
-    def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
-        """{"video": uint8 (3, T, H, W), "text": str, "fps": float}. All randomness comes from `rng`."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +176,12 @@ class DataShard:
     loader_options: dict[str, Any] = field(default_factory=dict)  # keywords of DataLoader
     # {"loss/i": factor}: the mean of factor * loss over all ranks is the loss on dataset i.
     dataset_loss_factors: dict[str, float] = field(default_factory=dict)
+    file_sets: list[Dataset] = field(default_factory=list)  # the training sets of all ranks that read files
+
+    @property
+    def train_sets(self) -> list[Dataset]:
+        """The training data of the whole run, as far as this rank can read it."""
+        return self.file_sets or [self.train]
 
     def train_specs(self, seed: int, step: int, place: DataPosition) -> Iterator[BatchSpec]:
         """This rank's training batches, without end, from the step after `step`."""
@@ -203,6 +203,10 @@ class DataShard:
             replace(bucket, batch_size=batch_size or bucket.batch_size) for bucket in self.val.buckets
         ]
         return fixed_batch_specs(self.val.sizes, buckets, VAL_SAMPLES)
+
+    def trial_batch(self) -> Batch:
+        """The first validation batch, for passes that are not steps."""
+        return load_batch(self.val, self.val_specs()[0])
 
     def shortest_side(self, group: dist.ProcessGroup) -> int:
         """The shortest side of any rank's buckets. A bucket of many aspect ratios counts as its squarest."""
@@ -234,9 +238,6 @@ class DataShard:
         factors = {"loss": self.loss_weight} | self.dataset_loss_factors
         return {name: loss * factor for name, factor in factors.items()}
 
-    orders = train_specs  # release 0.1's names
-    val_orders = val_specs
-
     def describe(self) -> dict[str, Any]:
         """For a resume and the report. A DataPosition counts batches, so a new --batch-size converts it."""
         bucket = self.train.buckets[0]
@@ -244,8 +245,8 @@ class DataShard:
             "fingerprint": self.train.fingerprint,
             "batch_size": 1 if bucket.from_file else bucket.batch_size,
             "global_batch": describe_batch(self.train, self.ranks * self.accumulate),
-            "exact": not getattr(self.train, "streamed", False),
-            "val_is_train": self.val.sizes is self.train.sizes,
+            "exact": not self.train.streamed,
+            "val_is_train": self.val.sizes is self.train.sizes or self.val.is_trained_on,
         }
 
 
@@ -268,48 +269,27 @@ class FailedReads:
             )
 
 
-def load_batch(dataset: Dataset, order: BatchSpec, failed_reads: FailedReads | None = None) -> Batch:
+def load_batch(dataset: Dataset, spec: BatchSpec, failed_reads: FailedReads | None = None) -> Batch:
     """An unreadable sample is replaced by one from its batch, and a wholly unreadable batch by another."""
     failed_reads = failed_reads or FailedReads(len(dataset.sizes))
-    fallbacks = batch_specs(dataset.sizes, dataset.buckets, seed=order.step)
-    for spec in itertools.chain([order], itertools.islice(fallbacks, 1000)):
-        positions = range(order.positions.start, order.positions.start + len(spec.rows))
+    fallbacks = batch_specs(dataset.sizes, dataset.buckets, seed=spec.step)
+    for attempt in itertools.chain([spec], itertools.islice(fallbacks, 1000)):
+        positions = range(spec.positions.start, spec.positions.start + len(attempt.rows))
         samples = []
-        for row, position in zip(spec.rows, positions, strict=True):
-            rng = make_generator(order.seed, "augment", order.step, position)
+        for row, position in zip(attempt.rows, positions, strict=True):
+            rng = make_generator(spec.seed, "augment", spec.step, position)
             try:
-                sample = dataset.sample(row, spec.shape, rng)
-                if "columns" not in sample and hasattr(dataset, "columns"):
-                    sample = sample | {"columns": dataset.columns(row)}
-                samples.append(sample)
+                samples.append(dataset.sample(row, attempt.shape, rng))
                 failed_reads.add(row, failed=False)
             except UnreadableError:  # the dataset has already reported the file
                 failed_reads.add(row, failed=True)
         if not samples:
             continue
-        samples = list(itertools.islice(itertools.cycle(samples), len(positions)))
-        # A user's collate_fn may drop "fps", and a user's items have shapes of their own.
-        default_fps = torch.tensor([samples[0].get("fps", 0)] * len(samples))
-        collate_fn = getattr(dataset, "collate_fn", None) or collate
-        batch = {"fps": default_fps} | collate_fn(samples)
-        T, H, W = batch["video"].shape[2:] if "video" in batch else spec.shape
-        return batch | {"order": replace(order, rows=spec.rows, shape=(T, H, W), positions=positions)}
+        batch = dataset.collate(list(itertools.islice(itertools.cycle(samples), len(positions))))
+        # The items of a user's class have shapes of their own.
+        T, H, W = batch["video"].shape[2:] if "video" in batch else attempt.shape
+        return batch | {"spec": replace(spec, rows=attempt.rows, shape=(T, H, W), positions=positions)}
     raise InputError("no file could be read in 1,000 batches: check that the data is still where it was")
-
-
-def collate(samples: list[dict[str, Any]]) -> Batch:
-    """Stack the samples. Text features differ in length and columns in type, so they stay lists."""
-    shapes = {tuple(sample["video"].shape) for sample in samples if "video" in sample}
-    if len(shapes) > 1:
-        raise InputError(
-            f"one batch has videos of the shapes {list_some(sorted(shapes))}: "
-            "give the dataset a batch size of 1"
-        )
-    batch = {}
-    for key in samples[0]:
-        values = [sample[key] for sample in samples]
-        batch[key] = values if key in ("features", "columns") else default_collate(values)
-    return batch
 
 
 class Batches(torch.utils.data.Dataset[Batch | InputError]):
@@ -319,11 +299,51 @@ class Batches(torch.utils.data.Dataset[Batch | InputError]):
         self.dataset = dataset
         self.failed_reads = FailedReads(len(dataset.sizes))
 
-    def __getitem__(self, order: BatchSpec) -> Batch | InputError:
+    def __getitem__(self, spec: BatchSpec) -> Batch | InputError:
         try:
-            return load_batch(self.dataset, order, self.failed_reads)
+            return load_batch(self.dataset, spec, self.failed_reads)
         except InputError as error:
             return error  # if a worker raised it, DataLoader would put a traceback in its message
+
+
+class FirstWindows(torch.utils.data.Dataset[Batch | None]):
+    """Each clip's first window once, for evaluation. A bad file is reported and skipped, not replaced."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, batch: tuple[Shape, list[int]]) -> Batch | None:
+        shape, rows = batch
+        samples = []
+        for row in rows:
+            path = self.dataset.row(row)["path"]
+            # A clip's noise is keyed by its file name, so moving or growing the dataset leaves it alone.
+            key = zlib.crc32(Path(path).name.encode(errors="replace"))
+            with contextlib.suppress(UnreadableError):
+                sample = self.dataset.window(row, shape, start=0)
+                samples.append(sample | {"row": row, "path": path, "key": key})
+        return self.dataset.collate(samples) if samples else None
+
+    def batches(self, batch_size: int, workers: int, rank: int, ranks: int) -> Iterator[Batch]:
+        """This rank's shard at world size `ranks`. A shape's last batch is short, not padded or dropped."""
+        specs = []
+        for _, shape, rows in reachable_shapes(self.dataset.sizes, self.dataset.buckets):
+            local_rows = rows[rank::ranks].tolist()
+            for start in range(0, len(local_rows), batch_size):
+                specs.append((shape, local_rows[start : start + batch_size]))
+        return filter(None, run_loader(self, specs, workers))
+
+
+def in_shared_memory(value: Any) -> Any:
+    """DataLoader would put a worker's tensors there in a background thread, and hang if there were no room."""
+    if isinstance(value, dict):
+        return {key: in_shared_memory(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [in_shared_memory(item) for item in value]
+    value = default_convert(value)
+    if isinstance(value, Tensor) and not value.is_shared():
+        return value.clone().share_memory_()  # a tensor that the dataset keeps would hold its room for good
+    return value
 
 
 def leave_process_group(worker: int) -> None:
@@ -340,15 +360,22 @@ def load_batches(
     """Load a batch for each spec in `stream`. `options` are DataLoader keywords from a mix file."""
     workers = options.pop("num_workers", workers)
     worker_options = options if workers else {}
+    return run_loader(Batches(dataset), stream, workers, pin_memory=device.type == "cuda", **worker_options)
+
+
+def run_loader(
+    source: Batches | FirstWindows, stream: Iterable[Any], workers: int, **options: Any
+) -> Iterator[Any]:
+    """A DataLoader whose workers' failures end in one line."""
     loader = DataLoader(
-        Batches(dataset),
+        source,
         sampler=stream,
         batch_size=None,
         num_workers=workers,
+        collate_fn=in_shared_memory if workers else None,
         worker_init_fn=leave_process_group,
-        pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # otherwise starting the loader draws from the global generator
-        **worker_options,
+        **options,
     )
     batches = iter(loader)
     if workers and threading.current_thread() is threading.main_thread():
@@ -360,18 +387,13 @@ def load_batches(
                 raise batch
             yield batch
     except (RuntimeError, ConnectionError, EOFError) as error:
+        if "</torch_" in str(error):  # how torch names its files in shared memory
+            raise InputError(f"the batches do not fit in shared memory: {FEWER_WORKERS}") from None
         # A worker that dies while it hands over a batch breaks the connection that shares the tensors.
         is_lost_connection = workers and not isinstance(error, RuntimeError)
         if not (is_lost_connection or str(error).startswith("DataLoader worker (pid")):
             raise
-        raise InputError("a data loader worker was killed, often for memory: try fewer --workers") from None
-
-
-def to_video(pixels: Tensor, device: torch.device) -> Tensor:
-    """uint8 -> float32 in [-1, 1], converted on the device. Floats are taken to be in that range."""
-    if pixels.is_floating_point():
-        return to_device(pixels.float(), device)
-    return to_device(pixels, device) / 127.5 - 1
+        raise InputError(f"a data loader worker was killed, often for memory: {FEWER_WORKERS}") from None
 
 
 def describe_batch(dataset: Dataset, batches: int) -> str:
@@ -383,6 +405,3 @@ def describe_batch(dataset: Dataset, batches: int) -> str:
     ]
     low, high = min(sizes), max(sizes)
     return str(low) if low == high else f"{low} to {high}"
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here

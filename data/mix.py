@@ -7,21 +7,20 @@ that runs code: the modules that it names are imported.
 import importlib
 import inspect
 import itertools
-import math
-import multiprocessing
 import os
 import random
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from data.buckets import (
     Shape,
@@ -31,50 +30,61 @@ from data.buckets import (
     single_size_buckets,
     snap_buckets,
 )
-from data.cli.plan import describe_plan
 from data.clips import Source
-from data.formats.parsers import read_settings, read_text, unique_dict
+from data.dataset import Batch, Dataset, Index, Sample
+from data.formats.parsers import read_settings, read_settings_text, unique_dict
 from data.formats.probe import DEFAULT_FPS
-from data.loader import Dataset, DataShard
-from data.scan import scan
-from models.compat import keep_old_names
+from data.loader import VAL_SAMPLES, DataShard
+from data.plan import describe_plan
+from data.scan import HOLD_OUT_FROM, scan
+from models.runtime.config import Amount, Config, Count, Positive, bad_value, require, without_none
 from models.runtime.console import InputError, import_extra, list_some, print0
 from models.runtime.distributed import broadcast_object
+from models.runtime.rng import make_generator
+from models.runtime.weights import fingerprint
 from models.stdit import STILL_FPS
 from models.vae.base import Grid
 
 STREAM_EPOCH = 100_000  # the nominal length of an iterable dataset, whose epochs only key the random draws
+MAX_FLOAT_PIXEL = 2  # resizing can overshoot [-1, 1], but not this far
+STREAM_HEAD = 4 * VAL_SAMPLES  # a quarter of a stream's first items are for validation
 
 
-class UserDataset:
+def item_fingerprint(item: Sample) -> str:
+    return fingerprint({ascii(item["text"]): item["video"]})
+
+
+class UserDataset(Dataset):
     """Adapts a user's dataset, whose items are {"video", "text"} and perhaps "fps", to the loader.
 
     A video is (3, T, H, W), as uint8 or as floats in [-1, 1]. A map-style dataset is read in our sampler's
     order. An iterable one is read as a stream, which starts again when it ends.
     """
 
+    listed = False
+
     def __init__(self, items: Any, name: str, batch_size: int) -> None:
         self.items = items
         self.name = name
-        self.fps = DEFAULT_FPS
         self.streamed = isinstance(items, IterableDataset) or not hasattr(items, "__getitem__")
         # One iterator for each process id, because a forked worker must not go on with its parent's.
         self.streams: dict[int, Iterator[Any]] = {}
+        self.held_out: dict[int, str] = {}  # the fingerprints of a stream's validation items, by position
         self.collate_fn = getattr(items, "collate_fn", None)
         count = STREAM_EPOCH if self.streamed else len(items)
         if not count:
             raise InputError(f"{name} has no items for this rank")
         first = self.checked(next(iter(items), None) if self.streamed else items[0])
         frames, height, width = first["video"].shape[1:]
-        self.buckets = single_size_buckets((height, width), frames, batch_size)
-        self.sizes = np.tile((frames, height, width), (count, 1))
-        self.fingerprint = f"{name} {count}"
+        sizes = np.tile((frames, height, width), (count, 1))
+        buckets = single_size_buckets((height, width), frames, batch_size)
+        super().__init__(sizes, buckets, f"{name} {count}", DEFAULT_FPS)
         self.first_caption = first["text"]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"streams": {}}
 
-    def checked(self, item: Any) -> dict[str, Any]:
+    def checked(self, item: Any) -> Sample:
         """Check an item, make its video a tensor, and give it a default "fps"."""
         has_keys = isinstance(item, dict) and {"video", "text"} <= item.keys()
         video = torch.as_tensor(item["video"]) if has_keys else None
@@ -82,31 +92,66 @@ class UserDataset:
             raise InputError(
                 f'{self.name} must give items {{"video": (3, T, H, W), "text": str}}, and at least one'
             )
+        if video.is_floating_point() and (peak := max(video.amax(), -video.amin())) > MAX_FLOAT_PIXEL:
+            raise InputError(
+                f"{self.name} gave a video of floats as large as {peak:.4g}: "
+                "it must be floats in [-1, 1], or uint8 from 0 to 255"
+            )
         return {"fps": STILL_FPS if video.shape[1] == 1 else DEFAULT_FPS} | item | {"video": video}
 
-    def caption(self, row: int) -> str:
-        return self.first_caption if self.streamed else self.items[row]["text"]
+    def row(self, i: int) -> dict[str, Any]:
+        caption = self.first_caption if self.streamed else self.items[i]["text"]
+        return {"path": f"{self.name} {i}", "caption": caption, "columns": {}}
 
-    def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
+    def sample(self, i: int, shape: Shape, rng: np.random.Generator) -> Sample:
         # Seed every global generator, so that a resume is exact whichever one the user's class draws from.
         seed = int(rng.integers(2**32))
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         if not self.streamed:
-            return self.checked(self.items[row])
+            return self.checked(self.items[i])
         pid = os.getpid()
         item = next(self.streams[pid], None) if pid in self.streams else None
         if item is None:
-            self.streams[pid] = iter(self.items)
+            self.streams[pid] = self.training_items()
             item = next(self.streams[pid], None)
-        return self.checked(item)
+        return item or self.checked(None)  # which refuses an empty stream
+
+    def training_items(self) -> Iterator[Sample]:
+        """One pass. Content tells a shuffled stream's validation items, and position an augmented one's."""
+        worker = get_worker_info()
+        positions = itertools.count(worker.id, worker.num_workers) if worker else itertools.count()
+        fingerprints = set(self.held_out.values())
+        for position, item in zip(positions, map(self.checked, self.items), strict=False):
+            if position not in self.held_out and item_fingerprint(item) not in fingerprints:
+                yield item
+
+    def collate(self, samples: list[Sample]) -> Batch:
+        """The user's collate_fn may drop "fps". Unless items say otherwise, each is a whole file."""
+        fps = torch.tensor([samples[0]["fps"]] * len(samples))
+        batch = (self.collate_fn or super().collate)(samples)
+        count, _, length, _, _ = batch["video"].shape
+        return {"fps": fps, "frames": torch.arange(length).repeat(count, 1)} | batch
 
     def for_validation(self) -> "UserDataset":
-        """A dataset whose items stay the same: this one, or the first 64 items of a stream."""
+        """A dataset whose items stay the same: this one, or items of a stream, which it then holds out."""
         if not self.streamed:
             return self
-        val = UserDataset(list(itertools.islice(self.items, 64)), self.name, self.buckets[0].batch_size)
+        # Scattered, so that every worker keeps some items, however the class divides them.
+        chosen = make_generator(0, "hold out").permutation(STREAM_HEAD) < VAL_SAMPLES
+        seen = set()
+        items = {}  # by position
+        for position, item in enumerate(map(self.checked, itertools.islice(self.items, STREAM_HEAD))):
+            if chosen[position] and item_fingerprint(item) not in seen:
+                items[position] = item
+            seen.add(item_fingerprint(item))
+        if len(seen) >= HOLD_OUT_FROM:
+            self.held_out = {position: item_fingerprint(item) for position, item in items.items()}
+        else:
+            items = dict(enumerate(itertools.islice(self.items, VAL_SAMPLES)))
+        val = UserDataset(list(items.values()), self.name, self.buckets[0].batch_size)
+        val.is_trained_on = not self.held_out
         val.collate_fn = self.collate_fn
         return val
 
@@ -138,14 +183,6 @@ class Mix:
 
     parts: list[MixDataset]
     rank_index_map: tuple[int, ...] = (0,)  # each rank's dataset; the map repeats if there are more ranks
-
-    def snapped(self, grid: Grid) -> "Mix":
-        """With `snap_buckets` applied to each dataset of files."""
-        parts = []
-        for part in self.parts:
-            buckets = part.source.buckets if part.target else snap_buckets(part.source.buckets, grid)
-            parts.append(replace(part, source=replace(part.source, buckets=buckets)))
-        return replace(self, parts=parts)
 
     def shares(self, ranks: int) -> list[RankAssignment]:
         """Each data-parallel rank's assignment. Loss weights are scaled to average 1 over these ranks."""
@@ -183,28 +220,28 @@ class Mix:
         ranks: int,
         accumulate: int,
         seed: int,
-        val: Path | None,
-        out: Path,
+        val_path: Path | None,
+        index: Index,
         thorough: bool,
         group: dist.ProcessGroup,
-    ) -> tuple[DataShard, list[Dataset]]:
-        """This data-parallel rank's shard, and the training sets of all datasets of files (else its own).
+    ) -> DataShard:
+        """This data-parallel rank's shard.
 
         Every rank calls this. Rank 0 scans the files, broadcasts the result in `group` and prints the plan.
         """
         assignments = self.shares(ranks)
-        sources = {index: part.source for index, part in enumerate(self.parts) if not part.target}
-        if val and not sources:
+        sources = {number: part.source for number, part in enumerate(self.parts) if not part.target}
+        if val_path and not sources:
             raise InputError(
                 "--val-data has no use when every dataset is a class: those validate on their own items"
             )
-        scanned = scan(list(sources.values()), val, out, thorough) if dist.get_rank() == 0 else None
+        scanned = scan(list(sources.values()), val_path, index, thorough) if dist.get_rank() == 0 else None
         splits = dict(zip(sources, broadcast_object(scanned, group), strict=True))
         if dist.get_rank() == 0:
             readers = Counter(assignment.dataset for assignment in assignments)
-            for index, (train_set, val_set) in splits.items():
-                heading = f"dataset {index}:\n" if len(self.parts) > 1 else ""
-                print0(heading + describe_plan(train_set, val_set, seed, readers[index], accumulate))
+            for number, (train_set, val_set) in splits.items():
+                heading = f"dataset {number}:\n" if len(self.parts) > 1 else ""
+                print0(heading + describe_plan(train_set, val_set, seed, readers[number], accumulate))
 
         local = assignments[rank]
         part = self.parts[local.dataset]
@@ -223,47 +260,68 @@ class Mix:
             data.stream = local.dataset
         data.loss_weight = local.weight
         data.loader_options = part.loader
-        data.dataset_loss_factors = {f"loss/{index}": 0.0 for index in range(len(self.parts))}
+        data.dataset_loss_factors = {f"loss/{number}": 0.0 for number in range(len(self.parts))}
         data.dataset_loss_factors[f"loss/{local.dataset}"] = ranks / local.partitions
-        train_sets: list[Dataset] = [train_set for train_set, _ in splits.values()]
-        return data, train_sets or [data.train]
+        data.file_sets = [train_set for train_set, _ in splits.values()]
+        return data
 
 
-# The keys of a mix file. All of its content may be nested under WRAPPER.
-WRAPPER = "video_training_data_config"
+WRAPPER = "video_training_data_config"  # all of a mix file's content may be nested under this key
+LOADER_KEYS = ("num_workers", "prefetch_factor", "timeout", "multiprocessing_context")
 PROMPT_KEYS = ("get_prompt_func", "get_prompt_frame_spans_func")
-SETTING_KEYS = {"dataset_target", "dataset_kwargs", "dataloader_kwargs", "loss_weight", "get_prompt_module"}
-DATASET_KEYS = {"data", "bucket_configs", "root", "frame_folders", "frame_interval", "caption_column"}
-LOADER_KEYS = {"num_workers", "prefetch_factor", "timeout", "multiprocessing_context", "batch_size"}
-# These are accepted but have no effect, because our sampler and loader decide them.
-FIXED_LOADER_KEYS = {"shuffle", "drop_last", "pin_memory", "persistent_workers"}
 # These hold names, which YAML would turn into other things: 2024_01 into 202401, and `no` into False.
 TEXT_KEYS = {"data", "root", "caption_column"}
 
 
-def check_mapping(value: Any, name: str, keys: set[str] | None = None) -> dict[str, Any]:
-    if value is None:
-        return {}
-    if not isinstance(value, dict):
-        raise InputError(f"{name} must be a mapping")
-    if keys and (unknown := value.keys() - keys):
-        accepted = ", ".join(sorted(keys))
-        raise InputError(f"{name} has the unknown key {list_some(unknown)}; it takes {accepted}")
-    return value
+def _convert_mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict | None):
+        raise bad_value(value, "a mapping")
+    return value or {}
 
 
-def check_number(value: Any, name: str, kind: type, low: int) -> Any:
-    try:
-        parsed = float(value)  # YAML reads 1e-2 as text
-    except (TypeError, ValueError, OverflowError):
-        parsed = math.nan
-    if not (low <= parsed < 2**31 and kind(parsed) == parsed):
-        noun = "whole number" if kind is int else "number"
-        raise InputError(f"{name} must be a {noun} of {low} or more, not {str(value)[:40]}")
-    return kind(parsed)
+@dataclass(frozen=True)
+class LoaderKwargs(Config):
+    batch_size: Positive | None = None
+    num_workers: Count | None = None
+    prefetch_factor: Positive | None = None
+    timeout: Amount | None = None
+    multiprocessing_context: Literal["fork", "forkserver", "spawn"] | None = None
+    # These have no effect, because our sampler and loader decide them.
+    shuffle: Any = None
+    drop_last: Any = None
+    pin_memory: Any = None
+    persistent_workers: Any = None
 
 
-def import_object(dotted: str) -> Any:
+@dataclass(frozen=True)
+class FileKwargs(Config):
+    """The dataset_kwargs of a folder or a manifest. Those without a default take that of their flag."""
+
+    frame_folders: bool
+    frame_interval: Positive
+    caption_column: str | None
+    data: str | None = None
+    root: str | None = None
+    bucket_configs: Any = None  # a bucket file's name or its content
+
+
+@dataclass(frozen=True)
+class DatasetSetting(Config):
+    """One entry of a mix file's dataset_setting."""
+
+    dataset_kwargs: Annotated[dict[str, Any], _convert_mapping] = field(default_factory=dict)
+    dataloader_kwargs: LoaderKwargs | None = None
+    loss_weight: Amount = 1.0
+    dataset_target: str | None = None
+    get_prompt_module: str | None = None
+    get_prompt_func: str | None = None
+    get_prompt_frame_spans_func: str | None = None
+
+
+def import_object(dotted: str, mix_file: Path, may_import: bool) -> Any:
+    again = f"If you trust it, type --mix {shlex.quote(str(mix_file))} again"
+    require(may_import, f"it names Python code, which a saved run never imports. {again}")
+    sys.path.extend([str(mix_file.resolve().parent), str(Path.cwd())])
     module, _, name = dotted.rpartition(".")
     try:
         return getattr(importlib.import_module(module), name)
@@ -271,82 +329,67 @@ def import_object(dotted: str) -> Any:
         raise InputError(f"cannot import {dotted} ({error}): put its module beside the mix file") from None
 
 
-def _parse_loader_options(kwargs: Any) -> dict[str, Any]:
-    kwargs = check_mapping(kwargs, "dataloader_kwargs", LOADER_KEYS | FIXED_LOADER_KEYS)
-    options = {key: value for key, value in kwargs.items() if key in LOADER_KEYS and value is not None}
-    for key in options.keys() - {"multiprocessing_context"}:
-        low = 1 if key in ("batch_size", "prefetch_factor") else 0
-        options[key] = check_number(options[key], key, int, low)
-    methods = multiprocessing.get_all_start_methods()
-    if options.get("multiprocessing_context") not in (None, *methods):
-        raise InputError(f"multiprocessing_context must be one of {', '.join(methods)}")
-    return options
-
-
-def _locate(name: Any, folder: Path) -> Path:
+def _locate(name: str, folder: Path) -> Path:
     """A path is relative to the mix file's folder, unless it exists only in the working directory."""
-    in_folder = folder / str(name)
-    in_cwd = Path(str(name))
-    return in_cwd if in_cwd.exists() and not in_folder.exists() else in_folder
+    return Path(name) if Path(name).exists() and not (folder / name).exists() else folder / name
 
 
-def parse_mix_dataset(setting: dict[str, Any], folder: Path, default: Source) -> MixDataset:
-    """Parse one entry of dataset_setting. The run's flags, in `default`, apply wherever it is silent."""
-    weight = check_number(setting.get("loss_weight", 1), "loss_weight", float, low=0)
-    loader_options = _parse_loader_options(setting.get("dataloader_kwargs"))
-    batch_size = loader_options.pop("batch_size", None)
+def file_source(dataset_kwargs: dict[str, Any], folder: Path, default: Source) -> Source:
+    """The run's flags, in `default`, apply wherever `dataset_kwargs` is silent."""
+    layout = default.layout
+    flags = FileKwargs(layout.frame_folders, default.stride.interval, layout.caption_column)
+    kwargs = FileKwargs.of(vars(flags) | dataset_kwargs)
+    if not kwargs.data:
+        raise InputError("dataset_kwargs needs data: a folder, a manifest, or the word built-in")
     buckets = default.buckets
-    if batch_size:
-        _, size = buckets[0].sizes[0]
-        buckets = single_size_buckets(size, buckets[0].frames, batch_size)
-    prompt_functions: dict[str, Any] = dict.fromkeys(PROMPT_KEYS)
-    for key in PROMPT_KEYS:
-        if setting.get(key):
-            prompt_functions[key] = import_object(f"{setting.get('get_prompt_module')}.{setting[key]}")
+    if table := kwargs.bucket_configs:
+        is_file = isinstance(table, str)
+        buckets = read_buckets(folder / table) if is_file else parse_buckets(parse_bucket_table(table))
+    layout = replace(layout, frame_folders=kwargs.frame_folders, caption_column=kwargs.caption_column)
+    return replace(
+        default,
+        path=None if kwargs.data == "built-in" else _locate(kwargs.data, folder),
+        buckets=buckets,
+        layout=replace(layout, root=_locate(kwargs.root, folder)) if kwargs.root else layout,
+        stride=replace(default.stride, interval=kwargs.frame_interval),
+    )
 
-    if target_name := setting.get("dataset_target"):
-        arguments = prompt_functions | check_mapping(setting.get("dataset_kwargs"), "dataset_kwargs")
-        target = import_object(str(target_name))
+
+def parse_mix_dataset(
+    setting: DatasetSetting, mix_file: Path, default: Source, grid: Grid, may_import: bool
+) -> MixDataset:
+    loader = setting.dataloader_kwargs or LoaderKwargs()
+    options = without_none({key: getattr(loader, key) for key in LOADER_KEYS})
+    if loader.batch_size and not setting.dataset_target and setting.dataset_kwargs.get("bucket_configs"):
+        print0(f"{mix_file}: batch_size is ignored, because bucket_configs has one for each bucket")
+    elif loader.batch_size:
+        first = default.buckets[0]
+        message = (
+            "--buckets has a batch size for each bucket, so batch_size has no place in dataloader_kwargs"
+        )
+        require(setting.dataset_target or not first.from_file, message)
+        _, size = first.sizes[0]
+        default = replace(default, buckets=single_size_buckets(size, first.frames, loader.batch_size))
+
+    functions: dict[str, Any] = dict.fromkeys(PROMPT_KEYS)
+    for key in PROMPT_KEYS:
+        if name := getattr(setting, key):
+            functions[key] = import_object(f"{setting.get_prompt_module}.{name}", mix_file, may_import)
+    if setting.dataset_target:
+        target = import_object(setting.dataset_target, mix_file, may_import)
+        arguments = functions | setting.dataset_kwargs
         try:
             inspect.signature(target).bind(partition_id=0, num_partitions=1, **arguments)
         except TypeError as error:
-            raise InputError(f"{target_name} cannot be called with its arguments: {error}") from None
-        source = replace(default, path=None, buckets=buckets)
-        return MixDataset(source, weight, loader_options, target, arguments)
+            raise InputError(
+                f"{setting.dataset_target} cannot be called with its arguments: {error}"
+            ) from None
+        return MixDataset(default, setting.loss_weight, options, target, arguments)
 
-    kwargs = check_mapping(setting.get("dataset_kwargs"), "dataset_kwargs", DATASET_KEYS)
-    if not kwargs.get("data"):
-        raise InputError("dataset_kwargs needs data: a folder, a manifest, or the word built-in")
-    if bucket_config := kwargs.get("bucket_configs"):
-        if isinstance(bucket_config, str):
-            buckets = read_buckets(folder / bucket_config)
-        else:
-            buckets = parse_buckets(parse_bucket_table(bucket_config))
-        if batch_size:
-            print0(
-                f"{kwargs['data']}: batch_size is ignored, because bucket_configs has one for each bucket"
-            )
-    elif batch_size and default.buckets[0].from_file:
-        raise InputError(
-            "--buckets has a batch size for each bucket, so batch_size has no place in dataloader_kwargs"
-        )
-    interval = check_number(kwargs.get("frame_interval", default.stride.interval), "frame_interval", int, 1)
-    if kwargs.get("frame_folders") not in (None, True, False):  # the text "false" would count as true
-        raise InputError("frame_folders must be true or false, without quotes")
-    layout_keys: list[str] = ["frame_folders", "caption_column"]
-    layout_overrides = {key: kwargs[key] for key in layout_keys if key in kwargs}
-    if kwargs.get("root"):
-        layout_overrides["root"] = _locate(kwargs["root"], folder)
-    source = replace(
-        default,
-        path=None if kwargs["data"] == "built-in" else _locate(kwargs["data"], folder),
-        buckets=buckets,
-        layout=replace(default.layout, **layout_overrides),
-        stride=replace(default.stride, interval=interval),
-        prompt=prompt_functions["get_prompt_func"],
-        spans=prompt_functions["get_prompt_frame_spans_func"],
-    )
-    return MixDataset(source, weight, loader_options)
+    source = file_source(setting.dataset_kwargs, mix_file.parent, default)
+    prompt, spans = functions.values()
+    source = replace(source, buckets=snap_buckets(source.buckets, grid), prompt=prompt, spans=spans)
+    return MixDataset(source, setting.loss_weight, options)
 
 
 def read_yaml(path: Path) -> Any:
@@ -363,7 +406,7 @@ def read_yaml(path: Path) -> Any:
                     value.tag = self.DEFAULT_SCALAR_TAG
             return mapping
 
-    text = read_text(path)
+    text = read_settings_text(path)
     try:
         return yaml.load(text, Loader)
     except InputError as error:
@@ -374,7 +417,8 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def read_mix(path: Path, default: Source) -> Mix:
+def read_mix(path: Path, default_source: Source, grid: Grid, may_import: bool) -> Mix:
+    """Read a mix file. `may_import` says that the user chose it, and so trusts the code that it names."""
     if path.suffix.lower() in (".yaml", ".yml"):
         content = read_yaml(path)
     else:
@@ -389,17 +433,14 @@ def read_mix(path: Path, default: Source) -> Mix:
             )
     if not all(type(index) is int and 0 <= index < len(settings) for index in indices):
         raise InputError(f"{path}: rank_index_map must hold numbers from 0 to {len(settings) - 1}")
-    sys.path.extend([str(path.resolve().parent), str(Path.cwd())])
     parts = []
     for index, entry in enumerate(settings):
         try:
-            setting = check_mapping(entry, "it", {*SETTING_KEYS, *PROMPT_KEYS})
-            parts.append(parse_mix_dataset(setting, path.parent, default))
+            parts.append(
+                parse_mix_dataset(DatasetSetting.of(entry), path, default_source, grid, may_import)
+            )
         except InputError as error:
             raise InputError(f"{path}, dataset {index}: {error}") from None
     if not any(part.loss_weight for part in parts):
         raise InputError(f"{path}: at least one loss_weight must be above 0")
     return Mix(parts, tuple(indices))
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here

@@ -3,34 +3,41 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from data.buckets import Shape, reachable_shapes
+from data.dataset import Batch, Dataset
+from data.formats.parsers import MAX_CAPTION, MAX_PROMPTS_BYTES, read_text
 from data.formats.probe import UnreadableError
-from data.loader import Batch, Dataset, fixed_batch_specs, load_batch, to_video
+from data.loader import fixed_batch_specs, load_batch
+from models.prompts import prompt_for_loop
+from models.runtime.config import Layer
+from models.runtime.console import InputError
 from models.runtime.rng import make_generator
-from models.vae.base import to_frames
+from models.vae.base import to_frames, to_video
 
 _MAX_PCA_NUMEL = 3e8
 
 
 def single_batches(dataset: Dataset, count: int) -> Iterator[Batch]:
-    """Batches of one sample, the same in every run and at any --batch-size."""
+    """Batches of the pixels of one sample, the same in every run and at any --batch-size."""
     buckets = [replace(bucket, batch_size=1) for bucket in dataset.buckets]
-    return (load_batch(dataset, spec) for spec in fixed_batch_specs(dataset.sizes, buckets, count))
+    return (load_batch(dataset.pixels, spec) for spec in fixed_batch_specs(dataset.sizes, buckets, count))
 
 
-def clips_for_pca(dataset: Dataset) -> Iterator[Tensor]:
-    """Up to 128 clips (1, 3, T, H, W) in [-1, 1] on the CPU, and fewer if they are large."""
-    numel = 0
-    for batch in single_batches(dataset, 128):
-        yield to_video(batch["video"], torch.device("cpu"))
-        numel += batch["video"].numel()
-        if numel > _MAX_PCA_NUMEL:
-            return
+def clips_for_pca(*datasets: Dataset) -> Iterator[Tensor]:
+    """Up to 128 clips (1, 3, T, H, W) of each dataset, in [-1, 1] on the CPU, and fewer if they are large."""
+    for dataset in datasets:
+        numel = 0
+        for batch in single_batches(dataset, 128):
+            yield to_video(batch["video"], torch.device("cpu"))
+            numel += batch["video"].numel()
+            if numel > _MAX_PCA_NUMEL:
+                break
 
 
 def preview_videos(dataset: Dataset, count: int, device: torch.device) -> list[Tensor]:
@@ -39,16 +46,33 @@ def preview_videos(dataset: Dataset, count: int, device: torch.device) -> list[T
     return [to_video(batch["video"], device)[0] for batch in batches]
 
 
-def preview_captions(dataset: Dataset, count: int) -> list[str]:
-    """The first `count` distinct captions."""
+def read_prompts(path: Path, encoding: str | None) -> list[str]:
+    """Read one prompt from each line that is not blank."""
+    lines = read_text(path, MAX_PROMPTS_BYTES, encoding).split("\n")
+    prompts = [line.strip() for line in lines if line.strip()]
+    if not prompts:
+        raise InputError(f"--prompts {path} is empty: write one prompt a line")
+    if max(map(len, prompts)) > MAX_CAPTION:
+        raise InputError(f"--prompts {path} has a line longer than the limit of {MAX_CAPTION:,} characters")
+    for prompt in prompts:
+        prompt_for_loop(prompt, 0)  # report bad loop syntax now, not at the first preview
+    return prompts
+
+
+def preview_prompts(dataset: Dataset, file: Path | None, count: int, encoding: str | None) -> list[str]:
+    """The lines of --prompts, else the first `count` distinct captions."""
+    if file:
+        return read_prompts(file, encoding)
+    if dataset.built_in and count >= 8:  # a score needs more samples than a glance
+        count = 32
     captions = [dataset.caption(row) for row in range(min(len(dataset.sizes), 256))]
     return list(dict.fromkeys(captions))[:count]
 
 
 def true_clips(dataset: Dataset, captions: list[str], shape: Shape) -> list[np.ndarray | None]:
     """For each caption, a uint8 clip (T, H, W, 3) of the longest of the first rows that have it, if any."""
-    dataset = getattr(dataset, "dataset", dataset)  # a cache has no pixels, but the dataset behind it has
-    if getattr(dataset, "streamed", False):  # a stream has no rows, and training would miss the item
+    dataset = dataset.pixels
+    if dataset.streamed:  # a stream has no rows, and training would miss the item
         return [None] * len(captions)
     rows = sorted(range(min(len(dataset.sizes), 256)), key=lambda row: dataset.sizes[row, 0])
     row_of = {dataset.caption(row): row for row in rows}
@@ -68,3 +92,10 @@ def preview_shape(dataset: Dataset) -> Shape:
     clip_options = [(shape, count) for shape, count in options if shape[0] > 1]
     shape, _ = max(clip_options or options, key=lambda option: option[1])
     return shape
+
+
+def sampling_defaults(dataset: Dataset) -> Layer:
+    """What a text-to-video model's config takes from its training data."""
+    frames, height, width = preview_shape(dataset)
+    sampling = {"size": (height, width), "frames": frames, "fps": dataset.fps}
+    return {"sampling": sampling, "built_in": dataset.built_in}

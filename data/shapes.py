@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from data.buckets import MIN_AREA_FRACTION, Bucket, Shape, buckets_key
-from models.compat import keep_old_names
+from data.dataset import Dataset, Sample
+from models.runtime.config import Size
 from models.runtime.rng import make_generator
 from models.stdit import STILL_FPS
 
@@ -20,13 +21,14 @@ KINDS = list(itertools.product(COLOURS, SHAPES, DIRECTIONS))
 CAPTIONS = [f"a {colour} {shape} moving {direction}" for colour, shape, direction in KINDS]
 FPS = 10.0
 RADII = (4, 6)  # at 32x32
+EPISODE_FRAMES = 16
 
 
 def coverage(shape: str, rows: np.ndarray, columns: np.ndarray, radius: float) -> np.ndarray:
     """How much of each pixel the shape covers, given the pixels' offsets from its centre."""
     if shape == "circle":
-        return np.clip(radius + 0.5 - np.hypot(rows, columns), 0, 1)
-    return np.clip(radius + 0.5 - np.abs(rows), 0, 1) * np.clip(radius + 0.5 - np.abs(columns), 0, 1)
+        return (radius + 0.5 - np.hypot(rows, columns)).clip(0, 1)
+    return (radius + 0.5 - np.abs(rows)).clip(0, 1) * (radius + 0.5 - np.abs(columns)).clip(0, 1)
 
 
 def draw_clip(
@@ -41,24 +43,35 @@ def draw_clip(
     radius = rng.uniform(*RADII) * scale
     velocity = np.array(DIRECTIONS[direction]) * scale * min(2, 18 / max(frames - 1, 1))
     travel = velocity * (frames - 1)
-    start = rng.uniform(radius - travel.clip(max=0), (height, width) - travel.clip(min=0) - radius)
-    centres = (start + np.arange(frames)[:, None] * velocity - 0.5).astype(np.float32)[:, :, None, None]
+    low = radius - np.minimum(travel, 0)
+    high = (height, width) - np.maximum(travel, 0) - radius
+    start = low + (high - low) * rng.random(2)  # rng.uniform is slow with arrays as its bounds
+    return draw_path(colour, shape, radius, start + np.arange(frames)[:, None] * velocity, (height, width))
+
+
+def draw_path(
+    colour: tuple[int, int, int], shape: str, radius: float, path: np.ndarray, size: Size
+) -> np.ndarray:
+    """A uint8 clip (T, H, W, 3) of an object whose centres are `path` (T, 2), as rows and columns."""
+    height, width = size
+    centres = (path - 0.5).astype(np.float32)[:, :, None, None]
     rows = np.arange(height, dtype=np.float32)[:, None] - centres[:, 0]  # (T, H, 1)
     columns = np.arange(width, dtype=np.float32) - centres[:, 1]  # (T, 1, W)
     alpha = coverage(shape, rows, columns, radius)
     # Blending is far quicker with the channels first.
     background = BACKGROUND[:, None, None, None]
     contrast = np.array(colour, np.float32)[:, None, None, None] - background
-    return (background + 0.5 + alpha * contrast).astype(np.uint8).transpose(1, 2, 3, 0)
+    pixels = alpha * contrast
+    pixels += background + 0.5
+    return pixels.astype(np.uint8).transpose(1, 2, 3, 0)
 
 
-class ShapesDataset:
+class ShapesDataset(Dataset):
     """`count` clips, drawn at any size. `name` seeds them, which keeps training and validation apart."""
 
+    built_in = True
+
     def __init__(self, name: str, count: int, buckets: list[Bucket]) -> None:
-        self.name = name
-        self.buckets = buckets
-        self.fps = FPS
         # Rows pose as square files of each bucket's area and length in turn, so every bucket gets some.
         sizes = []
         for bucket in buckets:
@@ -67,31 +80,73 @@ class ShapesDataset:
                 sizes.append((bucket.frames, side, side))
         if not buckets[0].from_file:  # without a bucket file, the bucket for stills stays empty
             sizes = sizes[:1]
-        self.sizes = np.array(sizes)[np.arange(count) // len(CAPTIONS) % len(sizes)]
-        self.fingerprint = f"shapes {count} {buckets_key(buckets)}"
+        row_sizes = np.array(sizes)[np.arange(count) // len(CAPTIONS) % len(sizes)]
+        super().__init__(row_sizes, buckets, f"shapes {count} {buckets_key(buckets)}", FPS)
+        self.name = f"shapes/{name}"
 
-    def caption(self, row: int) -> str:
-        return CAPTIONS[row % len(CAPTIONS)]
+    def row(self, i: int) -> dict[str, Any]:
+        radius = make_generator(0, self.name, i).uniform(*RADII)  # at 32x32; the clip's first random draw
+        return {"path": self.key(i), "caption": self.caption(i), "columns": {"radius": radius}}
 
-    def columns(self, row: int) -> dict[str, Any]:
-        """As a manifest might give it: the radius at 32x32, which is the clip's first random draw."""
-        return {"radius": make_generator(0, f"shapes/{self.name}", row).uniform(*RADII)}
+    def caption(self, i: int) -> str:
+        return CAPTIONS[i % len(CAPTIONS)]
 
-    def text(self, row: int, shape: Shape, start: float) -> str:
-        return self.caption(row)
+    def key(self, i: int) -> str:
+        return f"{self.name} {i}"
 
-    def identity(self, row: int) -> str:
-        return f"shapes/{self.name} {row}"
+    def locate(self, i: int, length: int, starts: list[float]) -> list[Sample]:
+        """A clip is drawn as long as it is asked for, so it has one window."""
+        row = self.row(i)
+        fps = STILL_FPS if length == 1 else FPS
+        sample = {
+            "frames": np.arange(length),
+            "text": row["caption"],
+            "fps": fps,
+            "columns": row["columns"],
+        }
+        return [dict(sample) for _ in starts]
 
-    def window(self, row: int, shape: Shape, start: float) -> dict[str, Any]:
-        colour, outline, direction = KINDS[row % len(KINDS)]
-        rng = make_generator(0, f"shapes/{self.name}", row)
-        frames = draw_clip(COLOURS[colour], outline, direction, shape, rng)
-        video = torch.from_numpy(frames).permute(3, 0, 1, 2)
-        return {"video": video, "text": self.caption(row), "fps": STILL_FPS if len(frames) == 1 else FPS}
+    def read(self, i: int, frames: list[int], size: Size) -> np.ndarray:
+        colour, outline, direction = KINDS[i % len(KINDS)]
+        rng = make_generator(0, self.name, i)
+        clip = draw_clip(COLOURS[colour], outline, direction, (max(frames) + 1, *size), rng)
+        return clip if frames == list(range(len(clip))) else clip[frames]  # a whole clip needs no copy
 
-    def sample(self, row: int, shape: Shape, rng: np.random.Generator) -> dict[str, Any]:
-        return self.window(row, shape, start=0)
+    def sample(self, i: int, shape: Shape, rng: np.random.Generator) -> Sample:
+        return self.window(i, shape, start=0)  # with no draw, which would shift those of an augmentation
+
+
+class SteeredShapes(ShapesDataset):
+    """Episodes without captions. An action is a step down and to the right, and walls stop the object."""
+
+    def __init__(self, name: str, count: int, buckets: list[Bucket]) -> None:
+        super().__init__(f"steered {name}", count, buckets)
+        self.sizes[:, 0] = self.sizes[:, 0].clip(min=EPISODE_FRAMES)
+        self.fingerprint = f"steered {self.fingerprint}"
+
+    def caption(self, i: int) -> str:
+        return ""
+
+    def steps(self, i: int, frames: int) -> np.ndarray:
+        """In pixels of 32x32. Row k led to frame k."""
+        return make_generator(0, f"{self.name} steps", i).uniform(-3, 3, (frames, 2)).astype(np.float32)
+
+    def actions(self, i: int, frames: np.ndarray) -> Sample:
+        return {"actions": torch.from_numpy(self.steps(i, frames[-1] + 1)[frames[0] + 1 :])}
+
+    def locate(self, i: int, length: int, starts: list[float]) -> list[Sample]:
+        return [sample | self.actions(i, sample["frames"]) for sample in super().locate(i, length, starts)]
+
+    def read(self, i: int, frames: list[int], size: Size) -> np.ndarray:
+        colour, outline, _ = KINDS[i % len(KINDS)]
+        rng = make_generator(0, self.name, i)
+        scale = min(size) / 32
+        radius = rng.uniform(*RADII) * scale
+        low, high = radius, np.array(size) - radius
+        path = [low + (high - low) * rng.random(2)]
+        for step in self.steps(i, max(frames) + 1)[1:]:
+            path.append((path[-1] + scale * step).clip(low, high))
+        return draw_path(COLOURS[colour], outline, radius, np.array(path)[frames], size)
 
 
 def classify_clip(
@@ -146,9 +201,6 @@ def score(clips: list[np.ndarray], captions: list[str]) -> dict[str, int]:
 
 def score_text(clips: list[np.ndarray], captions: list[str]) -> str:
     """The score as a line of text, or "" if these are not built-in captions."""
-    if not set(captions) <= set(CAPTIONS):
+    if not captions or not set(captions) <= set(CAPTIONS):
         return ""
     return ", ".join(f"{name} {correct}/{len(clips)}" for name, correct in score(clips, captions).items())
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here

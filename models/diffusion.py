@@ -1,7 +1,7 @@
 """Diffusion objectives and samplers: rectified flow, Gaussian diffusion (IDDPM, DDPM, DDIM) and frame masks.
 
 `RectifiedFlow` and `IDDPM` are the text-to-video objectives. They have the same methods, and sample with
-classifier-free guidance. In both, x is the clean latents (B, C, T, H, W), `draws` is the batch's RNG, and
+classifier-free guidance. In both, x is the clean latents (B, C, T, H, W), `rng` is the batch's RNG, and
 the frame mask `x_mask` (B, T) is true on frames to generate and false on conditioning frames.
 """
 
@@ -11,12 +11,20 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from models.runtime.config import (
+    Amount,
+    Config,
+    Factor,
+    Fraction,
+    Width,
+    require,
+)
 from models.runtime.console import InputError
 from models.runtime.rng import BatchRNG
 
@@ -45,24 +53,31 @@ def guide(predict: Predict, z: Tensor, t: Tensor, x_mask: Tensor | None, guidanc
 
 
 @dataclass(frozen=True)
-class RectifiedFlow:
+class RectifiedFlow(Config):
     """Rectified flow (flow matching). The defaults are Open-Sora 1.2's released recipe.
 
     x_t = (1 - s) x + s noise, with s = t / 1000, so t = 0 is clean and t = 1000 is pure noise.
     loss = mean (v - (x - noise))^2, so the predicted velocity v points from the noise to the data.
     """
 
-    kind = "rflow"
-    sample_method: str = "logit-normal"  # the distribution of training timesteps, or "uniform"
+    sample_method: Literal["logit-normal", "uniform"] = "logit-normal"  # of training timesteps
     use_timestep_transform: bool = True  # shift timesteps towards noise for larger and longer clips
-    transform_scale: float = 1.0  # multiplies that shift, in training only
+    transform_scale: Factor = 1.0  # multiplies that shift, in training only
+    t_range: tuple[Amount, Amount] = (
+        0,
+        1000,
+    )  # of training timesteps, after the shift: an expert has its own
     # The rest are not in the original. The pixel recipe uses them all (docs/pixel.md).
-    shift: float = 1.0  # multiplies the shift in both training and sampling
-    logit_std: float = 1.0  # the standard deviation of logit-normal timesteps
-    prediction: str = "velocity"  # what the network outputs, or "clean" for x itself
-    motion_weight: float = 0.0  # extra weight on the part of the error that changes from frame to frame
-    loss_power: float = 1.0  # of each sample's loss; below 1, hard clips do not drown the rest
-    eta: float = 0.0  # as in DDIM: each sampling step replaces this much of the noise by fresh noise
+    shift: Factor = 1.0  # multiplies the shift in both training and sampling
+    logit_std: Amount = 1.0  # the standard deviation of logit-normal timesteps
+    prediction: Literal["velocity", "clean"] = "velocity"  # what the network outputs; "clean" is x itself
+    motion_weight: Amount = 0.0  # extra weight on the part of the error that changes from frame to frame
+    loss_power: Factor = 1.0  # of each sample's loss; below 1, hard clips do not drown the rest
+    eta: Fraction = 0.0  # as in DDIM: each sampling step replaces this much of the noise by fresh noise
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.t_range[0] < self.t_range[1] <= 1000, "rflow.t_range must rise, within 0 to 1000")
 
     def ratio(self, shape: Shape) -> float:
         """The timestep shift r in t = 1000 r u / (1 + (r - 1) u). Above 1, it moves t towards noise."""
@@ -73,19 +88,25 @@ class RectifiedFlow:
         latent_frames = 5 * (frames // 17) if frames >= 17 else math.ceil(frames / 4)
         return self.shift * math.sqrt(height * width / 512**2 * latent_frames)
 
+    def training_ratio(self, shape: Shape) -> float:
+        return self.ratio(shape) * (self.transform_scale if self.use_timestep_transform else 1)
+
     def times(self, u: Tensor, shape: Shape) -> Tensor:
         """Map u in [0, 1] to shifted training timesteps in [0, 1000]."""
-        r = self.ratio(shape)
-        if self.use_timestep_transform:
-            r *= self.transform_scale
+        r = self.training_ratio(shape)
         return 1000 * r * u / (1 + (r - 1) * u)
 
-    def draw_times(self, draws: BatchRNG, shape: Shape) -> Tensor:
-        if self.sample_method not in ("logit-normal", "uniform"):
-            raise InputError(f"sample_method is logit-normal or uniform, not {self.sample_method!r}")
+    def draw_times(self, rng: BatchRNG, shape: Shape) -> Tensor:
+        r = self.training_ratio(shape)
+        low, high = (t / (t + r * (1000 - t)) for t in self.t_range)  # as u, before the shift
         if self.sample_method == "uniform":
-            return self.times(draws.uniform(), shape)
-        return self.times((self.logit_std * draws.normal()).sigmoid(), shape)
+            return self.times(low + (high - low) * rng.uniform(), shape)
+        if (low, high) == (0, 1):
+            return self.times((self.logit_std * rng.normal()).sigmoid(), shape)
+        # A truncated normal, by its inverse CDF.
+        first, last = torch.special.ndtr(torch.tensor([low, high]).logit() / self.logit_std).tolist()
+        normal = torch.special.ndtri(first + (last - first) * rng.uniform())
+        return self.times((self.logit_std * normal).sigmoid().clamp(low, high), shape)
 
     def add_noise(self, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
         x_t = torch.lerp(x, noise, t.view(-1, 1, 1, 1, 1) / 1000)
@@ -117,7 +138,7 @@ class RectifiedFlow:
         steps: int,
         guidance: float,
         edit: Tensor | None,
-        draws: BatchRNG,
+        rng: BatchRNG,
     ) -> Tensor:
         """Take Euler steps from the noise z, along the guided velocity.
 
@@ -129,7 +150,7 @@ class RectifiedFlow:
             t = torch.full((len(z),), t_now, device=z.device)
             if edit is not None and x_mask is not None:
                 starting = (1000 * edit >= t_now) & ~x_mask
-                z = self.add_noise(z, draws.normal(*z.shape[1:]), t, starting)
+                z = self.add_noise(z, rng.normal(*z.shape[1:]), t, starting)
                 x_mask = x_mask | starting
             output = guide(predict, z, t, x_mask, guidance)
             s_now, s_next = t_now / 1000, t_next / 1000
@@ -137,7 +158,7 @@ class RectifiedFlow:
             z_next = z + velocity * ((t_now - t_next) / 1000)
             if self.eta:
                 noise = z - (1 - s_now) * velocity
-                new_noise = math.sqrt(1 - self.eta**2) * noise + self.eta * draws.normal(*z.shape[1:])
+                new_noise = math.sqrt(1 - self.eta**2) * noise + self.eta * rng.normal(*z.shape[1:])
                 z_next = z_next + s_next * (new_noise - noise)
             z = z_next if x_mask is None else where_frames(x_mask, z_next, z)
         return z
@@ -383,20 +404,21 @@ class GaussianDiffusion:
 
 
 @dataclass(frozen=True)
-class IDDPM:
+class IDDPM(Config):
     """Open-Sora 1.1's objective and sampler: GaussianDiffusion with frame masks, and loss = mse + vb."""
 
-    kind = "iddpm"
-    guided_channels: int | None = 3  # the original guides 3 of its 4 latent channels; None guides all
-    schedule: str = "linear"
-    clip: float = 0  # not in the original: a bound on the predicted x_0, without which small models blow up
+    guided_channels: Width | None = 3  # the original guides 3 of its 4 latent channels; None guides all
+    schedule: Literal["linear", "cosine"] = "linear"
+    clip: Amount = (
+        0  # not in the original: a bound on the predicted x_0, without which small models blow up
+    )
 
     @cached_property
     def process(self) -> GaussianDiffusion:
         return GaussianDiffusion(self.schedule)
 
-    def draw_times(self, draws: BatchRNG, shape: Shape) -> Tensor:
-        return draws.integers(1000)
+    def draw_times(self, rng: BatchRNG, shape: Shape) -> Tensor:
+        return rng.integers(1000)
 
     def add_noise(self, x: Tensor, noise: Tensor, t: Tensor, x_mask: Tensor | None) -> Tensor:
         """Conditioning frames are noised to timestep 0, which is not quite clean."""
@@ -418,7 +440,7 @@ class IDDPM:
         steps: int,
         guidance: float,
         edit: Tensor | None,
-        draws: BatchRNG,
+        rng: BatchRNG,
     ) -> Tensor:
         """Take guided DDPM steps. `edit` is as in RectifiedFlow.sample; kept frames come back unchanged."""
         process = GaussianDiffusion(self.schedule, respacing=str(steps))
@@ -426,7 +448,7 @@ class IDDPM:
         start_step = None if edit is None else (edit * steps).floor()  # (B, T), where denoising starts
         for step in reversed(range(steps)):
             t = torch.full((len(z),), step, device=z.device)
-            start_noise, step_noise = draws.normal(2, *z.shape[1:]).unbind(1)
+            start_noise, step_noise = rng.normal(2, *z.shape[1:]).unbind(1)
             if start_step is not None and step > 0:
                 z = where_frames(start_step == step, process.add_noise(z, start_noise, t), z)
             x_mask = None if start_step is None else start_step > step
@@ -453,15 +475,16 @@ def at_timestep(objective: Objective, timestep: int) -> Objective:
         s = timestep / 1000 if objective.prediction == "clean" else 1
         vars(fixed)["loss"] = lambda *inputs: plain.loss(*inputs) / s**2
 
-    def draw_times(draws: BatchRNG, shape: Shape) -> Tensor:
-        return torch.full((len(draws.positions),), timestep, device=draws.device)
+    def draw_times(rng: BatchRNG, shape: Shape) -> Tensor:
+        return torch.full((len(rng.positions),), timestep, device=rng.device)
 
     vars(fixed)["draw_times"] = draw_times  # the dataclass is frozen
     return fixed
 
 
-def make_objective(kind: str, **settings: Any) -> Objective:
-    return RectifiedFlow(**settings) if kind == "rflow" else IDDPM(**settings)
+def fixed_timestep_objectives(objective: Objective) -> dict[int, Objective]:
+    low, high = objective.t_range if isinstance(objective, RectifiedFlow) else (0, 1000)
+    return {t: at_timestep(objective, t) for t in FIXED_TIMESTEPS if low <= t < high}
 
 
 # Training on frame masks teaches the model to extend clips, join them and animate images.
@@ -515,14 +538,14 @@ def conditioning_frames(kind: str, frames: int, rng: np.random.Generator) -> np.
     return is_cond
 
 
-def sample_frame_masks(mask_ratios: dict[str, float], frames: int, draws: BatchRNG) -> Tensor | None:
+def sample_frame_masks(mask_ratios: dict[str, float], frames: int, rng: BatchRNG) -> Tensor | None:
     """Draw `x_mask` (B, T), with one kind of mask for each sample. Returns None if there are no ratios."""
     if not mask_ratios:
         return None
     kinds = [*mask_ratios, "identity"]
     cumulative = np.cumsum(list(mask_ratios.values()))
     masks = []
-    for rng in draws.generators:
-        kind = kinds[np.searchsorted(cumulative, rng.random(), side="right")]
-        masks.append(~conditioning_frames(kind, frames, rng))
-    return draws.stack(masks)
+    for generator in rng.generators:
+        kind = kinds[np.searchsorted(cumulative, generator.random(), side="right")]
+        masks.append(~conditioning_frames(kind, frames, generator))
+    return rng.stack(masks)

@@ -11,8 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from models.compat import keep_old_names
-
 T = TypeVar("T")
 MIN_CHECKPOINT_NUMEL = 1 << 20  # recomputing a smaller tensor saves too little memory to repay the time
 # Flash attention's backward pass rounds each sequence up to 128 tokens, in a float32 workspace. For the
@@ -191,25 +189,25 @@ def reuse_outputs(layers: list[nn.Module]) -> Iterator[None]:
 
 
 def compile_block(block: nn.Module, dynamic: bool | None = None) -> None:
-    """Compile in place, so that the state dict keeps its keys. Blocks of one shape share a graph."""
+    """Compile only `forward`, so that the state dict keeps its keys. Blocks of one shape share a graph."""
     # By default torch runs eagerly after 8 graphs. Even with dynamic shapes, a size of 1 needs its own.
     torch._dynamo.config.recompile_limit = 256
     torch._dynamo.config.optimize_ddp = False  # DDP already overlaps its all-reduce with other blocks
-    block.compile(dynamic=dynamic)
+    block.forward = torch.compile(block.forward, dynamic=dynamic)
 
 
-def compile_for_fixed_sizes(block: nn.Module) -> None:
-    """Compile a static graph for each block of a convolutional network: they share code but not shapes.
-
-    Dynamic shapes break torch's code generator on the UNet.
-    """
-    compile_block(block, dynamic=False)
+def tune_blocks(
+    blocks: list[nn.Module], grad_checkpoint: bool, compile: bool, dynamic: bool | None
+) -> None:
+    """--grad-checkpoint and --compile. `dynamic` lets inputs of many shapes share a graph."""
+    for block in blocks:
+        if grad_checkpoint:
+            enable_grad_checkpointing(block)
+        if compile:
+            compile_block(block, dynamic)
 
 
 def describe_parameters(model: nn.Module) -> str:
     total = sum(param.numel() for param in model.parameters())
     trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
     return f"{total:,} parameters, {trained:,} trained"
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here

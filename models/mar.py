@@ -19,14 +19,20 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.compat import keep_old_names
 from models.diffusion import GaussianDiffusion
 from models.layers import LayerNorm, ScalarEmbedder, attention, modulate, residual_dtype
-from models.runtime.console import InputError
+from models.runtime.config import (
+    Amount,
+    Config,
+    Depth,
+    Fraction,
+    Frames,
+    Positive,
+    Ratio,
+    Width,
+    require,
+)
 from models.runtime.distributed import to_device
-from models.runtime.rng import BatchRNG
-from models.stdit import Size
-from models.vae.base import Autoencoder, to_frames
 
 # Sampling computes the head's adaLN modulations for several timesteps at once, up to this many values.
 # All 100 timesteps of the base model would take 8 GB per clip.
@@ -34,28 +40,38 @@ MAX_MODULATION_NUMEL = 1 << 22
 
 
 @dataclass(frozen=True)
-class MARConfig:
+class MARConfig(Config):
     """The defaults are UVA's base model."""
 
-    num_frames: int = 4
-    positions: int = 256  # S, the tokens per frame
-    token_width: int = 16  # K, the latent channels times the patch area
-    encoder_embed_dim: int = 768
-    encoder_depth: int = 12
-    encoder_num_heads: int = 12
-    decoder_embed_dim: int = 768
-    decoder_depth: int = 12
-    decoder_num_heads: int = 12
-    mlp_ratio: float = 4.0
-    diffloss_d: int = 6  # depth of the diffusion head
-    diffloss_w: int = 1024  # width of the diffusion head
-    attn_dropout: float = 0.1
-    proj_dropout: float = 0.1
+    num_frames: Frames = 4
+    positions: Positive = 256  # S, the tokens per frame
+    token_width: Width = 16  # K, the latent channels times the patch area
+    encoder_embed_dim: Width = 768
+    encoder_depth: Depth = 12
+    encoder_num_heads: Width = 12
+    decoder_embed_dim: Width = 768
+    decoder_depth: Depth = 12
+    decoder_num_heads: Width = 12
+    mlp_ratio: Ratio = 4.0
+    diffloss_d: Depth = 6  # depth of the diffusion head
+    diffloss_w: Width = 1024  # width of the diffusion head
+    attn_dropout: Fraction = 0.1
+    proj_dropout: Fraction = 0.1
     # The initial std of the position embeddings. A small model learns much sooner with a larger one.
-    position_deviation: float = 0.02
+    position_deviation: Amount = 0.02
     # UVA masks and unmasks a position in all frames at once. Those tokens are then sampled independently,
     # and each may pick a different motion. If False, every token has its own place in the sampling order.
     frames_share_mask: bool = True
+    # Not in UVA: the head predicts each token's clean change from the last given frame, and not its noise.
+    # What stands still is then an output of zero, however much wider the tokens are than the network.
+    predicts_change: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for part in ("encoder", "decoder"):
+            divides = getattr(self, f"{part}_embed_dim") % getattr(self, f"{part}_num_heads") == 0
+            require(divides, f"model.{part}_embed_dim must be a multiple of model.{part}_num_heads")
+        require(max(self.attn_dropout, self.proj_dropout) < 1, "a dropout must be below 1")
 
     @property
     def mask_shape(self) -> tuple[int, int]:
@@ -96,8 +112,11 @@ class FinalLayer(nn.Module):
 
 
 class DiffusionHead(nn.Module):
-    def __init__(self, token_width: int, z_width: int, width: int, depth: int) -> None:
+    def __init__(
+        self, token_width: int, z_width: int, width: int, depth: int, predicts_clean: bool
+    ) -> None:
         super().__init__()
+        self.predicts_clean = predicts_clean
         self.input_proj = nn.Linear(token_width, width)
         self.cond_embed = nn.Linear(z_width, width)
         self.time_embed = ScalarEmbedder(width)
@@ -130,6 +149,8 @@ class DiffusionHead(nn.Module):
             t_emb = self.time_embed(t)
         x_t = self.process.add_noise(x, noise, t)
         output = self.denoise(x_t, self.modulations(t_emb + self.cond_embed(z).repeat(R, 1)))
+        if self.predicts_clean:
+            return (output.chunk(2, dim=1)[0] - x).square().mean(1).view(R, -1).mean(0)
         mse, vb = self.process.losses(output, x, x_t, noise, t)
         return (mse + vb).mean(1).view(R, -1).mean(0)
 
@@ -146,7 +167,12 @@ class DiffusionHead(nn.Module):
             for index, modulations in enumerate(zip(*per_layer, strict=True), start):
                 output = self.denoise(x, list(modulations))
                 step_noise = noise[(index + 1) % len(steps)]  # the last step ignores its noise
-                x = process.ddpm(output, x, steps[index : index + 1], step_noise, temperature=temperature)
+                t = steps[index : index + 1]
+                if self.predicts_clean:  # as the noise that this implies, and the lowest variance
+                    c = process.at(t, x.dim())
+                    implied = (x - c.signal * output.chunk(2, dim=1)[0]) / c.noise
+                    output = torch.cat([implied, -torch.ones_like(x)], dim=1)
+                x = process.ddpm(output, x, t, step_noise, temperature=temperature)
         return x
 
 
@@ -259,7 +285,8 @@ class MAR(nn.Module):
         self.decoder_temporal_pos_embed, self.decoder_spatial_pos_embed = embedding(T, D), embedding(S, D)
         self.decoder_blocks = stack(D, config.decoder_num_heads, config.decoder_depth)
         self.diffusion_temporal_embed, self.diffusion_spatial_embed = embedding(T, D), embedding(S, D)
-        self.diffloss = nn.ModuleDict({"net": DiffusionHead(K, D, config.diffloss_w, config.diffloss_d)})
+        head = DiffusionHead(K, D, config.diffloss_w, config.diffloss_d, config.predicts_change)
+        self.diffloss = nn.ModuleDict({"net": head})
 
         for name, layer in self.named_modules():
             if isinstance(layer, nn.Linear):
@@ -308,6 +335,8 @@ class MAR(nn.Module):
 
     def forward(self, tokens: Tensor, cond: Tensor, hidden: Tensor, t: Tensor, noise: Tensor) -> Tensor:
         """The loss (M) of the masked tokens, at the indices `hidden`, for t (R, M) and noise (R, M, K)."""
+        if self.config.predicts_change:
+            tokens = tokens - cond[:, -1:]
         z = self.context(tokens, cond, hidden).flatten(0, 1)
         targets = tokens.flatten(0, 2).index_select(0, hidden)
         return self.head(targets, z.index_select(0, hidden), t, noise)
@@ -343,75 +372,4 @@ class MAR(nn.Module):
             # index_copy has no MPS kernel in torch 2.7.
             tokens = tokens.flatten(0, 2).index_put((revealed,), sampled).view(cond.shape)
             num_masked = num_left
-        return tokens
-
-
-# Conditioning frames to a video, for sample.py and for the previews of train_mar.py.
-
-
-def patch_size(config: MARConfig, vae: Autoencoder, size: Size, trained_size: Size | None = None) -> int:
-    """The side of a token in latent pixels. Fails unless this frame size gives the model's token grid."""
-    patch = math.isqrt(config.token_width // vae.channels)
-    if patch**2 * vae.channels != config.token_width:
-        raise InputError(
-            f"--vae has {vae.channels} latent channels, "
-            f"but the model's tokens have {config.token_width} values"
-        )
-    height, width = size
-    side = vae.stride * patch
-    if height % side or width % side or (height // side) * (width // side) != config.positions:
-        raise InputError(
-            f"--size {height}x{width} does not make the model's {config.positions} tokens "
-            f"of {side}x{side} pixels"
-        )
-    if trained_size and height * trained_size[1] != width * trained_size[0]:
-        trained = f"{trained_size[0]}x{trained_size[1]}"
-        raise InputError(f"--size {height}x{width}: the model learned the positions of {trained}")
-    return patch
-
-
-@dataclass
-class FramesToVideo:
-    model: MAR
-    vae: Autoencoder
-    respacing: str  # the diffusion head's timesteps, as `space_timesteps` takes them
-    iterations: int
-    temperature: float
-
-    @torch.no_grad()
-    def generate(self, given: Tensor, positions: range, seed: int) -> np.ndarray:
-        """Conditioning frames (B, 3, 1 or T, H, W) -> uint8 videos (B, T, H, W, 3).
-
-        A clip's noise depends only on the seed and its entry of `positions`, its index among all samples.
-        """
-        config = self.model.config
-        process = GaussianDiffusion("cosine", respacing=self.respacing)
-        patch = patch_size(config, self.vae, (given.shape[3], given.shape[4]))
-        rng = BatchRNG(seed, "sample", 0, positions, given.device)
-        latents = self.vae.sample(self.vae.encode(given, rng), rng)
-        cond = patchify(latents, patch).expand(-1, config.num_frames, -1, -1)
-        noise = rng.normal(process.steps, config.num_frames * config.positions, config.token_width)
-        noise = noise.transpose(0, 1).flatten(1, 2)  # (steps, B T S, K)
-        orders = rng.permutations(config.mask_shape[1])
-        tokens = self.model.sample_tokens(cond, orders, noise, process, self.iterations, self.temperature)
-        latents = unpatchify(tokens, patch, rows=latents.shape[3])
-        return to_frames(self.vae.decode(latents, config.num_frames))
-
-    def previews(self, videos: list[Tensor], seed: int, preceding: bool) -> list[np.ndarray]:
-        """The last conditioning frame, the prediction and the ground truth, side by side.
-
-        Videos are (3, T, H, W) and conditioned on their first frame. With `preceding` they have 2 T frames,
-        and are conditioned on the first T.
-        """
-        T = self.model.config.num_frames
-        clips = []
-        for position, video in enumerate(videos):
-            cond_frames = video[None, :, : T if preceding else 1]
-            [prediction] = self.generate(cond_frames, range(position, position + 1), seed)
-            [last_cond_frame] = to_frames(cond_frames[:, :, -1:])
-            [truth] = to_frames(video[None, :, -T:])
-            clips.append(np.concatenate([last_cond_frame.repeat(T, 0), prediction, truth], axis=2))
-        return clips
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here
+        return tokens + cond[:, -1:] if self.config.predicts_change else tokens

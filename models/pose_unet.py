@@ -9,31 +9,46 @@ Attribute names are the keys of PIDM's checkpoints. Parameters that those hold b
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.compat import keep_old_names
 from models.diffusion import GaussianDiffusion
 from models.layers import attention, autocast_device, sinusoidal_embedding
+from models.runtime.config import (
+    Amount,
+    Config,
+    Count,
+    Depth,
+    Fraction,
+    SamplingSteps,
+    Size,
+    Width,
+    require,
+)
 from models.runtime.rng import BatchRNG
 
 
 @dataclass(frozen=True)
-class PoseConfig:
+class PoseConfig(Config):
     """The defaults are the released model."""
 
-    in_channels: int = 23  # the noisy image (3), then the pose map (20)
-    out_channels: int = 6  # the prediction (3), then the learned variance (3)
-    model_channels: int = 128
-    embed_channels: int = 512
-    channel_mult: tuple[int, ...] = (1, 1, 2, 2, 4, 4)
-    num_res_blocks: int = 2
+    in_channels: Width = 23  # the noisy image (3), then the pose map (20)
+    out_channels: Width = 6  # the prediction (3), then the learned variance (3)
+    model_channels: Width = 128
+    embed_channels: Width = 512
+    channel_mult: tuple[Width, ...] = (1, 1, 2, 2, 4, 4)
+    num_res_blocks: Depth = 2
     # Level 0 is the full resolution. The middle block always has attention.
-    attention_levels: tuple[int, ...] = (3, 4, 5)
-    dropout: float = 0.1
+    attention_levels: tuple[Count, ...] = (3, 4, 5)
+    dropout: Fraction = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.channel_mult, "model.channel_mult needs a number for each level")
+        require(self.dropout < 1, "model.dropout must be below 1")
 
     def stages(self) -> list[tuple[int, int, int]]:
         """For each input block: its level, its index within that level, and its output channels."""
@@ -239,11 +254,12 @@ class PoseUNet(nn.Module):
 
 
 @dataclass(frozen=True)
-class PoseSampling:
-    sampler: str = "ddim"  # or "ddpm"
-    steps: int = 50
-    guidance: float = 2.0
+class PoseSampling(Config):
+    sampler: Literal["ddim", "ddpm"] = "ddim"
+    steps: SamplingSteps = 50
+    guidance: Amount = 2.0
     clip: bool = False  # whether DDIM clips the predicted image to [-1, 1]; DDPM always does
+    size: Size = (256, 256)
 
 
 @dataclass(frozen=True)
@@ -282,7 +298,7 @@ class PoseDiffusion:
         source: Tensor,
         pose: Tensor,
         sampling: PoseSampling,
-        draws: BatchRNG,
+        rng: BatchRNG,
         edit: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         """Sample images (B, 3, H, W), not clamped. Guidance drops the source; both branches see the pose.
@@ -295,7 +311,7 @@ class PoseDiffusion:
         # The unconditional source is encoded once, and then repeated for every sample.
         textures = model.textures(torch.cat([source, torch.zeros_like(source[:1])]))
         textures = [torch.cat([kv[:-1], kv[-1:].expand_as(kv[:-1])]) for kv in textures]
-        x = draws.normal(*source.shape[1:])
+        x = rng.normal(*source.shape[1:])
         for step in reversed(range(process.steps)):
             t = torch.full((1,), step, device=x.device)
             cond, uncond = model.denoise(x, pose, process.timesteps(t), textures).chunk(2)
@@ -303,13 +319,10 @@ class PoseDiffusion:
             if use_ddim:
                 x = process.ddim(output, x, t, z=x, clip=sampling.clip)  # at eta = 0, z has no effect
             else:
-                x = process.ddpm(output, x, t, z=draws.normal(*x.shape[1:]), clip=1)
+                x = process.ddpm(output, x, t, z=rng.normal(*x.shape[1:]), clip=1)
             # As in PIDM, the reference is noised to the timestep just left, and DDPM skips the last blend.
             if edit and (use_ddim or step > 0):
                 reference, mask = edit
-                noisy_reference = process.add_noise(reference, draws.normal(*x.shape[1:]), t)
+                noisy_reference = process.add_noise(reference, rng.normal(*x.shape[1:]), t)
                 x = torch.lerp(noisy_reference, x, mask)
         return x
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here

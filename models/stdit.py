@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.compat import keep_old_names
+from models.actions import ActionEmbedder
 from models.layers import (
     RMSNorm,
     ScalarEmbedder,
@@ -26,34 +26,54 @@ from models.layers import (
     rotate,
     sinusoidal_embedding,
 )
+from models.runtime.config import (
+    Config,
+    Count,
+    Depth,
+    Factor,
+    Fraction,
+    Ratio,
+    Size,
+    Width,
+    require,
+)
 from models.sequence_parallel import Group, all_to_all_transpose, gather_sequence, split_sequence
 
-Size = tuple[int, int]  # height and width in pixels
 STILL_FPS = 120.0  # the frame rate that tells the model that a sample is a still image
 
 
 @dataclass(frozen=True)
-class STDiTConfig:
+class STDiTConfig(Config):
     """The defaults are the released XL/2."""
 
-    in_channels: int = 4
-    patch_size: tuple[int, int, int] = (1, 2, 2)  # latent frames, rows and columns
-    hidden_size: int = 1152
-    depth: int = 28  # pairs of a spatial and a temporal block
-    num_heads: int = 16
-    mlp_ratio: float = 4.0
-    caption_channels: int = 4096
-    model_max_length: int = 300  # the most text tokens in a caption
-    input_sq_size: float = 512  # the image side, in pixels, at which positions are not rescaled
-    class_dropout_prob: float = 0.1  # caption dropout, for classifier-free guidance
+    in_channels: Width = 4
+    patch_size: tuple[Width, Width, Width] = (1, 2, 2)  # latent frames, rows and columns
+    hidden_size: Width = 1152
+    depth: Depth = 28  # pairs of a spatial and a temporal block
+    num_heads: Width = 16
+    mlp_ratio: Ratio = 4.0
+    caption_channels: Width = 4096
+    model_max_length: Width = 300  # the most text tokens in a caption
+    input_sq_size: Factor = 512  # the image side, in pixels, at which positions are not rescaled
+    class_dropout_prob: Fraction = 0.1  # caption dropout, for classifier-free guidance
     qk_norm: bool = True
     pred_sigma: bool = True  # output C further channels, for IDDPM's learned variance
     # Not in the original, which sees the order of frames only through RoPE and so learns motion slowly.
     frame_embedding: bool = False
     # Nor are these three, which let a narrow network work on large patches of pixels (docs/pixel.md).
-    input_pool: int = 1  # the network sees the means of squares of this side, in which most noise cancels
-    position_grid: int | None = None  # the side of a learned table of positions, which is resized to fit
-    head_width: int | None = None  # the output layer is an MLP this wide, and not a linear layer
+    input_pool: Width = 1  # the network sees the means of squares of this side, in which most noise cancels
+    position_grid: Width | None = None  # the side of a learned table of positions, which is resized to fit
+    head_width: Width | None = None  # the output layer is an MLP this wide, and not a linear layer
+    action_size: Count = 0  # the numbers in an action, if the model takes any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        width = f"model.hidden_size ({self.hidden_size})"
+        require(
+            self.hidden_size % (2 * self.num_heads) == 0,
+            f"{width} must be a multiple of twice model.num_heads",
+        )
+        require(self.hidden_size % 4 == 0, f"{width} must be a multiple of 4")
 
     def tokens(self, latents: tuple[int, ...]) -> tuple[int, int]:
         """The token counts (T, S), where `latents` is the shape (frames, rows, columns)."""
@@ -91,6 +111,8 @@ class PatchEmbedder(nn.Module):
         self.patch = config.patch_size
         self.pool = config.input_pool
         pt, ph, pw = self.patch
+        divides = ph % self.pool == pw % self.pool == 0
+        require(divides, "model.input_pool must divide the height and the width of model.patch_size")
         kernel = (pt, ph // self.pool, pw // self.pool)
         self.proj = nn.Conv3d(config.in_channels, config.hidden_size, kernel, stride=kernel)
 
@@ -247,6 +269,8 @@ class STDiT3(nn.Module):
                     nn.init.zeros_(layer.weight)  # so these branches add nothing at first
                 else:
                     nn.init.xavier_uniform_(layer.weight)
+        if config.action_size:
+            self.action_embedder = ActionEmbedder(config.action_size, width)
 
     def blocks(self) -> list[nn.Module]:
         return [*self.spatial_blocks, *self.temporal_blocks]
@@ -293,6 +317,7 @@ class STDiT3(nn.Module):
         x_mask: Tensor | None = None,  # (B, T), true on frames to generate and false on conditioning frames
         drop: Tensor | None = None,  # (B) caption dropout, true where the null caption replaces y
         group: Group | None = None,  # sequence-parallel ranks, which must all pass the same inputs
+        action_slots: Tensor | None = None,  # (B, T, K, A), from models/actions.py
         **extra: Tensor,  # (B, ...) further conditions, for a subclass's `embed_conditions`
     ) -> Tensor:
         """The objective's prediction, in float32 and x's shape. `pred_sigma` adds C variance channels."""
@@ -308,14 +333,20 @@ class STDiT3(nn.Module):
 
         # The frame mask does only this: it gives the conditioning frames timestep 0.
         t = t[:, None] if x_mask is None else t[:, None] * x_mask  # (B, T or 1)
+        fps = fps.floor().clamp(min=1)  # Open-Sora 1.2 conditions on whole frame rates
         cond = self.embed_conditions(t, fps, **extra)[:, :, None]  # (B, T or 1, 1, D)
+        if action_slots is not None:  # a given frame takes none, because a lone image has no past
+            actions = self.action_embedder(action_slots)  # (B, T, D)
+            cond = cond + (actions if x_mask is None else actions * x_mask[..., None])[:, :, None]
         adaln = self.t_block(cond).unflatten(-1, (6, -1))  # (B, T or 1, 1, 6, D)
         rotation = self.rope(T)  # (2, T, 1, d / 2)
 
         # Each of the n sequence-parallel ranks holds a shard of the second axis. Without a group, n = 1.
         x = split_sequence(x, group)  # (B, T / n, S, D)
-        local_cond = cond if x_mask is None else split_sequence(cond, group)  # (B, T / n or 1, 1, D)
-        local_adaln = adaln if x_mask is None else split_sequence(adaln, group)  # (B, T / n or 1, 1, 6, D)
+        local_cond = cond if cond.shape[1] == 1 else split_sequence(cond, group)  # (B, T / n or 1, 1, D)
+        local_adaln = (
+            adaln if cond.shape[1] == 1 else split_sequence(adaln, group)
+        )  # (B, T / n or 1, 1, 6, D)
         for spatial, temporal in zip(self.spatial_blocks, self.temporal_blocks, strict=True):
             x = spatial(x, local_adaln, y, y_mask, None)  # (B, T / n, S, D)
             x = all_to_all_transpose(x, T, group)  # (B, S / n, T, D)
@@ -328,6 +359,3 @@ class STDiT3(nn.Module):
         pt, ph, pw = self.config.patch_size
         x = rearrange(x, "b t (h w) (pt ph pw c) -> b c (t pt) (h ph) (w pw)", h=H, pt=pt, ph=ph, pw=pw)
         return x[:, :, :frames, :rows, :columns].float()  # (B, C or 2 C, frames, rows, columns)
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here

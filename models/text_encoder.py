@@ -5,8 +5,9 @@ import hashlib
 import os
 import re
 import unicodedata
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -14,9 +15,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.layers import sinusoidal_embedding
+from models.runtime.config import Config
 from models.runtime.console import InputError, import_extra, list_some
 from models.runtime.distributed import to_device
-from models.runtime.pretrained import ExternalCheckpoint, absolute_name, is_hub_name, read_weights
+from models.runtime.pretrained import (
+    ExternalCheckpoint,
+    absolute_name,
+    failure_cause,
+    is_hub_name,
+    read_weights,
+)
 from models.runtime.weights import fingerprint
 from models.sequence_parallel import Group, all_reduce_sum
 
@@ -24,6 +32,16 @@ EXAMPLE = "google/flan-t5-small"  # the T5 that error messages suggest
 # A token of `words` is one Chinese or Japanese character, a run of other characters without spaces or ASCII
 # punctuation, or one punctuation mark.
 TOKEN = re.compile(r"[\u3000-\u9fff]|[^\s\u3000-\u9fff!-/:-@\[-`{-~]+|\S")
+
+
+@dataclass(frozen=True)
+class TextConfig(Config):
+    """A model's entry for its text encoder."""
+
+    source: str  # "words", a path or a hub name
+    kind: Literal["t5", "umt5"] = "t5"  # of a source other than "words"
+    normalize: bool = False
+    fingerprint: str | None = None  # known once the weights are loaded
 
 
 class TextEncoder(nn.Module):
@@ -40,9 +58,6 @@ class TextEncoder(nn.Module):
 
     def load(self, precision: str) -> None:
         pass
-
-    def describe(self) -> dict[str, Any]:
-        return {"source": self.source, "normalize": self.normalize, "fingerprint": self.fingerprint}
 
     def cache_key(self) -> str:
         return f"{self.fingerprint} {self.max_length} {self.normalize}"
@@ -106,8 +121,9 @@ class T5Encoder(TextEncoder):
             loader = getattr(transformers, auto_class)
             return loader.from_pretrained(self.source, trust_remote_code=False, **options)
         except Exception as error:  # it may come from an HTTP, tokenizer or file library
-            reason = str(error).strip().partition("\n")[0][:200]
-            raise InputError(f"--text-encoder {self.source} cannot be loaded: {reason}") from None
+            raise InputError(
+                f"--text-encoder {self.source} cannot be loaded: {failure_cause(error)}"
+            ) from None
 
     @functools.cached_property
     def tokenizer(self) -> Any:

@@ -1,163 +1,123 @@
-"""The text-to-video sampling pipeline, which sample.py and the previews of train_dit.py both use.
+"""The text-to-video pipeline: a config, the network, its encoders and its objective, for training and sampling.
 
-In order: prompt cleaning, conditioning on reference images and clips (Open-Sora's mask strategies),
-classifier-free guidance, and `TextToVideo`, which denoises the latents and decodes them with the VAE.
-A long video is made in loops: clips that each continue from the last frames of the one before.
+`DiTConfig` is what model.pt stores and --set changes. `TextToVideo.build` makes the parts from it, `encode_batch`
+gives a training step its inputs, and `generate` samples. A long video is made in loops: clips that each continue
+from the last frames of the one before.
 """
 
-import html
-import re
-import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
-from urllib.parse import unquote_plus
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import Tensor
 
-from models.compat import keep_old_names
-from models.diffusion import FLOW_SAMPLERS, MULTISTEP_SAMPLERS, Objective, Predict, RectifiedFlow
+from models.actions import ActionConfig
+from models.conditioning import (
+    Condition,
+    Network,
+    caption_layers,
+    guided_predictor,
+    paste_into,
+    unguided_predictor,
+)
+from models.diffusion import IDDPM, MULTISTEP_SAMPLERS, Objective, Predict, RectifiedFlow
+from models.experts import Adapters, ExpertConfig, Experts, sort_adapters
+from models.forks import build_network, network_name
 from models.layers import reuse_outputs
-from models.runtime.console import InputError
-from models.runtime.distributed import moved_to
+from models.lora import adapter_rank, add_lora, attach_lora
+from models.next_frame import NextFrame, NextFrameConfig
+from models.offload import HostWeights, one_turn, place
+from models.presets import dit, wan, wan_experts
+from models.presets.vae import FITTED, KINDS, autoencoder_for
+from models.presets.wan_encoders import UMT5Encoder
+from models.prompts import append_scores, clean_caption, prompt_for_loop
+from models.runtime.adapters import base_weights, merge_lora
+from models.runtime.checkpoint import Checkpoint
+from models.runtime.config import (
+    Amount,
+    Config,
+    Count,
+    Factor,
+    Frames,
+    Layer,
+    ModelConfig,
+    Positive,
+    SamplingSteps,
+    Size,
+    merge,
+    plain,
+    require,
+)
+from models.runtime.console import InputError, list_some, print0
+from models.runtime.distributed import (
+    freeze,
+    moved_to,
+    on_rank_zero,
+    rank_zero_first,
+    to_device,
+)
+from models.runtime.fp8 import split_scales
+from models.runtime.pretrained import absolute_name, exists
 from models.runtime.rng import BatchRNG
 from models.sequence_parallel import Group
-from models.stdit import STILL_FPS, Size, STDiT3
-from models.text_encoder import TextEncoder, batch_features
-from models.vae.base import Autoencoder, to_frames
-from models.wan import Wan
+from models.stdit import STILL_FPS, STDiT3, STDiTConfig
+from models.text_encoder import T5Encoder, TextConfig, TextEncoder, WordEncoder, batch_features, encode_text
+from models.vae.base import (
+    Autoencoder,
+    Grid,
+    VAEConfig,
+    describe_autoencoder,
+    embedded_weights,
+    encode_video,
+    to_frames,
+    to_video,
+)
+from models.vae.patch import PatchConfig, fit_pca_autoencoder
+from models.vae.pixel import PixelConfig, fit_pixels
+from models.wan import Wan, WanConfig
+from models.wan_image import NEEDS_IMAGE, first_frame_clip, given_images, image_channels
 
-Network = STDiT3 | Wan
-CAPTION_REPLACEMENTS = {
-    r"<person>": "person",
-    r"(https?://|www\.)\S+|\b[\w-]{1,63}\.(com|co|ru|net|org|edu|gov|it)\b\S*": "",  # addresses
-    r"</?[a-z][^<>]*>|@\w+": "",  # HTML and @names
-    r"[\u31c0-\u9fff]+": "",  # CJK ideographs
-    r"[\u058a\u05be\u2010-\u2015\u2e17\u2e3a\u2e3b\u301c\u3030\ufe58\ufe63\uff0d]+": "-",
-    r"[`´«»“”¨]": '"',
-    r"[‘’]": "'",
-    r"\b\d{1,3}(\.\d{1,3}){3}\b|#\d{1,3}\b|#\d{5,}\b|\b\d{6,}\b": "",  # IP addresses and long numbers
-    r"(?<!\S)\S+\.(png|jpg|jpeg|bmp|webp|eps|pdf|apk|mp4)\b": "",
-    r"\b([a-z]{1,3}\d{3,15}|[a-z]+\d+[a-z]+|\d+[a-z]+\d+)\b": "",  # codes such as jc6640
-    r"(worldwide )?(free )?shipping|(free )?download( free)?|\bclick (for|on) \w+|\bpage \d+\b": "",
-    r"[#®•©™&@·º½¾¿¡§~()\[\]{}|\\/*]+|\.{2,}|\s\.\s": " ",
-    r"(?<=\D[,.])(?=\w)": " ",
+NETWORKS: dict[str, tuple[type[Config], type]] = {
+    "stdit": (STDiTConfig, STDiT3),
+    "wan": (WanConfig, Wan),
+    "next_frame": (NextFrameConfig, NextFrame),
 }
 
 
-def clean_caption(text: str) -> str:
-    """Clean a prompt as Open-Sora cleaned its training captions. Plain English prose is only lower-cased."""
-    text = unicodedata.normalize("NFC", html.unescape(unquote_plus(text))).lower()
-    for pattern, replacement in CAPTION_REPLACEMENTS.items():
-        text = re.sub(pattern, replacement, text)
-    if len(re.findall("[-_]", text)) > 3:  # words joined as in a file name
-        text = re.sub("[-_]", " ", text)
-    return " ".join(text.split())
-
-
-def append_scores(prompt: str, aes: float | None, flow: float | None, camera_motion: str | None) -> str:
-    """Append the scores that end Open-Sora's training captions, except any that the prompt states."""
-    caption = prompt
-    if aes and "aesthetic score:" not in prompt:
-        caption += f" aesthetic score: {aes:.1f}."
-    if flow and "motion score:" not in prompt:
-        caption += f" motion score: {flow:.1f}."
-    if camera_motion and "camera motion:" not in prompt:
-        caption += f" camera motion: {camera_motion}."
-    return caption
-
-
-def prompt_for_loop(prompt: str, loop: int) -> str:
-    """The prompt "|0|a cat|2|a dog" gives "a cat" for loops 0 and 1, and "a dog" from loop 2 on."""
-    if not prompt.startswith("|0|"):
-        return prompt
-    parts = re.split(r"\|([0-9]{1,9})\|", prompt)[1:]
-    starts = [int(start) for start in parts[::2]]
-    if starts != sorted(set(starts)):
-        raise InputError(f"the loops of the prompt {prompt[:60]!r} must rise, as in |0|a cat|2|a dog")
-    started = [text for start, text in zip(starts, parts[1::2], strict=True) if start <= loop]
-    return started[-1].strip()
-
-
-class Paste(NamedTuple):
-    """One entry of a mask strategy: which latent frames of a reference to copy into the clip, and where."""
-
-    loop: int = 0
-    reference: int = 0  # an index into the prompt's reference clips
-    source: int = 0  # the first latent frame to copy; a negative one counts from the end
-    target: int = 0  # the first latent frame to overwrite, counted likewise
-    length: int = 1  # in latent frames
-    edit: float = 0  # the edit ratio: 0 keeps the frames, and 1 generates them anew
-
-
-# One prompt's reference clips, each (1, 3, T, H, W), and its mask strategy.
-Condition = tuple[list[Tensor], list[Paste]]
-
-
-def parse_mask_strategy(text: str, references: int, loops: int) -> list[Paste]:
-    """Parse `loop,reference,source,target,length,edit;...`. An entry may leave out its last numbers."""
-    pastes = []
-    for entry in filter(str.strip, text.split(";")):
-        try:
-            values = entry.split(",")
-            paste = Paste(*map(int, values[:5]), *map(float, values[5:]))  # type: ignore[arg-type]
-        except (ValueError, TypeError):
-            names = ",".join(Paste._fields)
-            raise InputError(f"--mask-strategy {entry!r} is not up to six numbers: {names}") from None
-        in_range = 0 <= paste.loop < loops and 0 <= paste.reference < references
-        if not (in_range and paste.length > 0 and 0 <= paste.edit <= 1):
-            raise InputError(
-                f"--mask-strategy {entry!r} needs a loop below {loops}, a reference below {references} (the "
-                "number of files in --reference-path), a length of 1 or more, and an edit ratio from 0 to 1"
-            )
-        pastes.append(paste)
-    return pastes
-
-
-def align_start(start: int, frames: int, align: int) -> int:
-    """Round a latent frame to the nearest multiple of `align`, but up only if a whole chunk fits there."""
-    if not -frames <= start < frames:
-        raise InputError(f"--mask-strategy: the start {start} is outside a clip of {frames} latent frames")
-    chunk, offset = divmod(start % frames, align)
-    if offset > align / 2 and (chunk + 2) * align <= frames:
-        chunk += 1
-    return align * chunk
-
-
-def paste_into(z: Tensor, edit: Tensor, reference: Tensor, paste: Paste, align: int) -> None:
-    """Copy reference latents into one sample's latents z (C, T, H, W), and set their edit ratios (T)."""
-    source = align_start(paste.source, reference.shape[1], align)
-    target = align_start(paste.target, z.shape[1], align)
-    length = min(paste.length, reference.shape[1] - source, z.shape[1] - target)
-    z[:, target : target + length] = reference[:, source : source + length]
-    edit[target : target + length] = paste.edit
-
-
 @dataclass(frozen=True)
-class Sampling:
-    size: Size
-    frames: int
-    fps: float
-    steps: int
-    guidance: float  # the classifier-free guidance scale
+class Sampling(Config):
+    """A model stores these as its defaults. Training sets the first three from its data."""
+
+    size: Size = (32, 32)
+    frames: Frames = 8
+    fps: Factor = 24.0
+    steps: SamplingSteps = 30
+    guidance: Amount = 4.0  # the classifier-free guidance scale
+    low_noise_guidance: Amount | None = None  # replaces it for the second of two experts
     negative_prompt: str | None = None  # replaces the null caption in the unconditional branch
-    aes: float | None = None  # the aesthetic score to append to the prompt
-    flow: float | None = None  # the motion score to append
+    aes: Amount | None = None  # the aesthetic score to append to the prompt
+    flow: Amount | None = None  # the motion score to append
     camera_motion: str | None = None
     clean: bool = False  # apply clean_caption twice, as Open-Sora does
-    loop: int = 1  # the number of clips, each of which continues the one before
-    condition_frame_length: int | None = None  # the latent frames that consecutive loops share
-    align: int | None = None  # pastes start at multiples of this; by default, at the VAE's chunks
+    loop: Positive = 1  # the number of clips, each of which continues the one before
+    condition_frame_length: Positive | None = None  # the latent frames that consecutive loops share
+    align: Positive | None = None  # pastes start at multiples of this; by default, at the VAE's chunks
     loop_syntax: bool = True  # whether "|0|a cat|2|a dog" changes the prompt between loops, or is only text
-    sampler: str | None = None  # for rectified flow: "euler", which is the default, "adams" or "unipc"
-    shift: float | None = None  # replaces the objective's timestep shift
+    sampler: Literal["euler", "adams", "unipc"] | None = None  # for rectified flow, whose default is euler
+    shift: Factor | None = None  # replaces the objective's timestep shift
 
-    @classmethod
-    def of(cls, settings: dict[str, Any]) -> "Sampling":
-        """Build from a dict, ignoring keys that are not fields."""
-        return cls(**{field.name: settings[field.name] for field in fields(cls) if field.name in settings})
+    @property
+    def guidances(self) -> tuple[float, float]:
+        """The scales at high noise and at low noise."""
+        return self.guidance, self.guidance if self.low_noise_guidance is None else self.low_noise_guidance
+
+    @property
+    def is_guided(self) -> bool:
+        return self.guidances != (1, 1)
 
     def caption(self, prompt: str, loop: int) -> str:
         text = prompt_for_loop(prompt, loop) if self.loop_syntax else prompt
@@ -165,66 +125,490 @@ class Sampling:
         return clean_caption(clean_caption(text)) if self.clean else text
 
 
-def guided_predictor(
-    model: Network,
-    y: Tensor,
-    y_mask: Tensor | None,
-    fps: Tensor,
-    size: Size,
-    group: Group | None = None,
-    **extra: Tensor,
-) -> Predict:
-    """Run the conditional and unconditional branches of classifier-free guidance as one batch of 2 B.
+@dataclass(frozen=True, kw_only=True)
+class DiTConfig(ModelConfig):
+    model: STDiTConfig | WanConfig | NextFrameConfig
+    vae: VAEConfig
+    text: TextConfig
+    objective: Literal["rflow", "iddpm"] = "rflow"  # which of the next two is used
+    rflow: RectifiedFlow = RectifiedFlow()
+    iddpm: IDDPM = IDDPM()
+    pixel: PixelConfig = PixelConfig()  # with --vae pixel
+    sampling: Sampling = Sampling()
+    actions: ActionConfig | None = None  # with --use-actions
+    expert: ExpertConfig | None = None  # for Wan 2.2's A14B models
+    by_size: tuple[str, ...] = ()  # the keys that `fitted_to_size` has yet to decide
+    frame_masks: bool = False  # the model has learned to follow conditioning frames
+    built_in: bool = False  # it trains on the built-in shapes, whose samples can be scored
+    lora_rank: Count = 0
+    lora_prefix: str = ""  # starts the keys of lora.safetensors
+    base: dict[str, str] | None = None  # released weights' source and fingerprint: LoRA does not copy them
 
-    y holds the features of B captions, optionally followed by those of B negative prompts. Without negative
-    prompts, the second half repeats the captions with `drop` set, so that the model uses its null caption.
-    """
-    batch_size = len(fps)
-    drop = None
-    if len(y) == batch_size:
-        drop = torch.arange(2 * batch_size, device=y.device) >= batch_size
-        y = torch.cat([y, y])
-        y_mask = None if y_mask is None else torch.cat([y_mask, y_mask])
+    fixed_by_weights = ("model", "pixel")
+    free_of_weights = ("model.class_dropout_prob", "model.input_sq_size", "model.model_max_length")
 
-    # Both branches are identical up to the first cross-attention. Our own networks broadcast a single clip
-    # from there on, so that part runs once.
-    shares_start = batch_size == 1 and type(model) in (STDiT3, Wan)
+    def __post_init__(self) -> None:
+        require(self.kind in NETWORKS, "this model's network is unknown here: upgrade nanoreel")
+        self.convert_field("model", NETWORKS[self.kind][0])
+        super().__post_init__()
+        require(
+            self.kind == "stdit" or self.objective == "rflow",
+            "--objective iddpm is for STDiT: this network uses rectified flow",
+        )
 
-    def both(x: Tensor) -> Tensor:
-        return x if shares_start else torch.cat([x, x])
+    @property
+    def kind(self) -> str:
+        return dit.network_kind({"model": plain(self.model)})
 
-    extra = {name: both(value) for name, value in extra.items()}
+    @property
+    def takes_text_alone(self) -> bool:
+        """Otherwise a sample needs a first frame."""
+        return not (self.actions or self.kind == "next_frame" or self.takes_image)
 
-    def predict(z: Tensor, t: Tensor, x_mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        x_mask = None if x_mask is None else both(x_mask)
-        output = model(both(z), both(t), y, y_mask, both(fps), size, x_mask, drop, group, **extra)
-        cond, uncond = output.chunk(2)
-        return cond, uncond
+    @property
+    def takes_image(self) -> bool:
+        """Whether the first frame is an input of its own, as in wan_image.py, and not a conditioning frame."""
+        return isinstance(self.model, WanConfig) and self.model.image_channels > 0
 
-    return predict
+    def deciders(self) -> dict[str, str]:
+        deciders = super().deciders() | {
+            **dict.fromkeys(("vae", "model.in_channels"), "--vae"),
+            **dict.fromkeys(("text.source", "text.fingerprint"), "--text-encoder"),
+            **dict.fromkeys(("model.network", "text.kind", "by_size"), "--preset"),
+            **dict.fromkeys(("sampling.size", "sampling.frames", "sampling.fps", "built_in"), "the data"),
+            **dict.fromkeys(("sampling.loop", "sampling.loop_syntax"), "sample.py"),
+            **dict.fromkeys(
+                ("objective", "iddpm" if self.objective == "rflow" else "rflow"), "--objective"
+            ),
+            **dict.fromkeys(("lora_rank", "base"), "--lora-rank"),
+            **dict.fromkeys(("actions", "model.action_size"), "--use-actions"),
+            "frame_masks": "--masks",
+            "expert": "--expert",
+            "text.normalize" if self.text.source == "words" else "model.caption_channels": "--text-encoder",
+        }
+        return deciders if "pixel" in (self.vae.source, self.vae.kind) else deciders | {"pixel": "--vae"}
+
+    @classmethod
+    def merged(
+        cls, preset: Layer, start: Checkpoint | None, flags: Layer, assignments: dict[str, str]
+    ) -> "DiTConfig":
+        wan_experts.check_flags(start, flags.get("expert", {}))
+        objective = (start["config"] if start else preset).get("objective", "rflow")
+        chosen = flags.get("objective", objective)
+        if chosen != objective:  # its settings are the preset's, and DDPM takes longer
+            steps = 100 if chosen == "iddpm" else preset["sampling"]["steps"]
+            flags = flags | {chosen: preset.get(chosen, {}), "sampling": {"steps": steps}}
+        config = super().merged(preset, start, flags, assignments)
+        if flags.get("frame_masks"):
+            config.check_frame_masks("--masks")
+        return replace(config, by_size=tuple(key for key in config.by_size if key not in assignments))
+
+    @property
+    def grid(self) -> Grid:
+        grid = KINDS[self.vae.kind].grid if self.vae.kind else Grid()
+        return replace(grid, stills=not self.takes_image)
+
+    def sampling_with(self, settings: Layer) -> Sampling:
+        """The model's defaults with these changes, at a shape that it takes."""
+        message = "--low-noise-guidance is for a model of two experts"
+        require(self.expert or settings.get("low_noise_guidance") is None, message)
+        if "guidance" in settings:  # which alone is for both experts
+            settings = {"low_noise_guidance": None} | settings
+        sampling = Sampling.of(plain(self.sampling) | settings)
+        self.grid.check_frames(sampling.frames)
+        self.grid.check_size(sampling.size)
+        if sampling.loop > 1 and not self.frame_masks:
+            self.check_frame_masks("--loop")
+        return sampling
+
+    def check_frame_masks(self, flags: str) -> None:
+        if isinstance(self.model, WanConfig):
+            require(
+                self.model.frame_timesteps,
+                f"{flags}: this Wan takes no conditioning frames, but TI2V-5B does",
+            )
+        message = f"{flags}: conditioning frames need a model.patch_size of one frame, as in 1,2,2"
+        require(self.model.patch_size[0] == 1, message)
+
+    def fitted_to_size(self, vae: Autoencoder, side: int) -> "DiTConfig":
+        """Decide the keys of `by_size`. `side` is the shortest side of any bucket, in pixels.
+
+        A patch is a quarter of that side, rounded to a multiple of 4 from 4 to 32, and the network sees it as
+        4 x 4 means. The more values a patch has, the more noise it takes to hide it, so the shift grows with them.
+        Its constants were found by experiment (docs/pixel.md). Stored weights keep what was decided for them.
+        NextFrame has patches of half that side, and nothing else to decide.
+        """
+        if not self.by_size:
+            return self
+        settings = plain(self)
+        model, rflow = settings["model"], settings["rflow"]
+        if "model.patch_size" in self.by_size:
+            unit = 2 if self.kind == "next_frame" else 4
+            patch = unit * min(max(round(side / vae.stride / 16), 1), 8)
+            model["patch_size"] = (1, patch, patch)
+        pt, ph, pw = model["patch_size"]
+        if "model.input_pool" in self.by_size:
+            model["input_pool"] = math.gcd(ph, pw) // 4 if ph % 4 == pw % 4 == 0 else 1
+        if "rflow.shift" in self.by_size:
+            rflow["shift"] = round(3.3 * (vae.channels * pt * ph * pw / 384) ** 0.75, 1) or 0.1
+        pool = f" model.input_pool={model['input_pool']}" if "input_pool" in model else ""
+        print0(
+            f"for a side of {side} pixels: model.patch_size={pt},{ph},{pw}{pool} rflow.shift={rflow['shift']}"
+        )
+        return DiTConfig(**settings | {"by_size": ()})
+
+    def text_encoder(self) -> TextEncoder:
+        """It can count tokens, but its weights are not loaded yet."""
+        max_length = self.model.model_max_length
+        if self.text.source == "words":
+            return WordEncoder(self.model.caption_channels, max_length)
+        if self.text.kind == "umt5":
+            return UMT5Encoder(self.text.source, max_length)
+        return T5Encoder(self.text.source, max_length, self.text.normalize)
 
 
-def unguided_predictor(
-    model: Network,
-    y: Tensor,
-    y_mask: Tensor | None,
-    fps: Tensor,
-    size: Size,
-    group: Group | None = None,
-    **extra: Tensor,
-) -> Predict:
-    """At a guidance scale of 1, the unconditional branch has no effect and is not run."""
+def _load_text_encoder(config: DiTConfig, start: Checkpoint | None, precision: str) -> TextEncoder:
+    source = config.text.source
+    if config.text.fingerprint and source != "words" and not exists(source):
+        raise InputError(f"the model's text encoder {source} is not there. --text-encoder says where it is")
+    encoder = config.text_encoder()
+    encoder.load(precision)
+    if not start:
+        return encoder
+    name, width = encoder.source, config.model.caption_channels
+    require(
+        encoder.width == width,
+        f"--text-encoder {name} has {encoder.width} channels, but the model takes {width}",
+    )
+    if start["config"]["text"].get("fingerprint") not in (None, encoder.fingerprint):
+        require(
+            not config.text.fingerprint,
+            f"the text encoder {name} has changed since training: give --text-encoder",
+        )
+        print0(f"--text-encoder {name} is not the one that this model was trained with")
+    return encoder
 
-    def predict(z: Tensor, t: Tensor, x_mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        cond = model(z, t, y, y_mask, fps, size, x_mask, None, group, **extra)
-        return cond, cond
 
-    return predict
+def _fit_autoencoder(config: DiTConfig, videos: Iterable[Tensor]) -> Autoencoder:
+    if config.vae.source == "pixel":
+        return fit_pixels(config.pixel, videos)
+    return fit_pca_autoencoder(PatchConfig(), videos)
 
 
-def caption_layers(model: nn.Module) -> list[nn.Module]:
-    """STDiT3's layers from captions to keys and values, whose outputs are the same at every sampling step."""
-    return [layer for name, layer in model.named_modules() if name.endswith(("y_embedder", "kv_linear"))]
+def _fit_network(config: DiTConfig, vae: Autoencoder, encoder: TextEncoder, has_weights: bool) -> DiTConfig:
+    """A new network takes its channels from the encoders and the objective. Stored weights must have them."""
+    model = config.model
+    lacks_variance = config.objective == "iddpm" and isinstance(model, STDiTConfig) and not model.pred_sigma
+    if has_weights:
+        message = f"--vae has {vae.channels} latent channels, but the model takes {model.in_channels}"
+        require(vae.channels == model.in_channels, message)
+        require(
+            not lacks_variance,
+            "--objective iddpm needs a model that predicts a variance, and these weights do not",
+        )
+        return config
+    channels = {"in_channels": vae.channels, "caption_channels": encoder.width}
+    return config.changed({"model": channels | ({"pred_sigma": True} if lacks_variance else {})})
+
+
+@dataclass
+class TextToVideo:
+    config: DiTConfig
+    model: Network
+    vae: Autoencoder
+    text_encoder: TextEncoder
+    objective: Objective
+    group: Group | None = None  # sequence-parallel ranks, which work on the same clips together
+    scales: dict[str, float] = field(default_factory=dict)  # of frozen fp8 matrices, which `to` applies
+    experts: Experts | None = None  # `model` and its other half
+    hosts: list[HostWeights] = field(default_factory=list)  # any frozen weights that wait in host memory
+
+    @classmethod
+    def build(
+        cls,
+        config: DiTConfig,
+        start: Checkpoint | None,  # the weights; without them, the network is new
+        network: type | None = None,  # a fork's subclass of STDiT3 or Wan
+        precision: str = "fp32",
+        seed: int | None = None,  # of new weights; without one, `start` must have all
+        lora: str | None = None,  # an adapter to train on from
+        videos: Iterable[Tensor] = (),  # to which a new patch or pixel autoencoder is fitted
+        side: int = 0,  # for `fitted_to_size`
+        cpu_group: dist.ProcessGroup | None = None,  # all ranks, of which the first downloads and fits
+        previews: bool = False,  # whether this rank will sample, for which a model of two experts needs both
+    ) -> "TextToVideo":
+        """All parts, on the CPU. The pipeline's config is complete, with the encoders' fingerprints."""
+        is_fitted = not start and config.vae.source in FITTED
+        with rank_zero_first(cpu_group):
+            weights = wan.with_base_weights(start) if start else {}  # first, as encoders may move with it
+            text_encoder = _load_text_encoder(config, start, precision)
+            loaded_vae = None if is_fitted else autoencoder_for(config.vae, start)
+        vae = loaded_vae or on_rank_zero(lambda: _fit_autoencoder(config, videos), cpu_group)
+        config = _fit_network(config.fitted_to_size(vae, side), vae, text_encoder, bool(start))
+
+        if lora and start and not start.get("resumed"):
+            weights = dit.with_trainable_adapter(start | {"model": weights}, lora)
+        rank = config.lora_rank or (adapter_rank(weights) if lora else 0)
+        is_frozen = rank or seed is None
+        stored, scales = split_scales(base_weights(weights) if is_frozen else merge_lora(weights))
+        model = build_network(
+            NETWORKS[config.kind][1],
+            network,
+            config,
+            start and start | {"model": stored},
+            seed,
+            keep_dtype=config.kind == "wan",  # a float32 copy of its 14B would take 57 GB
+        )
+        if rank:
+            added = list_some(sorted(model.state_dict().keys() - weights.keys()), 2) if start else ""
+            require(not added, f"LoRA would freeze this network's new weights, {added}: train without it")
+            add_lora(model, model.blocks(), rank, weights)
+
+        text = replace(config.text, source=text_encoder.source, fingerprint=text_encoder.fingerprint)
+        config = replace(
+            config,
+            network=network_name(network),
+            vae=describe_autoencoder(vae),
+            text=replace(text, normalize=text_encoder.normalize),
+            lora_rank=rank,
+            base=config.base if rank else None,
+        )
+        vae.requires_grad_(False).eval()
+        text_encoder.requires_grad_(False).eval()
+        experts = Experts.around(config.expert, model, scales, ()) if config.expert and previews else None
+        objective = getattr(config, config.objective)
+        return cls(config, model, vae, text_encoder, objective, scales=scales, experts=experts)
+
+    @classmethod
+    def load(
+        cls,
+        start: Checkpoint,  # from presets/dit.py's `read_dit`
+        device: torch.device,
+        precision: str = "fp32",
+        network: type | None = None,
+        vae: str | None = None,  # these two replace the model's own encoders
+        text_encoder: str | None = None,
+        lora: Adapters = (),  # to apply, each with its scale
+        other_expert: str | None = None,
+        offload: bool = False,
+    ) -> "TextToVideo":
+        """A trained model, frozen. The text encoder stays on the CPU, and visits the device while it encodes."""
+        encoders = {"vae": vae, "text": text_encoder}
+        flags = {part: {"source": name, "fingerprint": None} for part, name in encoders.items() if name}
+        if other_expert:
+            flags["expert"] = {"source": absolute_name(other_expert)}
+            wan_experts.check_flags(start, flags["expert"])
+        not_training = {"lora_rank": 0, "rflow": {"t_range": (0, 1000)}}
+        config = DiTConfig.of(merge(start["config"], flags, not_training))
+        lora, other_lora = sort_adapters(lora, config.expert.name) if config.expert else (lora, ())
+        weights = dit.with_adapters(start, lora)
+        pipeline = cls.build(config, start | {"model": base_weights(weights)}, network, precision)
+        model = pipeline.model
+        attach_lora(model, weights)  # merged into bf16 weights, a small change would be rounded away
+        model.requires_grad_(False).eval()
+        if config.expert:
+            with rank_zero_first():
+                pipeline.experts = Experts.around(config.expert, model, pipeline.scales, other_lora)
+        freeze(pipeline.vae, pipeline.vae.working_precision(precision), device)
+        pipeline.place_network(device, precision, offload)
+        return pipeline
+
+    def freeze_submodules(self, names: Iterable[str]) -> None:
+        modules = dict(self.model.named_modules())
+        parts = list_some((name for name, _ in self.model.named_children()), 12)
+        for name in names:
+            require(name in modules, f"--set frozen: the model has no {name[:80]}. It has {parts}")
+            modules[name].requires_grad_(False)
+        require(
+            any(param.requires_grad for param in self.model.parameters()),
+            "--set frozen: nothing is left to train",
+        )
+
+    def to(self, device: torch.device, precision: str, encoders: bool, offload: bool = False) -> None:
+        """Move the network to the device for training, with its encoders unless a cache has their outputs."""
+        if encoders:
+            freeze(self.vae, self.vae.working_precision(precision), device)
+            self.text_encoder.to(device)
+        if not isinstance(self.model, STDiT3):  # which learns a null caption of its own
+            [self.model.empty_caption] = self.text_encoder([""])
+        self.place_network(device, precision, offload)
+
+    def place_network(self, device: torch.device, precision: str, offload: bool) -> None:
+        if self.experts:
+            self.hosts = self.experts.to(device, precision, offload)
+        else:
+            is_wan = self.config.kind == "wan"
+            self.hosts = place(self.model, device, precision, offload, self.scales, takes_turns=is_wan)
+
+    def network_at(self, timestep: float) -> Network:
+        return self.experts.networks[self.experts.take_turn(timestep)] if self.experts else self.model
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def metadata(self) -> Checkpoint:
+        """What model.pt holds besides the network's weights."""
+        return {"task": "dit", "config": plain(self.config)} | embedded_weights(self.vae)
+
+    def encode(self, video: Tensor, rng: BatchRNG) -> Tensor:
+        """Pixels (B, 3, T, H, W) -> scaled latents, sampled from the VAE's posterior."""
+        return self.vae.sample(self.vae.encode(video, rng), rng)
+
+    def encode_batch(self, batch: dict[str, Any], rng: BatchRNG) -> tuple[Tensor, Tensor, Tensor | None]:
+        """A batch's latents (B, C, T, H, W), text features (B, L, D) and mask of real tokens (B, L) or None."""
+        device = rng.device
+        if "video" in batch:
+            moments = encode_video(self.vae, to_video(batch["video"], device), rng, self.group)
+            features = encode_text(self.text_encoder, batch["text"], device, self.group)
+        else:  # --cache has run both encoders already
+            moments = to_device(batch["moments"], device)
+            features = batch["features"]
+        text, text_mask = batch_features(features, self.text_encoder.max_length, device)
+        return self.vae.sample(moments, rng), text, text_mask
+
+    def encode_conditions(self, batch: dict[str, Any], rng: BatchRNG) -> dict[str, Any]:
+        """The network's further keywords: "action_slots" with --use-actions, and "image" if it takes one."""
+        if not self.config.takes_image:
+            return self.encode_actions(batch)
+        if "video" in batch:
+            clip = first_frame_clip(to_video(batch["video"][:, :, :1], rng.device), batch["video"].shape[2])
+            moments = encode_video(self.vae, clip, rng, self.group)
+        else:
+            moments = to_device(batch["image_moments"], rng.device)
+        return {"image": image_channels(self.vae.sample(moments, rng))}
+
+    def encode_actions(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """The network's keyword for a batch's "actions" and "frames", if it takes actions."""
+        if not self.config.actions:
+            return {}
+        frames = np.asarray(batch["frames"])
+        slots = self.config.actions.slots(batch["actions"], frames, self.vae.last_frames(frames.shape[1]))
+        return {"action_slots": to_device(slots, self.device)}
+
+    def count_work(self, batch: dict[str, Any]) -> dict[str, int]:
+        """A training batch's tokens and FLOPs. Recomputed activations do not count."""
+        model, encoder = self.config.model, self.text_encoder
+        latent_size = self.vae.latent_shape(*batch["spec"].shape)[1:]
+        text_length = min(max(map(encoder.count_tokens, batch["text"])), encoder.max_length)
+        tokens = math.prod(model.tokens(latent_size))
+        flops = 3 * model.flops(latent_size, text_length)  # a backward pass costs two forward passes
+        return {"tokens": len(batch["text"]) * tokens, "flops": len(batch["text"]) * flops}
+
+    def predictor(self, sampling: Sampling, *inputs: Any, **extra: Any) -> Predict:
+        """`inputs` are those of `guided_predictor`, after the network."""
+        predictor = guided_predictor if sampling.is_guided else unguided_predictor
+        if not self.experts:
+            return predictor(self.model, *inputs, **extra)
+        return self.experts.predictor(
+            lambda network: predictor(network, *inputs, **extra), *sampling.guidances
+        )
+
+    def denoise(
+        self, predict: Predict, z: Tensor, sampling: Sampling, edit: Tensor | None, rng: BatchRNG
+    ) -> Tensor:
+        objective, shape = self.objective, (sampling.frames, *sampling.size)
+        if isinstance(objective, RectifiedFlow):
+            objective = replace(objective, shift=sampling.shift or objective.shift)
+            if sampling.sampler in MULTISTEP_SAMPLERS:
+                solve = MULTISTEP_SAMPLERS[sampling.sampler]
+                return solve(objective, predict, z, shape, sampling.steps, sampling.guidance, edit)
+        elif sampling.sampler or sampling.shift:
+            raise InputError(
+                "--sampler and --shift are for rectified flow, and this model was trained with DDPM"
+            )
+        return objective.sample(predict, z, shape, sampling.steps, sampling.guidance, edit, rng)
+
+    def paste_references(
+        self,
+        z: Tensor,
+        conditions: list[Condition],
+        loop: int,
+        positions: range,
+        seed: int,
+        sampling: Sampling,
+    ) -> Tensor | None:
+        """Replace frames of the noise z by this loop's references. Returns the edit ratios (B, T), if any are."""
+        align = sampling.align or self.vae.latent_frames(self.vae.chunk_frames)
+        edit = None
+        for index, (references, pastes) in enumerate(conditions):
+            for paste in (paste for paste in pastes if paste.loop == loop):
+                rng = BatchRNG(seed, "reference", paste.reference, [positions[index]], self.device)
+                video = references[paste.reference]
+                length = video.shape[2] - (video.shape[2] - 1) % self.vae.grid.frames  # which the VAE takes
+                edit = z.new_ones(len(z), z.shape[2]) if edit is None else edit
+                paste_into(z[index], edit[index], self.encode(video[:, :, :length], rng)[0], paste, align)
+        return edit
+
+    @torch.no_grad()
+    def generate(
+        self,
+        prompts: list[str],
+        positions: range,
+        seed: int,
+        sampling: Sampling,
+        conditions: list[Condition] | None = None,
+        **extra: Tensor,
+    ) -> Iterator[np.ndarray]:
+        """Yield each loop's new frames as uint8 (B, T, H, W, 3).
+
+        `positions` numbers the prompts. A clip depends on the seed and its position, not on the batch.
+        `extra` goes to the network: further conditions (B, ...) that a forked one takes.
+        """
+        device = self.device
+        shape = (sampling.frames, *sampling.size)
+        frame_rate = STILL_FPS if sampling.frames == 1 else sampling.fps
+        fps = torch.full((len(prompts),), frame_rate, device=device)
+        overlap = loop_overlap_frames(self.vae, sampling) if sampling.loop > 1 else 0
+        if not isinstance(self.model, STDiT3) and sampling.negative_prompt is None:
+            sampling = replace(sampling, negative_prompt="")  # which is the other networks' null caption
+        tail = None  # the last `overlap` pixel frames of the previous loop
+        for loop in range(sampling.loop):
+            rng = BatchRNG(seed, "sample", loop, positions, device)
+            z = rng.normal(*self.vae.latent_shape(*shape))  # (B, C, T, H, W)
+
+            edit = None
+            if self.config.takes_image:
+                require(overlap <= 1, NEEDS_IMAGE)
+                clip = first_frame_clip(given_images(conditions) if tail is None else tail, sampling.frames)
+                extra["image"] = image_channels(self.encode(clip, rng))
+            else:
+                edit = self.paste_references(z, conditions or [], loop, positions, seed, sampling)
+                if tail is not None:
+                    tail_latents = self.encode(tail, rng)
+                    z[:, :, : tail_latents.shape[2]] = tail_latents
+                    edit = z.new_ones(len(z), z.shape[2]) if edit is None else edit
+                    edit[:, : tail_latents.shape[2]] = 0
+
+            captions = [sampling.caption(prompt, loop) for prompt in prompts]
+            if sampling.is_guided and sampling.negative_prompt is not None:
+                captions += [sampling.negative_prompt] * len(prompts)
+            with moved_to(self.text_encoder, device):  # a large one may wait on the CPU between batches
+                features = self.text_encoder(captions)
+            y, y_mask = batch_features(features, self.text_encoder.max_length, device)
+
+            predict = self.predictor(sampling, y, y_mask, fps, sampling.size, self.group, **extra)
+            with one_turn(self.hosts), reuse_outputs(caption_layers(self.model)):
+                z = self.denoise(predict, z, sampling, edit, rng)
+            video = self.vae.decode(z, sampling.frames)  # (B, 3, frames, height, width)
+            yield to_frames(video if loop == 0 else video[:, :, overlap:])
+            tail = video[:, :, sampling.frames - overlap :]
+
+    def previews(
+        self, prompts: list[str], seed: int, batch_size: int, loop_syntax: bool
+    ) -> list[np.ndarray]:
+        """The first loop's clip for each prompt, as uint8 (T, H, W, 3), made by this rank alone.
+
+        The data's captions are only text. Set `loop_syntax` for prompts that a user wrote.
+        """
+        sampling = replace(self.config.sampling, loop_syntax=loop_syntax)
+        alone = replace(self, group=None)
+        clips: list[np.ndarray] = []
+        with moved_to(self.vae, self.device):  # --cache keeps it on the CPU
+            for start in range(0, len(prompts), batch_size):
+                batch = prompts[start : start + batch_size]
+                clips.extend(next(alone.generate(batch, range(start, start + len(batch)), seed, sampling)))
+        return clips
 
 
 def loop_overlap_frames(vae: Autoencoder, sampling: Sampling) -> int:
@@ -242,116 +626,4 @@ def loop_overlap_frames(vae: Autoencoder, sampling: Sampling) -> int:
             f"--loop needs --frames to be a multiple of {chunk}, and --condition-frame-length ({overlap}) "
             f"to be a multiple of {chunk_latents} below the clip's {clip_latents} latent frames"
         )
-    return max(count for count in range(1, sampling.frames) if vae.latent_frames(count) <= overlap)
-
-
-@dataclass
-class TextToVideo:
-    model: Network
-    vae: Autoencoder
-    text_encoder: TextEncoder
-    objective: Objective
-    group: Group | None = None  # sequence-parallel ranks, which generate the same clips together
-
-    def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
-        """Pixels (B, 3, T, H, W) -> scaled latents, sampled from the VAE's posterior."""
-        return self.vae.sample(self.vae.encode(video, draws), draws)
-
-    def encode_empty_caption(self, device: torch.device) -> None:
-        """STDiT learns its null caption, but Wan's is the empty one, which the text encoder must supply."""
-        if isinstance(self.model, Wan):
-            with moved_to(self.text_encoder, device):
-                [self.model.empty_caption] = self.text_encoder([""])
-
-    def denoise(
-        self, predict: Predict, z: Tensor, sampling: Sampling, edit: Tensor | None, rng: BatchRNG
-    ) -> Tensor:
-        objective, shape = self.objective, (sampling.frames, *sampling.size)
-        if sampling.sampler not in (None, *FLOW_SAMPLERS):
-            raise InputError(f"--sampler is euler, adams or unipc for this model, not {sampling.sampler}")
-        if isinstance(objective, RectifiedFlow):
-            objective = replace(objective, shift=sampling.shift or objective.shift)
-            if sampling.sampler in MULTISTEP_SAMPLERS:
-                solve = MULTISTEP_SAMPLERS[sampling.sampler]
-                return solve(objective, predict, z, shape, sampling.steps, sampling.guidance, edit)
-        elif sampling.sampler or sampling.shift:
-            raise InputError(
-                "--sampler and --shift are for rectified flow, and this model was trained with DDPM"
-            )
-        return objective.sample(predict, z, shape, sampling.steps, sampling.guidance, edit, rng)
-
-    @torch.no_grad()
-    def generate(
-        self,
-        prompts: list[str],
-        positions: range,
-        seed: int,
-        sampling: Sampling,
-        conditions: list[Condition] | None = None,
-        **extra: Tensor,
-    ) -> Iterator[np.ndarray]:
-        """Yield each loop's new frames as uint8 (B, T, H, W, 3).
-
-        `positions` numbers the prompts. A clip depends on the seed and its position, not on the batch.
-        `extra` goes to the network: further conditions (B, ...) that a forked one takes.
-        """
-        device = next(self.model.parameters()).device
-        shape = (sampling.frames, *sampling.size)
-        frame_rate = STILL_FPS if sampling.frames == 1 else sampling.fps
-        fps = torch.full((len(prompts),), frame_rate, device=device)
-        align = sampling.align or self.vae.latent_frames(self.vae.chunk_frames)
-        overlap = loop_overlap_frames(self.vae, sampling) if sampling.loop > 1 else 0
-        guided = sampling.guidance != 1
-        predictor = guided_predictor if guided else unguided_predictor
-        tail = None  # the last `overlap` pixel frames of the previous loop
-        for loop in range(sampling.loop):
-            rng = BatchRNG(seed, "sample", loop, positions, device)
-            z = rng.normal(*self.vae.latent_shape(*shape))  # (B, C, T, H, W)
-
-            # Conditioning frames replace the noise: first the references, then the previous loop's tail.
-            edit = torch.ones(len(z), z.shape[2], device=device)  # (B, T)
-            conditioned = False
-            for index, (references, pastes) in enumerate(conditions or []):
-                for paste in pastes:
-                    if paste.loop == loop:
-                        paste_rng = BatchRNG(seed, "reference", paste.reference, [positions[index]], device)
-                        reference = self.encode(references[paste.reference], paste_rng)[0]
-                        paste_into(z[index], edit[index], reference, paste, align)
-                        conditioned = True
-            if tail is not None:
-                tail_latents = self.encode(tail, rng)
-                z[:, :, : tail_latents.shape[2]] = tail_latents
-                edit[:, : tail_latents.shape[2]] = 0
-                conditioned = True
-
-            captions = [sampling.caption(prompt, loop) for prompt in prompts]
-            if guided and sampling.negative_prompt is not None:
-                captions += [sampling.negative_prompt] * len(prompts)
-            with moved_to(self.text_encoder, device):  # a large one may wait on the CPU between batches
-                features = self.text_encoder(captions)
-            y, y_mask = batch_features(features, self.text_encoder.max_length, device)
-
-            predict = predictor(self.model, y, y_mask, fps, sampling.size, self.group, **extra)
-            with reuse_outputs(caption_layers(self.model)):
-                z = self.denoise(predict, z, sampling, edit if conditioned else None, rng)
-            video = self.vae.decode(z, sampling.frames)  # (B, 3, frames, height, width)
-            yield to_frames(video if loop == 0 else video[:, :, overlap:])
-            tail = video[:, :, sampling.frames - overlap :]
-
-    def previews(
-        self, prompts: list[str], seed: int, sampling: Sampling, batch_size: int, loop_syntax: bool = False
-    ) -> list[np.ndarray]:
-        """The first loop's clip for each prompt, as uint8 (T, H, W, 3).
-
-        The prompts are only text, as the data's captions are. Set `loop_syntax` for those that a user wrote.
-        """
-        sampling = replace(sampling, loop_syntax=loop_syntax)
-        clips: list[np.ndarray] = []
-        for start in range(0, len(prompts), batch_size):
-            batch = prompts[start : start + batch_size]
-            positions = range(start, start + len(batch))
-            clips.extend(next(self.generate(batch, positions, seed, sampling)))
-        return clips
-
-
-keep_old_names(__name__)  # release 0.1's names still import from here
+    return vae.last_frames(sampling.frames)[overlap - 1] + 1

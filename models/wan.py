@@ -1,4 +1,4 @@
-"""The text-to-video diffusion transformer of Wan 2.1.
+"""The diffusion transformer of Wan 2.1 and 2.2.
 
 All tokens of a clip attend to each other, with RoPE over frames, rows and columns. The timestep enters by
 adaptive LayerNorm (adaLN), and the caption by cross-attention. Attribute names are the original's keys, and
@@ -10,6 +10,7 @@ L text tokens, D width, d = D / heads.
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -27,28 +28,45 @@ from models.layers import (
     rotate,
     sinusoidal_embedding,
 )
-from models.runtime.console import InputError
+from models.runtime.config import (
+    Config,
+    Count,
+    Depth,
+    Fraction,
+    Width,
+    require,
+)
 from models.sequence_parallel import Group, all_to_all_transpose, gather_sequence, split_sequence
 
 MLP_TOKENS = 8192  # the most tokens that pass through an MLP at once
-NO_FRAME_MASKS = "Wan's text-to-video model takes no conditioning frames"
 
 
 @dataclass(frozen=True)
-class WanConfig:
+class WanConfig(Config):
     """The defaults are the released 1.3B. Fields that STDiTConfig also has go by its names."""
 
-    network: str = "wan"  # tells a stored config from STDiT's
-    in_channels: int = 16
-    patch_size: tuple[int, int, int] = (1, 2, 2)  # latent frames, rows and columns
-    hidden_size: int = 1536
-    depth: int = 30
-    num_heads: int = 12
-    ffn_dim: int = 8960
-    freq_dim: int = 256  # the number of sinusoids that embed the timestep
-    caption_channels: int = 4096
-    model_max_length: int = 512  # captions are padded or cut to this many tokens
-    class_dropout_prob: float = 0.1  # caption dropout, for classifier-free guidance
+    network: Literal["wan"] = "wan"  # tells a stored config from STDiT's
+    in_channels: Width = 16
+    image_channels: Count = 0  # further inputs of an image-to-video model, from models/wan_image.py
+    frame_timesteps: bool = False  # conditioning frames have timestep 0, as in TI2V-5B
+    patch_size: tuple[Width, Width, Width] = (1, 2, 2)  # latent frames, rows and columns
+    hidden_size: Width = 1536
+    depth: Depth = 30
+    num_heads: Width = 12
+    ffn_dim: Width = 8960
+    freq_dim: Width = 256  # the number of sinusoids that embed the timestep
+    caption_channels: Width = 4096
+    model_max_length: Width = 512  # captions are padded or cut to this many tokens
+    class_dropout_prob: Fraction = 0.1  # caption dropout, for classifier-free guidance
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        width = f"model.hidden_size ({self.hidden_size})"
+        require(
+            self.hidden_size % (2 * self.num_heads) == 0,
+            f"{width} must be a multiple of twice model.num_heads",
+        )
+        require(self.freq_dim % 2 == 0, "model.freq_dim must be even")
 
     def tokens(self, latents: tuple[int, ...]) -> tuple[int, int]:
         """The token counts (T, H W), where `latents` is the shape (frames, rows, columns)."""
@@ -60,7 +78,9 @@ class WanConfig:
         N, D = math.prod(self.tokens(latents)), self.hidden_size
         L = min(L + 1, self.model_max_length)  # one token stands for the padding
         block = N * (6 * D + 2 * self.ffn_dim) * D + L * 2 * D * D + N * 2 * D * (N + L)
-        patch_in_out = 2 * N * D * math.prod(self.patch_size) * self.in_channels
+        patch_in_out = (
+            2 * N * D * math.prod(self.patch_size) * (self.in_channels + self.image_channels // 2)
+        )
         caption = L * (self.caption_channels + D) * D
         return 2 * (self.depth * block + patch_in_out + caption)
 
@@ -128,8 +148,13 @@ class CrossAttention(Attention):
         return self.o(attention(q, k, v, y_bias).flatten(2))
 
 
+def by_token(rows: Tensor, generated: Tensor | None) -> Tensor:
+    """Each token's row of (B, 2, D): the first where `generated` (B, N, 1), else the second. One row serves all."""
+    return rows if generated is None else torch.where(generated, rows[:, :1], rows[:, 1:])
+
+
 class Block(nn.Module):
-    """`m` (B, 1, 6, D) is the adaLN modulation that all blocks share. Each block adds its own."""
+    """`m` (B, 1 or 2, 6, D) is the adaLN modulation that all blocks share. Each block adds its own."""
 
     def __init__(self, config: WanConfig) -> None:
         super().__init__()
@@ -149,11 +174,14 @@ class Block(nn.Module):
         length: int,
         group: Group | None,
         y_bias: Tensor | None = None,
+        generated: Tensor | None = None,
     ) -> Tensor:
-        shift1, scale1, gate1, shift2, scale2, gate2 = (m + self.modulation).to(x.dtype).unbind(-2)
-        x = torch.addcmul(x, gate1, self.self_attn(modulate(x, shift1, scale1), rotation, length, group))
+        rows = (m + self.modulation).to(x.dtype).unbind(-2)
+        shift, scale, gate = (by_token(row, generated) for row in rows[:3])
+        x = torch.addcmul(x, gate, self.self_attn(modulate(x, shift, scale), rotation, length, group))
         x = x + self.cross_attn(self.norm3(x), y, y_bias)
-        return torch.addcmul(x, gate2, self.ffn(modulate(x, shift2, scale2)))
+        shift, scale, gate = (by_token(row, generated) for row in rows[3:])
+        return torch.addcmul(x, gate, self.ffn(modulate(x, shift, scale)))
 
 
 class Blocks(nn.ModuleList):
@@ -169,8 +197,9 @@ class Head(nn.Module):
         self.modulation = nn.Parameter(torch.randn(1, 2, width) / width**0.5)
         self.head = nn.Linear(width, out)
 
-    def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        shift, scale = (time[:, :, None] + self.modulation).to(x.dtype).unbind(-2)
+    def forward(self, x: Tensor, time: Tensor, generated: Tensor | None) -> Tensor:
+        rows = (time[:, :, None] + self.modulation).to(x.dtype).unbind(-2)
+        shift, scale = (by_token(row, generated) for row in rows)
         return self.head(modulate(x, shift, scale))
 
 
@@ -181,7 +210,8 @@ class Wan(nn.Module):
         super().__init__()
         self.config = config
         width = config.hidden_size
-        self.patch_embedding = nn.Conv3d(config.in_channels, width, config.patch_size, config.patch_size)
+        channels = config.in_channels + config.image_channels
+        self.patch_embedding = nn.Conv3d(channels, width, config.patch_size, config.patch_size)
         self.text_embedding = MLP(config.caption_channels, width, width)
         self.time_embedding = nn.Sequential(
             nn.Linear(config.freq_dim, width), nn.SiLU(), nn.Linear(width, width)
@@ -199,8 +229,10 @@ class Wan(nn.Module):
         nn.init.zeros_(self.head.head.weight)
 
     def embed_caption(self, y: Tensor, drop: Tensor | None) -> Tensor:
-        """(B, L, caption_channels) -> (B, L + 1, D), whose last token stands for the rest of the padding."""
-        length = min(max(y.shape[1], len(self.empty_caption)) + 1, self.config.model_max_length)
+        """(B, L, caption_channels) -> (B, L', D), whose last token stands for the rest of the padding."""
+        length = max(y.shape[1], len(self.empty_caption)) + 1
+        length += -length % 8  # compiled attention on CUDA takes a bias only for a multiple of 8 keys
+        length = min(length, self.config.model_max_length)
 
         def pad(features: Tensor) -> Tensor:
             return F.pad(features, (0, 0, 0, length - features.shape[-2]))
@@ -222,7 +254,7 @@ class Wan(nn.Module):
         return F.pad(y.new_full((1, 1), math.log(count)), (length - 1, 0))
 
     def embed_conditions(self, t: Tensor) -> Tensor:
-        """Timesteps (B, 1) -> (B, 1, D), which drives every block's adaLN."""
+        """Timesteps (B, 1 or 2) -> (B, 1 or 2, D), which drives every block's adaLN."""
         return self.time_embedding(sinusoidal_embedding(t, self.config.freq_dim))
 
     def forward(
@@ -233,14 +265,15 @@ class Wan(nn.Module):
         y_mask: Tensor | None = None,  # unused, like the frame rate and the size
         fps: Tensor | None = None,
         size: tuple[int, int] | None = None,
-        x_mask: Tensor | None = None,  # must be None
+        x_mask: Tensor | None = None,  # (B, T), true on frames to generate and false on conditioning frames
         drop: Tensor | None = None,  # (B) caption dropout, true where the empty caption replaces y
         group: Group | None = None,  # sequence-parallel ranks, which must all pass the same inputs
+        image: Tensor | None = None,  # (B, image_channels, frames, rows, columns)
         **extra: Tensor,  # (B, ...) further conditions, for a subclass's `embed_conditions`
     ) -> Tensor:
         """The velocity, data minus noise, in float32 and x's shape."""
-        if x_mask is not None:
-            raise InputError(NO_FRAME_MASKS)
+        if image is not None:
+            x = torch.cat([x, image], dim=1)
         frames, rows, columns = x.shape[2:]
         pt, ph, pw = self.config.patch_size
         x = F.pad(x, (0, -columns % pw, 0, -rows % ph, 0, -frames % pt))
@@ -251,17 +284,24 @@ class Wan(nn.Module):
         x = F.linear(x, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)  # (B, N / n, D)
         x = x.to(residual_dtype(x))
 
-        y = self.embed_caption(y, drop)  # (B, L + 1, D)
+        y = self.embed_caption(y, drop)  # (B, L', D)
         y_bias = self.padding_bias(y)
+        times = t[:, None]
+        generated = None
+        if x_mask is not None:  # conditioning frames get a second timestep, which is 0
+            times = F.pad(times, (0, 1))
+            generated = split_sequence(x_mask.repeat_interleave(H * W, dim=1), group)[
+                ..., None
+            ]  # (B, N / n, 1)
         with torch.autocast(autocast_device(x), enabled=False):
-            time = self.embed_conditions(t[:, None], **extra)  # (B, 1, D)
-            adaln = self.time_projection(time).unflatten(-1, (6, -1))  # (B, 1, 6, D)
+            time = self.embed_conditions(times, **extra)  # (B, 1 or 2, D)
+            adaln = self.time_projection(time).unflatten(-1, (6, -1))  # (B, 1 or 2, 6, D)
         head_width = self.config.hidden_size // self.config.num_heads
         rotation = split_sequence(rope_3d((T, H, W), head_width, x.device), group)  # (2, N / n, 1, d / 2)
 
         for block in self.blocks:
-            x = block(x, adaln, y, rotation, T * H * W, group, y_bias)  # (B, N / n, D)
-        x = gather_sequence(self.head(x, time), T * H * W, group)  # (B, N, pt ph pw C)
+            x = block(x, adaln, y, rotation, T * H * W, group, y_bias, generated)  # (B, N / n, D)
+        x = gather_sequence(self.head(x, time, generated), T * H * W, group)  # (B, N, pt ph pw C)
         x = rearrange(
             x, "b (t h w) (pt ph pw c) -> b c (t pt) (h ph) (w pw)", h=H, w=W, pt=pt, ph=ph, pw=pw
         )

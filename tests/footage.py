@@ -2,12 +2,17 @@
 
 import json
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from data import figures
+from data.figures import coverages
+from data.formats.media import probe, read_window
 from data.formats.writer import write_clip
+from data.keypoints import are_fractions, parse_pose
+from data.shapes import BACKGROUND
 
 RED, GREEN, BLUE = (200, 40, 40), (40, 180, 60), (40, 60, 200)
 
@@ -71,3 +76,32 @@ def people_folder(folder, people=4):
         for index in range(3):
             write_person(folder / f"{person}/{index}.jpg", colours, figures.random_pose(rng), (64, 48))
     return folder
+
+
+def read_frames(path: str | Path) -> np.ndarray:
+    """Read all frames of a file or frame folder as uint8 (T, H, W, 3), as a viewer would show them."""
+    info = probe(Path(path), thorough=True)
+    return read_window(Path(path), info, range(info.frames))
+
+
+def parse_keypoints(text: str) -> np.ndarray:
+    """Joints (18, 2) as x and y in pixels, with NaN for a missing joint. Bad input is a ValueError."""
+    joints, _ = parse_pose(text)
+    if are_fractions(joints):
+        raise ValueError("its points are fractions, and not pixels: read_keypoints takes both")
+    return joints
+
+
+def matches_figure(picture: np.ndarray, colours: np.ndarray, pose: np.ndarray) -> bool:
+    """Whether 75 % of each garment and 90 % of the background are off by 48 levels at most."""
+
+    def fraction_correct(region: np.ndarray, colour: np.ndarray) -> float:
+        return (np.abs(picture[region] - colour).max(-1) <= 48).mean()
+
+    trousers, top, head = coverages(pose, picture.shape[:2]).values()
+    trousers_colour, top_colour = colours
+    return bool(
+        fraction_correct((trousers == 1) & (top + head == 0), trousers_colour) >= 0.75
+        and fraction_correct((top == 1) & (head == 0), top_colour) >= 0.75
+        and fraction_correct(trousers + top + head == 0, BACKGROUND) >= 0.9
+    )

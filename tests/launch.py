@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -29,6 +30,7 @@ def free_port():
 
 def run_rank(script, arguments, environment, log, before):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup would have the scripts ignore
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

@@ -5,7 +5,6 @@ Runs go to runs/learn and are reused while they are there. docs/performance.md r
 
 import json
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -16,15 +15,18 @@ import torch
 from PIL import Image
 
 from data import figures, shapes
-from data.cli.generate import load_text_to_video
-from data.formats.media import Resize, read_frames
+from data.cli.generate import load_frames_to_video, load_text_to_video
+from data.formats.media import Resize, probe, read_window
 from data.formats.writer import write_clip
+from models.forks import import_network
 from models.runtime.checkpoint import read_model, read_shards
-from tests.footage import write_person
+from tests.footage import matches_figure, read_frames, write_person
 from tests.launch import REAL, ROOT, logged, torchrun
+from tests.recipes import fork
 from tests.soak import soak
 
 RUNS = ROOT / "runs" / "learn"
+PUSHT = REAL.with_name("pusht")
 REAL_CAPTIONS = {
     "bigbuckbunny.mp4": "a big cartoon rabbit stretches on a grassy hill",
     "cockatoo.mp4": "a white cockatoo looks into the camera",
@@ -46,6 +48,12 @@ def generate(out, prompts, *flags):
     asked = [part for prompt in prompts for part in ("--prompt", prompt)]
     script("sample.py", "--ckpt", out, "--out", out / "made", "--seed", 4321, "--batch-size", 8, *asked, *flags)
     return [read_frames(path) for path in sorted(out.glob("made/[0-9]*"))]
+
+
+def evaluate(name, out, *flags):
+    shutil.rmtree(out, ignore_errors=True)  # it may hold the scores of a run that has since been trained anew
+    script(name, "--out", out, *flags)
+    return json.loads((out / "metrics.json").read_text())
 
 
 def demo():
@@ -70,8 +78,7 @@ def pixel_real():
     """Samples must be nearer to a true window than a still is, and move as that window does."""
     out, data = RUNS / "pixel-real", ["--data", real_folder("real-clips", REAL_CAPTIONS)]
     seconds = script("train_dit.py", "--preset", "pixel", *data, "--size", 64, "--frame-interval", 2, "--out", out)
-    script("eval_dit.py", "--ckpt", out, *data, "--out", RUNS / "pixel-real-eval")
-    metrics = json.loads((RUNS / "pixel-real-eval/metrics.json").read_text())
+    metrics = evaluate("eval_dit.py", RUNS / "pixel-real-eval", "--ckpt", out, *data)
     figures = {key: round(metrics[key], 2) for key in ("psnr", "control_psnr", "motion_cosine")}
     is_good = figures["psnr"] >= figures["control_psnr"] + 3.5 and figures["motion_cosine"] >= 0.5
     return is_good and seconds <= 600, figures | {"seconds": seconds}
@@ -79,14 +86,12 @@ def pixel_real():
 
 def condition():
     """The recipe of docs/forking.md: the radius of a sample must follow the number that it is given."""
-    from tests.test_docs import fork  # here, because it imports pytest
-
     base, out = RUNS / "pixel-0", RUNS / "radius"
     script("train_dit.py", "--preset", "pixel", "--out", base)
     mine = fork("A new condition", RUNS)
     os.environ["PYTHONPATH"] = str(ROOT)
     seconds = script(mine, "--init", base, "--steps", 400, "--decay-steps", 200, "--out", out)
-    generate = load_text_to_video(out, network=runpy.run_path(str(mine))["RadiusSTDiT"])
+    generate = load_text_to_video(out, network=import_network(f"{mine}:RadiusSTDiT"))
     circles, radii = [caption for caption in shapes.CAPTIONS if "circle" in caption], {}
     for radius in (4.0, 5.0, 6.0):
         clips = generate(circles, extra={"radius": torch.full((len(circles),), radius)}).numpy()
@@ -141,7 +146,8 @@ def nearest_errors(made, clips):
 def real():
     """Each caption's sample must be nearer to its own clip than to the other four."""
     out, began = RUNS / "real", time.perf_counter()
-    assert torchrun(2, "train_dit.py", "--data", real_folder("real-clips", REAL_CAPTIONS), "--out", out).wait() == 0
+    data = real_folder("real-clips", REAL_CAPTIONS)
+    assert torchrun(2, "train_dit.py", "--preset", "tiny", "--data", data, "--out", out).wait() == 0
     seconds, losses = round(time.perf_counter() - began), logged(out, "val_loss")
     errors = nearest_errors(generate(out, REAL_CAPTIONS.values()), [read_frames(REAL / name) for name in REAL_CAPTIONS])
     right = int((errors.argmin(1) == range(5)).sum())
@@ -155,8 +161,7 @@ def real():
 
 
 def psnr_of(name, *flags):
-    script("eval_vae.py", "--out", RUNS / name, *flags)
-    return round(json.loads((RUNS / name / "metrics.json").read_text())["psnr"], 2)
+    return round(evaluate("eval_vae.py", RUNS / name, *flags)["psnr"], 2)
 
 
 def vae():
@@ -172,7 +177,8 @@ def vae_real():
     seconds = script("train_vae.py", "--data", four, "--out", RUNS / "vae-four")
     fifth = ["--data", REAL / "realshort.mp4", "--frames", 32]
     pca, trained = (psnr_of(f"{name}-fifth", "--vae", RUNS / name, *fifth) for name in ("vae-four-pca", "vae-four"))
-    script("train_dit.py", "--data", four, "--vae", RUNS / "vae-four", "--out", RUNS / "on-vae-four", "--steps", 20)
+    flags = ["--preset", "tiny", "--data", four, "--vae", RUNS / "vae-four", "--steps", 20]
+    script("train_dit.py", *flags, "--out", RUNS / "on-vae-four")
     assert generate(RUNS / "on-vae-four", ["a tree"])[0].shape == (8, 32, 32, 3)
     return trained >= pca, {"pca": pca, "trained": trained, "seconds": seconds}
 
@@ -282,6 +288,27 @@ def mar_real():
     }
 
 
+def world_real():
+    """On two seeds, held-out episodes must beat the faded frame, and be worse with other episodes' actions."""
+    scores = []
+    for seed in (0, 1):
+        out, data = RUNS / f"world-{seed}", ["--data", PUSHT / "train", "--size", 32, "--frame-interval", 2]
+        seconds = script("train_dit.py", "--preset", "world", *data, "--seed", seed, "--out", out)
+        metrics = evaluate("eval_dit.py", RUNS / "world-eval", "--ckpt", out, "--predict", "--data", PUSHT / "val")
+        swapped = metrics["model"]["psnr_over"]["12"] - metrics["other_actions"]["psnr_over"]["12"]
+        scores.append(metrics["psnr_above_control"] | {"swapped": swapped, "seconds": seconds})
+    return all(s["3"] >= 4 and s["12"] >= 2.5 and s["swapped"] >= 2 and s["seconds"] <= 720 for s in scores), scores
+
+
+def mar_real_picture():
+    script("train_mar.py", "--data", PUSHT / "train", "--out", RUNS / "mar-pusht")
+    files = sorted(PUSHT.glob("val/*.mp4"))
+    given = np.concatenate([read_window(file, probe(file), [0], (32, 32)) for file in files])
+    made = load_frames_to_video(RUNS / "mar-pusht")(files)[:, 0].numpy()
+    psnr = -10 * np.log10(np.square(made / 255 - given / 255).mean())
+    return psnr >= 35, {"psnr": round(psnr, 1)}
+
+
 def pose():
     """Unseen figures in unseen poses; and, as a control, each drawn from another figure's photo."""
     out, seconds = RUNS / "pose", script("train_pose.py", "--out", RUNS / "pose")
@@ -297,8 +324,7 @@ def pose():
     }
     score = {
         name: sum(
-            figures.matches_figure(frames[0], colours, poses[1])
-            for frames, (colours, poses) in zip(made, people, strict=True)
+            matches_figure(frames[0], colours, poses[1]) for frames, (colours, poses) in zip(made, people, strict=True)
         )
         for name, made in sets.items()
     }
@@ -308,7 +334,8 @@ def pose():
 
 
 TEXT_TO_VIDEO = (demo, pixel_real, condition, tiny, solver, real, t5, image_to_video, iddpm, lora, tile_demo)
-CHECKS = {check.__name__: check for check in (*TEXT_TO_VIDEO, wan, wan_lora, mar, mar_real, pose, vae, vae_real, soak)}
+PREDICTION = (world_real, mar, mar_real, mar_real_picture)
+CHECKS = {check.__name__: check for check in (*TEXT_TO_VIDEO, wan, wan_lora, *PREDICTION, pose, vae, vae_real, soak)}
 
 if __name__ == "__main__":
     failed = False

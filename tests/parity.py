@@ -8,25 +8,26 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from data.keypoints import PoseMap, read_keypoints
+from data.keypoints import read_keypoints
+from models.conditioning import guided_predictor
 from models.diffusion import IDDPM, GaussianDiffusion, RectifiedFlow, frame_mean, where_frames
 from models.mar import MAR, MARConfig, patchify, unpatchify
 from models.metrics import VAELoss, load_lpips, psnr, ssim
+from models.pose_map import PoseMap
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.presets.dit import read_dit
 from models.presets.mar import read_mar
 from models.presets.pose import read_pose
 from models.presets.vae import load_autoencoder
-from models.runtime.pretrained import read_weights
+from models.runtime.pretrained import ExternalCheckpoint
 from models.runtime.weights import build_with_weights
 from models.stdit import STDiT3, STDiTConfig
-from models.text_to_video import guided_predictor
 from models.vae.base import mean_and_logvar
-from tests.reference import Given
+from tests.reference import CASES, Case, Given
 
 
-def load_dit(name):
-    saved = read_dit(read_weights(str(name)), name)
+def load_dit(name, loaded=None):
+    saved = read_dit(str(name), loaded)
     return build_with_weights(lambda: STDiT3(STDiTConfig(**saved["config"]["model"])), saved["model"], name)
 
 
@@ -39,8 +40,7 @@ def write_dit(case, folder, save=torch.save, name="pytorch_model.bin"):
 
 
 def dit_of(case):
-    with tempfile.TemporaryDirectory() as folder:
-        return load_dit(write_dit(case, folder)).to(case.device)
+    return load_dit("case", ExternalCheckpoint(case.weights(), case.config.get("model", case.config))).to(case.device)
 
 
 def conditions(inputs):
@@ -170,11 +170,8 @@ def gaussian(case):
 
 
 def mar_of(case, path=None):
-    """Through the loader, from a file as the GIF script writes it. Shapes cannot tell the heads."""
-    with tempfile.TemporaryDirectory() as folder:
-        if not path:
-            torch.save({"step": 1, "model": case.weights()}, path := Path(folder, "latest.pt"))
-        saved = read_mar(read_weights(str(path)), str(path), num_heads=1)
+    """Through the reader, from a file or from the case's weights. Shapes cannot tell the heads."""
+    saved = read_mar(str(path), None if path else ExternalCheckpoint(case.weights(), {}), num_heads=1)
     heads = {key: case.config[key] for key in ("encoder_num_heads", "decoder_num_heads")}
     config = replace(MARConfig(**saved["config"]["model"]), **heads)
     return build_with_weights(lambda: MAR(config), saved["model"], path).to(case.device).eval()
@@ -206,11 +203,9 @@ def mar_sample(case):
 
 
 def pose_of(case):
-    with tempfile.TemporaryDirectory() as folder:
-        torch.save({"ema": case.weights(), "model": {}}, path := Path(folder, "last.pt"))
-        saved = read_pose(read_weights(str(path)), path)
+    saved = read_pose("case", ExternalCheckpoint(case.weights(), {}))
     config = PoseConfig(**saved["config"]["model"])
-    return build_with_weights(lambda: PoseUNet(config), saved["model"], path).to(case.device).eval()
+    return build_with_weights(lambda: PoseUNet(config), saved["model"], "case").to(case.device).eval()
 
 
 def pose_output(model, x, inputs):
@@ -252,3 +247,10 @@ def pose_map(case):
 KINDS = {kind.__name__: kind for kind in (stdit, rflow_loss, rflow_sample, gaussian, mar, mar_loss, mar_sample)}
 KINDS |= {kind.__name__: kind for kind in (kl_vae, video_vae, lpips, vae_loss, metrics)}
 KINDS |= {kind.__name__: kind for kind in (pose_unet, pose_loss, pose_sample, pose_map)}
+
+
+def write_released(folder):
+    """A small model in Open-Sora's layout. Returns what --ckpt or --init takes, and the flags for its encoders."""
+    dit = write_dit(Case(CASES / "stdit-masked-odd.npz"), folder / "dit")
+    vae = write_autoencoder(Case(CASES / "video_vae-22-frames.npz"), folder / "vae")
+    return [dit, "--vae", vae, "--text-encoder", "words"]

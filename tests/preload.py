@@ -1,6 +1,5 @@
 """What the process that forks the ranks imports once, so that no launch has to."""
 
-import contextlib
 import gc
 
 import einops  # noqa: F401
@@ -9,9 +8,5 @@ import torch._dynamo
 import torch.distributed.optim  # noqa: F401
 
 import tests.launch  # noqa: F401
-
-with contextlib.suppress(ImportError):  # the GPU checks need only the five packages
-    import ftfy  # noqa: F401
-    from transformers import AutoTokenizer, T5EncoderModel, UMT5EncoderModel  # noqa: F401
 
 gc.freeze()  # or each rank's garbage collector would walk, and so copy, all of these objects

@@ -5,14 +5,19 @@ A case stores no weights. They are rebuilt from each key's name and shape, so a 
 
 import json
 import zlib
+from pathlib import Path
 
 import numpy as np
 import torch
 
+CASES = Path(__file__).parent / "cases"
+RANDOM = np.random.RandomState()  # seeding it again is much faster than making another
+
 
 def fill(key, shape, seed):
     """Never zero, and scaled so that activations stay near one. NumPy keeps RandomState's stream frozen."""
-    noise = np.random.RandomState((zlib.crc32(key.encode()) + seed) % 2**32).uniform(-(3**0.5), 3**0.5, size=shape)
+    RANDOM.seed((zlib.crc32(key.encode()) + seed) % 2**32)
+    noise = RANDOM.uniform(-(3**0.5), 3**0.5, size=shape)
     values = noise / np.sqrt(np.prod(shape[1:])) if len(shape) >= 2 else 0.1 * noise + key.endswith("weight")
     return torch.from_numpy(np.asarray(values, dtype=np.float32))
 
@@ -63,3 +68,12 @@ class Given:
         noise = next(self.noises)
         assert noise.shape[1:] == shape
         return noise
+
+
+def write_sharded(weights, folder):
+    """The model/ of an Open-Sora training folder."""
+    folder.mkdir(parents=True)
+    names = {key: f"pytorch_model-0000{index % 2 + 1}.bin" for index, key in enumerate(weights)}
+    for name in set(names.values()):
+        torch.save({key: value for key, value in weights.items() if names[key] == name}, folder / name)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": names}))

@@ -17,7 +17,7 @@ def commands(folder):
     """Each kind of run's script and flags. They all have loader workers and gradient accumulation."""
     # These import pytest and diffusers, which the other learning checks do without.
     from tests import wan_files
-    from tests.scripts.test_contract import QUIET, TRAINERS, Trainer
+    from tests.runs import QUIET, TRAINERS, Trainer
 
     found = {}
     for name in TRAINERS:
@@ -59,7 +59,7 @@ def kill_once(command, out, rng):
 def soak():
     from safetensors.torch import load_file
 
-    from tests.scripts.test_contract import assert_equal, assert_same_run
+    from tests.runs import assert_equal, assert_same_run
 
     rng, figures = random.Random(0), {}
     with tempfile.TemporaryDirectory() as name:

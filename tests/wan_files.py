@@ -5,12 +5,17 @@ import re
 import shutil
 import string
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from models.presets.wan import original_key
-from models.presets.wan_encoders import TEXT_ENCODER_FILE, TOKENIZER, VAE_FILE, read_wan_vae
+from models.presets.wan import NEGATIVE_PROMPT, original_key
+from models.presets.wan_encoders import TEXT_ENCODER_FILE, TOKENIZER, read_wan_vae
 from models.runtime.pretrained import ExternalCheckpoint
+from models.runtime.rng import BatchRNG
+from tests.calls import sampled
+
+PROMPT = "A  cafÃ© &amp;amp; a Cat"  # it needs each step of Wan's cleaning
 
 
 def randomize(module, seed):
@@ -23,12 +28,12 @@ def randomize(module, seed):
     return module.eval()
 
 
-def transformer(heads=3, head_width=10, ffn=44, depth=2, text=24, channels=16, freq=32):
+def transformer(heads=3, head_width=10, ffn=44, depth=2, text=24, channels=16, freq=32, inputs=None, seed=1):
     import diffusers
 
     sizes = dict(num_attention_heads=heads, attention_head_dim=head_width, ffn_dim=ffn, num_layers=depth)
-    inputs = dict(text_dim=text, in_channels=channels, out_channels=channels, freq_dim=freq)
-    return randomize(diffusers.WanTransformer3DModel(**sizes, **inputs), seed=1)
+    sizes |= dict(text_dim=text, in_channels=inputs or channels, out_channels=channels, freq_dim=freq)
+    return randomize(diffusers.WanTransformer3DModel(**sizes), seed)
 
 
 def autoencoder(**settings):
@@ -110,7 +115,7 @@ def write_layouts(built, folder):
     weights = original_transformer(built.transformer)
     save_file(weights, original / "diffusion_pytorch_model.safetensors")
     (original / "config.json").write_text(json.dumps({"model_type": "t2v", "num_heads": 3, "text_len": 512}))
-    torch.save(original_autoencoder(built.vae), original / VAE_FILE)
+    torch.save(original_autoencoder(built.vae), original / "Wan2.1_VAE.pth")
     torch.save(original_text_encoder(built.text_encoder), original / TEXT_ENCODER_FILE)
 
     single = folder / "single"
@@ -126,3 +131,30 @@ def write_layouts(built, folder):
         "original": [original],
         "single": [single / "wan.safetensors", *encoders],
     }
+
+
+def our_frames(folder, ckpt, *flags):
+    [frames] = sampled(
+        folder, "--ckpt", ckpt, "--prompt", PROMPT, "--size", "16x32", "--frames", 5, "--steps", 4, *flags
+    )
+    return frames
+
+
+def their_frames(built, **options):
+    noise = BatchRNG(0, "sample", 0, [0], torch.device("cpu")).normal(16, 2, 2, 4)
+    options = {"negative_prompt": NEGATIVE_PROMPT, "latents": noise} | options
+    return 255 * built(PROMPT, height=16, width=32, num_frames=5, num_inference_steps=4, **options).frames[0]
+
+
+def assert_same_frames(ours, expected):
+    assert np.abs(ours - expected).max() <= 1.01 and np.std(expected) > 20
+
+
+def assert_diffusers_agrees(out, base, folder):
+    built = pipeline()
+    plain = their_frames(built)
+    built.load_lora_weights(out, weight_name="lora.safetensors")
+    expected = their_frames(built)
+    assert np.abs(expected - plain).mean() > 1
+    assert_same_frames(our_frames(folder, base, "--lora", out / "lora.safetensors"), expected)
+    assert_same_frames(our_frames(folder, out), expected)

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import torch
 
 from data.buckets import MAX_BATCH, Shape, parse_bucket, parse_bucket_table
-from data.formats.parsers import read_jsonl, read_settings, read_text
+from data.formats.parsers import read_jsonl, read_settings, read_settings_text
 from models.runtime.console import InputError, list_some
+from models.runtime.weights import replacing
 
 THROUGHPUT_TIE = 0.05  # throughputs this close count as equal, and the larger batch wins
 _OPEN_SORA_BASE_BUCKET = ("240p", 128)
@@ -192,13 +193,12 @@ def write_entries(path: Path, entries: list[Entry], source: Path) -> None:
         rows = rows.replace("[", "(").replace("]", ")")  # Open-Sora accepts pairs only as tuples
         text = f"bucket_config = {{\n{rows}}}\n"
         if source.suffix == ".py":
-            text = read_text(source) + "\n\n" + text
+            text = read_settings_text(source) + "\n\n" + text
     else:
         rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in table.items())
         text = f"{{\n{rows}\n}}\n"
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def read_trials(path: Path, settings: str) -> dict[tuple[Shape, int], Trial | None]:

@@ -8,11 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from data.cli.report import Curve, chart, charts, gallery, table, tiles, write_page
-from data.footage import Dataset, Row, Sample
+from data.dataset import Dataset
+from data.footage import Row, Sample
 from data.formats.writer import clip_path, write_clip
 from models.diffusion import FIXED_TIMESTEPS
-from models.runtime.console import InputError, list_some, pluralize, print0
+from models.runtime.console import InputError, at_exit, list_some, pluralize, print0
+from models.runtime.weights import replacing
 
+RAW_FOLDER = ".frames"  # holds the samples without loss, until they are scored
 MAX_PAIRS = 32  # the report shows at most this many samples, evenly spaced
 LABELS = {
     "frame_distance": "Frame distance", "true_frame_distance": "True frame distance",
@@ -34,8 +37,9 @@ def remove_earlier_clips(out: Path, inputs: list[Path | None]) -> None:
     for path in filter(None, inputs):
         if path.resolve().is_relative_to(out.resolve()):
             raise InputError(f"{path} is in --out {out}, whose clips are replaced: give another --out")
-    for folder in ("samples", "nearest"):
+    for folder in ("samples", "nearest", RAW_FOLDER):
         shutil.rmtree(out / folder, ignore_errors=True)
+    at_exit.callback(shutil.rmtree, out / RAW_FOLDER, ignore_errors=True)
 
 
 def scores_by_file(per_clip: list[Row], files: list[Row]) -> list[Row]:
@@ -82,7 +86,7 @@ def nearest_gallery(out: Path, dataset: Dataset, samples: list[Sample], per_clip
     """Write samples beside their nearest windows, and return the HTML that shows them."""
     entries = []
     for match in per_clip[:: math.ceil(len(per_clip) / MAX_PAIRS)]:
-        clip = samples[match["index"]].frames
+        clip = samples[match["index"]].frames()
         frames, height, width, _ = clip.shape
         video = dataset.window(match["row"], (frames, height, width), match["start"])["video"]
         path = clip_path(out / "nearest", f"{match['index']:04}", frames)
@@ -103,7 +107,8 @@ def write_results(
     protocol = protocol | METHODS
     per_file = scores_by_file(per_clip, files)
     results = protocol | summary | {"per_clip": per_clip, "per_file": per_file}
-    (out / "metrics.json").write_text(json.dumps(results, indent=1))
+    with replacing(out / "metrics.json") as partial:
+        partial.write_text(json.dumps(results, indent=1))
     print_summary(summary)
     if weak := [file["path"] for file in per_file if file["clips"] and file["psnr"] < file["control_psnr"]]:
         print0(f"below their control: {list_some(Path(path).name for path in weak)}")

@@ -1,7 +1,7 @@
-"""Inputs for the command with which a trainer ends, so that its model can be tried at once."""
+"""The command with which each trainer ends, and its input files, so that the model can be tried at once."""
 
-import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +9,61 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from data.buckets import Size
+from data.dataset import Dataset
+from data.episodes import HORIZON
 from data.formats.writer import write_clip
-from data.loader import Dataset
 from data.previews import preview_videos
+from models.forks import network_flags
+from models.runtime.config import Size
 from models.runtime.console import warn_on_failure
+from models.text_to_video import DiTConfig
 from models.vae.base import to_frames
 
+Command = list[object]  # a script and its flags
 
-def write_example_frame(out: Path, dataset: Dataset) -> Path:
-    """The first frame of a validation clip, for a model that animates one."""
+
+def _sample(out: Path, network: type | None) -> Command:
+    return ["sample.py", f"--ckpt={out}", *network_flags(network)]
+
+
+def _prompt(caption: str) -> str:
+    """A caption is only text, so it loses what sample.py would read as loops or as references."""
+    return "--prompt=" + re.sub(
+        r'^(\|0\|)+|\{ ?"(reference_path|mask_strategy)".*', "", " ".join(caption.split())
+    )
+
+
+def sample_dit(
+    out: Path, config: DiTConfig, prompts: list[str], dataset: Dataset, network: type | None
+) -> Command:
+    """Show a prompt, else roll out the start of a validation episode."""
+    if config.takes_text_alone:
+        return [*_sample(out, network), _prompt(prompts[0])]
+    if not config.actions:
+        return sample_frame(out, dataset, network)
+    image, actions = out / "examples" / "frame.png", out / "examples" / "actions.npy"
+    if dist.get_rank() == 0:
+        with warn_on_failure("writing an example"):
+            length = min(dataset.sizes[0, 0], 1 + HORIZON)
+            sample = dataset.pixels.window(0, (length, *config.sampling.size), start=0)
+            write_clip(image, sample["video"][:, :1].permute(1, 2, 3, 0).numpy(), fps=1)
+            np.save(actions, np.pad(sample["actions"], ((config.actions.first_row, 0), (0, 0))))
+    prompt = [_prompt(dataset.caption(0))] if dataset.caption(0) else []
+    return [*_sample(out, network), f"--image={image}", f"--actions={actions}", *prompt]
+
+
+def sample_frame(out: Path, dataset: Dataset, network: type | None) -> Command:
+    """Animate the first frame of a validation clip."""
     path = out / "examples" / "frame.png"
     if dist.get_rank() == 0:
         with warn_on_failure("writing an example"):
             [video] = preview_videos(dataset, 1, torch.device("cpu"))
             write_clip(path, to_frames(video[None, :, :1])[0], fps=1)
-    return path
+    return [*_sample(out, network), f"--image={path}"]
 
 
-def write_example_pair(out: Path, dataset: Any, size: Size) -> list[object]:
-    """A validation pair's photo and target pose. Returns the flags of sample.py that name them."""
+def sample_pair(out: Path, dataset: Any, size: Size, network: type | None) -> Command:
+    """Draw a validation pair's photo in its target pose."""
     photo_path, pose_path = out / "examples" / "photo.png", out / "examples" / "pose.json"
     if dist.get_rank() == 0:
         with warn_on_failure("writing an example"):
@@ -38,11 +73,9 @@ def write_example_pair(out: Path, dataset: Any, size: Size) -> list[object]:
             xy = np.where(is_seen, joints * size[::-1], 0)
             points = np.hstack([xy, is_seen])  # OpenPose's x, y and confidence
             pose_path.write_text(json.dumps({"people": [{"pose_keypoints_2d": points.ravel().tolist()}]}))
-    return ["--image", photo_path, "--pose", pose_path]
+    return [*_sample(out, network), f"--image={photo_path}", f"--pose={pose_path}"]
 
 
-def data_flags(args: argparse.Namespace) -> list[str]:
-    """The flags with which another script reads this run's validation data, or else its training data."""
-    values = {"data": args.val_data or args.data, "root": args.root, "caption-column": args.caption_column}
-    words = [f"--{name}={value}" for name, value in values.items() if value]
-    return [*words, "--frame-folders"] if args.frame_folders else words
+def evaluate_vae(out: Path, data: Path | None) -> Command:
+    """eval_vae.py reads the data as the run did."""
+    return ["eval_vae.py", f"--vae={out}", *([f"--data={data}"] if data else [])]

@@ -1,159 +1,409 @@
-"""Command-line flags: the argument parser, and value types that say what they accept."""
+"""The flags that several scripts share, each a typed field with its one default, and the parser of such fields.
+
+A `flag` is typed as --name. A `setting` has no flag of its own, and is changed by --set name=value.
+"""
 
 import argparse
-import math
-import os
-import re
-import shlex
-import sys
+import codecs
+import inspect
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NoReturn
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, get_args, get_origin
 
-from data.buckets import FRAME_NAMES, MAX_FRAMES, MAX_SIDE
-from models.runtime.console import InputError, print0
+from data.buckets import FRAME_NAMES, Bucket
+from data.clips import Source
+from data.formats.manifest import Layout
+from data.formats.media import Resize
+from data.formats.probe import Stride
+from data.keypoints import Frame
+from models.diffusion import parse_mask_ratios
+from models.runtime.config import (
+    Amount,
+    Config,
+    Count,
+    Fraction,
+    Frames,
+    Layer,
+    Name,
+    Positive,
+    Rate,
+    SamplingSteps,
+    SettingError,
+    Size,
+    bad_value,
+    convert,
+    convert_assignments,
+    convert_field,
+    field_types,
+    merge,
+    nested,
+    number,
+    require,
+    without_none,
+)
+from models.runtime.console import InputError
+from models.runtime.pretrained import absolute_name
 
-_SCHEDULE = ("steps", "epochs", "lr", "warmup_steps", "decay_steps")
-_UINT32_MAX = 2**32 - 1
+BASE_HELP = "where the base model of a LoRA run on Wan is now (default: where it was)"
+OTHER_EXPERT_HELP = (
+    "the second expert of Wan 2.2's A14B, as a file, folder or run (default: the one beside the first)"
+)
+
+
+def flag(
+    default: Any,
+    help: str,
+    *aliases: str,
+    replaces: tuple[str, ...] = (),
+    saved: bool = True,
+    bare: Any = None,
+) -> Any:
+    """Giving this flag resets those that it `replaces`. One that is not `saved` describes only one launch.
+
+    `bare` is its value when it is typed without one.
+    """
+    metadata = {"help": help, "aliases": aliases, "replaces": replaces, "saved": saved, "bare": bare}
+    return field(default_factory=lambda: default, metadata=metadata | {"default": default})
+
+
+def setting(default: Any) -> Any:
+    return field(default=default, metadata={"default": default, "replaces": (), "saved": True})
+
+
+def _convert_length(value: Any) -> int:
+    """A number of frames, or one of Open-Sora's names for a length, such as 2s."""
+    return FRAME_NAMES.get(str(value).lower()) or convert(Frames, value)
+
+
+def _convert_encoding(name: str) -> str:
+    try:
+        "".encode(name)  # unlike a lookup, this refuses codecs that are not for text
+    except (LookupError, ValueError):
+        raise bad_value(name, "a text encoding, such as cp1252 or gbk") from None
+    return codecs.lookup(name).name
+
+
+def _convert_masks(text: str) -> str:
+    text = "" if text.lower() == "none" else text
+    parse_mask_ratios(text)
+    return text
+
+
+def _convert_pose_frame(value: Any) -> Frame:
+    try:
+        return value if value == "deepfashion" else convert(Size, value)
+    except SettingError as error:
+        raise SettingError(f"{error}, nor deepfashion") from None
+
+
+PoseFrame = Annotated[Frame, _convert_pose_frame]
+Length = Annotated[int, _convert_length]
+Encoding = Annotated[str, _convert_encoding]
+Workers = Annotated[int, number(int, 0, 256)]
+
+
+@dataclass(frozen=True)
+class Adam(Config):
+    betas: tuple[Fraction, Fraction] = (0.9, 0.99)
+    eps: Amount = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(max(self.betas) < 1, "adam.betas must be below 1")
+
+
+# The first line of each class's docstring is its heading in --help.
+# fmt: off
+@dataclass(frozen=True)
+class DeviceArgs(Config):
+    """device"""
+
+    device: Literal["cuda", "npu", "cpu"] | None = flag(
+        None, "device to run on (default: the first of these that is present)")
+    precision: Literal["fp32", "bf16", "fp16"] | None = flag(
+        None, "autocast dtype; trained weights stay in float32 (default: bf16 on a GPU that has it, else fp32)",
+        "--dtype")
+
+
+@dataclass(frozen=True)
+class OffloadArgs(Config):
+    """memory"""
+
+    offload: bool = flag(False, "keep frozen blocks and large activations in host memory, for a smaller GPU")
+
+
+@dataclass(frozen=True)
+class StepArgs(DeviceArgs):
+    """the model and its training step"""
+
+    preset: str | None = flag(
+        None, "flag defaults and, without --init, the model size "
+              "(default: the checkpoint's, else tiny, but pixel for text-to-video on your own data without --vae)")
+    set: Annotated[dict[str, str], convert_assignments] = flag(
+        {}, "KEY=VALUE for any setting without a flag, such as adam.eps=1e-6; --dry-run lists them")
+    init: Name | None = flag(None, "weights to start a new run from: a file, folder, run or hub name")
+    seed: Count = flag(0, "seed of every random draw; validation always uses 0")
+    grad_accum: Positive = flag(1, "batches accumulated in each optimiser step")
+    grad_checkpoint: bool = flag(
+        False, "save memory by recomputing activations in the backward pass (default: on for xl and wan)")
+    compile: bool = flag(False, "torch.compile each block of the network")
+    timeout: Rate = flag(10.0, "minutes that a rank waits for others in a step")
+    adam: Adam = setting(Adam())
+
+
+@dataclass(frozen=True)
+class TrainArgs(StepArgs):
+    """the run, its optimisation and its output (an interval of 0 means never)"""
+
+    task: ClassVar[str]  # "dit", "mar", "pose" or "vae"
+    out: Path | None = flag(
+        None, "folder for checkpoints, logs and previews (default: runs/dit for train_dit.py, and so on)")
+    resume: Path | None = flag(None, "run folder to continue; with --data, it continues on new data", saved=False)
+    flags_from: Path | None = flag(None, "run whose flags and settings are a new run's defaults")
+    dry_run: bool = flag(False, "check the data and the model and print the plan, but do not train", saved=False)
+    val_data: Path | None = flag(None, "data like --data, for validation only (default: a few files of --data)")
+    workers: Workers = flag(0, "data loader processes for each rank")
+
+    steps: Positive = flag(1000, "optimiser steps in all; more continue a finished run", replaces=("epochs",))
+    epochs: Positive | None = flag(None, "passes over the data, in place of --steps")
+    batch_size: Positive = flag(1, "samples in a batch, on each data-parallel rank")
+    lr: Amount = flag(1e-4, "peak learning rate of AdamW")
+    warmup_steps: Count = flag(0, "first steps over which the learning rate rises linearly")
+    decay_steps: Count = flag(
+        0, "final steps over which the learning rate falls linearly to 0; a new run with --steps or --epochs has none")
+    weight_decay: Amount = flag(0.0, "weight decay of AdamW")
+    grad_clip: Amount = flag(1.0, "largest gradient norm; 0 turns clipping off")
+    ema_decay: Fraction = flag(
+        0.99, "decay of the EMA weights in model.pt; early steps use step / (step + 9) if that is lower")
+
+    log_every: Count = flag(10, "steps between lines of metrics.jsonl")
+    val_every: Count = flag(500, "steps between validations")
+    sample_every: Count = flag(1500, "steps between previews")
+    save_every: Count = flag(500, "steps between checkpoints; the last step is always saved")
+    keep_every: Count = flag(0, "steps between checkpoints that are kept for good; the newest three always stay")
+    wandb: bool = flag(False, "also log to Weights & Biases")
+    profile: bool = flag(False, "write a profiler trace of three early steps to trace.json", saved=False)
+
+
+@dataclass(frozen=True)
+class DataArgs(Config):
+    """data"""
+
+    data: Path | None = flag(
+        None, "clips and stills: a folder or a manifest (default: the built-in moving shapes)", replaces=("mix",))
+    size: Size = flag((32, 32), "resolution in pixels, as N or HxW", replaces=("buckets",))
+    encoding: Encoding | None = flag(None, "encoding of text files that are not Unicode, such as cp1252 or gbk")
+
+
+@dataclass(frozen=True)
+class ClipArgs(DataArgs):
+    """how clips are read"""
+
+    root: Path | None = flag(None, "folder that a manifest's paths start from (default: the manifest's)")
+    caption_column: str | None = flag(None, "manifest column that holds the captions (default: found by its name)")
+    frame_folders: bool = flag(False, "read each folder of numbered images as one clip")
+    camera: str | None = flag(None, "which video of a LeRobot dataset to read (default: its only one)")
+    frames: Length = flag(8, "frames in each sample", replaces=("buckets",))
+    frame_interval: Length = flag(1, "use every n-th frame of a clip", replaces=("fps",))
+    fps: Rate | None = flag(
+        None, "resample clips to this frame rate, in place of --frame-interval (default: Wan's own, else none)",
+        replaces=("frame_interval",))
+    antialias: bool = flag(True, "shrink frames with antialiasing, which Open-Sora does not")
+
+    def source(self, buckets: list[Bucket], captions: bool = True) -> Source:
+        """Without `captions`, a file's caption is never a reason to stop."""
+        layout = Layout(self.root, self.frame_folders, self.caption_column, self.encoding, captions, self.camera)
+        return Source(self.data, buckets, layout, Stride(self.frame_interval, self.fps), Resize(self.antialias))
+
+
+@dataclass(frozen=True)
+class CacheArgs(Config):
+    """cache"""
+
+    cache: Path | None = flag(None, "folder in which to store the encoders' outputs, so that they run once")
+    cache_windows: Positive | None = flag(
+        None, "windows that --cache stores of each clip (default: enough to cover it, and each is a sample)")
+
+    @property
+    def by_window(self) -> bool:
+        return bool(self.cache and not self.cache_windows)
+
+
+@dataclass(frozen=True)
+class TextToVideoArgs(OffloadArgs):
+    """the text-to-video model"""
+
+    vae: Name | None = flag(
+        None, "autoencoder: a file, folder, run or hub name, patch (fitted to the data by PCA) or pixel (none) "
+              "(default: the checkpoint's, else the preset's; tiny: patch)")
+    text_encoder: Name | None = flag(
+        None, "text encoder: a T5's hub name or folder, or words, which needs no download "
+              "(default: the checkpoint's, else words, but T5-XXL for xl and UMT5 for wan)")
+    objective: Literal["rflow", "iddpm"] | None = flag(
+        None, "rectified flow, or DDPM with a learned variance (default: the checkpoint's, else rflow)")
+    masks: Annotated[str, _convert_masks] = flag(
+        "", "how often each kind of conditioning frames is left clean, as in image_head=0.2,random=0.05; "
+            "see docs/sampling.md (default: Open-Sora's ratios for xl, image_head=0.5 for wan-5b, else none)")
+    base: Name | None = flag(None, BASE_HELP, saved=False)
+    expert: Literal["high", "low"] | None = flag(
+        None, "which expert of Wan 2.2's A14B to train: that of high or of low noise (default: the one a file names)")
+    other_expert: Name | None = flag(None, OTHER_EXPERT_HELP)
+    lora_rank: Count = flag(0, "freeze the weights of --init and train LoRA adapters of this rank; 0 trains all")
+    sp_size: Positive = flag(1, "sequence parallelism: the number of ranks that split each clip's tokens")
+    frozen: tuple[str, ...] = setting(())  # submodules of the network that are not trained
+    muon: Amount = setting(0.0)  # Muon trains the matrices at this multiple of --lr; 0 leaves them to AdamW
+
+    def default_preset(self, own_data: bool) -> str:
+        """tiny's patch autoencoder suits the built-in shapes, but would draw footage as blocks of colour."""
+        return "pixel" if own_data and not self.vae else "tiny"
+
+    def config_layer(self) -> Layer:
+        """What these flags change in the model's config. An encoder that a flag names has no known hash yet."""
+        layer: Layer = {"lora_rank": self.lora_rank}
+        if self.vae:
+            layer["vae"] = {"source": self.vae, "fingerprint": None}
+        if self.text_encoder:
+            layer["text"] = {"source": self.text_encoder, "fingerprint": None}
+        if self.expert or self.other_expert:
+            source = self.other_expert and absolute_name(self.other_expert)
+            layer["expert"] = without_none({"name": self.expert, "source": source})
+        if self.objective:
+            layer["objective"] = self.objective
+        if parse_mask_ratios(self.masks):
+            layer["frame_masks"] = True
+        return layer
+
+
+@dataclass(frozen=True)
+class LoadArgs(OffloadArgs, DeviceArgs):
+    """the trained model"""
+
+    ckpt: Name | None = flag(
+        None, "model to sample: a run folder, a checkpoint in it, a model.pt or released weights", "--ckpt-path")
+    network: str | None = flag(None, "a fork's network class, as mine:Mine or path/mine.py:Mine; it is imported")
+    base: Name | None = flag(None, BASE_HELP)
+    expert: Literal["high", "low"] | None = flag(
+        None, "which expert of Wan 2.2's A14B a lone --ckpt file is (default: the one that its name gives)")
+    other_expert: Name | None = flag(None, OTHER_EXPERT_HELP)
+    vae: Name | None = flag(None, "autoencoder: a file, folder, run or hub name (default: the checkpoint's)")
+    text_encoder: Name | None = flag(
+        None, "text encoder: a T5's hub name or folder, or words (default: the checkpoint's)")
+    seed: Count = flag(0, "seed of the noise, which also depends on a sample's index")
+    steps: SamplingSteps | None = flag(None, "denoising steps (default: the checkpoint's)", "--num-sampling-steps")
+    guidance: Amount | None = flag(
+        None, "classifier-free guidance scale; 1 turns guidance off (default: the checkpoint's)", "--cfg-scale")
+
+    def load_options(self) -> Layer:
+        """The keywords of `TextToVideo.load` that these flags give as they are."""
+        return {name: getattr(self, name) for name in ("vae", "text_encoder", "other_expert", "offload")}
+
+
+@dataclass(frozen=True)
+class VAELossArgs(Config):
+    """loss"""
+
+    kl_weight: Amount = flag(1e-6, "weight of the KL term, if the model has one")
+    lpips: tuple[Path, ...] = flag(
+        (), "weights for the perceptual loss: the files of VGG16 and of the LPIPS heads, or their folder")
+    perceptual_weight: Amount = flag(0.1, "weight of the --lpips term")
+# fmt: on
+
+
+def trained_shape(start: Layer | None, *names: str) -> Layer:
+    """The values of --size or --frames at which these weights were trained, if they say."""
+    sampling = start["config"]["sampling"] if start else {}
+    return {name: sampling[name] for name in names if sampling.get(name)}
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake without the usage text, and ends each line of --help with the flag's default."""
+    """Returns only what was typed, and reports a mistake without the usage text."""
 
-    def __init__(self, description: str | None, tiny_defaults: dict[str, Any] | None = None) -> None:
-        """`tiny_defaults` are the tiny preset's flag values, which --help gives as examples."""
-        super().__init__(usage="%(prog)s [flags]", description=description, allow_abbrev=False)
-        self.formatter_class = partial(Help, tiny_defaults=as_json(tiny_defaults or {}))
+    def __init__(self, description: str | None, cls: Any = None, tiny_flags: Layer | None = None) -> None:
+        """Each flag of the dataclass `cls` is added. --help gives `tiny_flags` as examples of a preset's."""
+        super().__init__(
+            usage="%(prog)s [flags]",
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        self.cls = cls
+        specs = {spec.name: spec for spec in fields(cls) if "help" in spec.metadata} if cls else {}
+        for owner in cls.__mro__ if cls else ():
+            group = self.add_argument_group((owner.__doc__ or "").partition("\n")[0])
+            for name in inspect.get_annotations(owner):
+                if spec := specs.pop(name, None):
+                    _add_flag(
+                        group.add_argument, name, field_types(cls)[name], spec.metadata, tiny_flags or {}
+                    )
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (--help lists the flags)")
 
-    def typed(self, *names: str) -> bool:
-        """Whether any of these flags was typed on the command line, as --flag or --flag=value."""
-        return any(word.partition("=")[0] in names for word in sys.argv[1:])
+    def typed(self, words: list[str] | None = None) -> Layer:
+        """The flags on the command line, as a layer."""
+        return checked(self.cls, vars(self.parse_args(words)))
 
 
-class Help(argparse.RawDescriptionHelpFormatter):
-    """Appends a flag's default to its help line, unless the line states one itself."""
-
-    def __init__(self, *args: Any, tiny_defaults: dict[str, Any] | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.tiny_defaults = tiny_defaults or {}
-
-    def _get_help_string(self, action: argparse.Action) -> str:
-        text = action.help or ""
-        if "default:" in text or "(required)" in text or action.default == argparse.SUPPRESS:
-            return text
-        if action.dest in self.tiny_defaults:
-            value = self.tiny_defaults[action.dest]
-            if isinstance(value, bool):
-                value = "on" if value else "off"
-            return f"{text} (default: the preset's; tiny: {value})"
-        if action.nargs == 0:
-            return f"{text} (default: off)"
-        default = "none" if action.default is None else "%(default)s"
-        return f"{text} (default: {default})"
+def _add_flag(add: Callable[..., Any], name: str, kind: Any, metadata: Any, tiny_flags: Layer) -> None:
+    kinds = [kind, *get_args(kind)]  # with the X of `X | None`
+    options: Layer = {}
+    if bool in kinds:
+        options["action"] = argparse.BooleanOptionalAction
+    elif name == "set" or get_origin(kind) is tuple:
+        options |= {"nargs": "+", "action": "extend"}
+    elif metadata["bare"]:
+        options |= {"nargs": "?", "const": metadata["bare"]}
+    elif choices := [get_args(each) for each in kinds if get_origin(each) is Literal]:
+        options["metavar"] = "{" + ",".join(choices[0]) + "}"
+    text = metadata["help"]
+    if "(default: " not in text and "(required)" not in text:
+        origin = "the preset's; tiny: " if name in tiny_flags else ""
+        text += f" (default: {origin}{as_typed(tiny_flags.get(name, metadata['default']))})"
+    add(flag_name(name), *metadata["aliases"], dest=name, help=text.replace("%", "%%"), **options)
 
 
-def fill_defaults(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
-    """Give these values to the flags that the script has and the command line left unset."""
-    for name, value in defaults.items():
-        if name in args and getattr(args, name) is None:
-            setattr(args, name, value)
+def as_typed(value: Any) -> str:
+    """A flag's value as a person would write it."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, dict):
+        value = [f"{key}={as_typed(item)}" for key, item in value.items()]
+    if isinstance(value, (tuple, list)):
+        is_size = len(value) == 2 and all(isinstance(item, int) for item in value)
+        value = ("x" if is_size else " ").join(map(str, value))
+    return "none" if value in (None, "") else str(value)
 
 
-def fill_from_preset(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
-    """`fill_defaults`, and print the schedule. A run of the preset's own length decays over its last third."""
-    if defaults.get("fps") and not args.fps:
-        if args.frame_interval > 1:
-            defaults = defaults | {"fps": None}
-        else:
-            print0(
-                f"clips are read at {defaults['fps']:g} frames a second, this model's rate; "
-                "--fps, or a --frame-interval above 1, changes that"
-            )
-    if args.steps or args.epochs:  # a run of a chosen length may be extended later, so it has no decay
-        defaults = defaults | {"steps": None, "epochs": None, "decay_steps": 0}
-    if "workers" in defaults:
-        defaults = defaults | {"workers": min(defaults["workers"], os.cpu_count() or 1)}
-    fill_defaults(args, {"decay_steps": (defaults.get("steps") or 0) // 3} | defaults)
-    given = {name: value for name in _SCHEDULE if (value := vars(args).get(name)) is not None}
-    print0("schedule: " + " ".join(f"--{name.replace('_', '-')} {value}" for name, value in given.items()))
-    if args.steps and args.steps < given.get("warmup_steps", 0):
-        print0("the run ends before its learning rate has risen: lower --warmup-steps for a short trial")
+def checked(cls: Any, layer: Layer) -> Layer:
+    """A layer with each flag converted to its type. Those keys of --set that name a `setting` move there."""
+    specs = {spec.name: spec for spec in fields(cls)}
+    flags = dict(layer)
+    try:
+        for name in layer.keys() & specs.keys():
+            if "help" in specs[name].metadata:
+                flags[name] = convert_field(flag_name(name), field_types(cls)[name], layer[name])
+    except SettingError as error:
+        raise InputError(str(error)) from None
+    for key, value in flags.get("set", {}).items():
+        if spec := specs.get(key.partition(".")[0]):
+            require("help" not in spec.metadata, f"--set {key[:80]}: {flag_name(spec.name)} decides this")
+            flags = merge(flags, nested({key: value}))
+            flags["set"] = {other: text for other, text in flags["set"].items() if other != key}
+    return flags
 
 
-def find_preset(presets: dict[str, Any], name: str, init_ckpt: dict[str, Any] | None) -> dict[str, Any]:
-    """The preset of this name. A line says what holds if the checkpoint has another, or an unknown one."""
-    if name not in presets:
-        print0(
-            f"the checkpoint's preset {name} is unknown here: its model is kept, with tiny's flag defaults"
-        )
-        return presets["tiny"]
-    if init_ckpt and name != init_ckpt["config"]["preset"]:
-        print0(f"--preset {name} gives only the flag defaults: the network keeps the checkpoint's size")
-    return presets[name]
-
-
-def note_new_size(init_ckpt: dict[str, Any] | None, size: tuple[int, int]) -> None:
-    """Say so if training goes on at another resolution than the checkpoint's."""
-    old_size = init_ckpt["config"].get("sampling", {}).get("size") if init_ckpt else None
-    if old_size and tuple(old_size) != size:
-        old, new = (f"{height}x{width}" for height, width in (old_size, size))
-        print0(f"this run trains at --size {new}, and the checkpoint's own size is {old}")
-
-
-def number(kind: type, low: float, high: float = _UINT32_MAX) -> Callable[[str], Any]:
-    """An argparse type for an int or a float in [low, high]."""
-
-    def parse(text: str) -> Any:
-        try:
-            value = kind(text)
-        except ValueError:
-            value = math.nan
-        if low <= value <= high:
-            return value
-        noun = "whole number" if kind is int else "number"
-        # A huge upper limit is mentioned only to someone who exceeds it.
-        show_high = high < _UINT32_MAX or value > high
-        limits = f"from {low:g} to {high:,}" if show_high else f"of {low:g} or more"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} {limits}")
-
-    return parse
-
-
-positive = number(int, 1)
-count = number(int, 0)
-amount = number(float, 0, 1e38)
-fraction = number(float, 0, 1)
-rate = number(float, 0.01, 1000)
-workers = number(int, 0, 256)
-
-
-def length(text: str) -> int:
-    """A number of frames, or one of Open-Sora's names for a length, such as 2s."""
-    return FRAME_NAMES.get(text.lower()) or number(int, 1, MAX_FRAMES)(text)
-
-
-def size(text: str) -> tuple[int, int]:
-    """(H, W) from HxW, or from one number for a square."""
-    match = re.fullmatch(r"\s*([0-9]{1,9})(?:\s*[xX×]\s*([0-9]{1,9}))?\s*", text)
-    height, width = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
-    if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not N or HxW, such as 32 or 32x48, of 1 to {MAX_SIDE:,} pixels"
-        )
-    return height, width
-
-
-def as_json(flags: dict[str, Any]) -> dict[str, Any]:
-    """Flag values as they are saved and shown: paths, sizes and lists become text."""
-    values = dict(flags)
-    for name, value in flags.items():
-        if isinstance(value, tuple):
-            values[name] = "x".join(map(str, value))
-        elif isinstance(value, list):
-            values[name] = shlex.join(map(str, value))
-        elif value is not None and not isinstance(value, (bool, int, float, str)):
-            values[name] = str(value)
-    return values
+def merge_flags(cls: Any, *layers: Layer) -> Layer:
+    """`merge`, in which a flag also resets those of earlier layers that it replaces."""
+    specs = {spec.name: spec.metadata for spec in fields(cls)}
+    merged: Layer = {}
+    for layer in layers:
+        given = [name for name, value in layer.items() if value is not None and name in specs]
+        replaced = {other for name in given for other in specs[name]["replaces"] if other in specs}
+        merged = merge(merged, {name: specs[name]["default"] for name in replaced}, layer)
+    return merged

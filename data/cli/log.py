@@ -1,4 +1,4 @@
-"""The run directory: its lock, logged metrics, previews, wandb and profiler traces. Only rank 0 writes."""
+"""A run folder's lock, logged metrics, previews, wandb and profiler traces. Only rank 0 writes."""
 
 import errno
 import fcntl
@@ -6,7 +6,6 @@ import json
 import math
 import os
 import shutil
-import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,11 @@ import numpy as np
 import torch.distributed as dist
 from torch import profiler
 
-from data.cli.provenance import command_line, record_launch
+from data.cli.provenance import record_launch
 from data.cli.report import write_report
 from data.formats.parsers import read_jsonl
-from data.formats.records import adopt_records
 from data.formats.writer import clip_name, clip_path, write_clip
-from models.runtime.checkpoint import find_resume, list_checkpoints
+from models.runtime.checkpoint import list_checkpoints
 from models.runtime.console import (
     InputError,
     import_extra,
@@ -30,7 +28,7 @@ from models.runtime.console import (
     progress_bar,
     warn_on_failure,
 )
-from models.runtime.distributed import broadcast_object
+from models.runtime.weights import replacing
 
 TRACE_WARMUP_STEPS = 5  # not traced, because the first steps allocate, compile and start workers
 TRACE_STEPS = 3
@@ -61,24 +59,15 @@ def lock_run_dir(out: Path, training: bool = True) -> None:
         if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
             raise
         print0(f"the file system of {out} has no locks: take care to launch only one job into it")
-
-
-def open_run_dir(out: Path, group: dist.ProcessGroup) -> Path | None:
-    """Rank 0 locks the directory. All ranks get the checkpoint to resume, or None for a new run."""
-    resume_dir = None
-    if dist.get_rank() == 0:
-        lock_run_dir(out)
-        resume_dir = find_resume(out)
-    return broadcast_object(resume_dir, group)
+    for partial in out.glob(".*.partial"):  # which a killed launch left
+        partial.unlink()
 
 
 def _discard_logs_after(out: Path, step: int) -> None:
     """A resumed run repeats the steps after its checkpoint, and will log them again."""
     metrics = out / "metrics.jsonl"
-    partial = out / "metrics.partial"
-    with partial.open("w") as file:
+    with replacing(metrics) as partial, partial.open("w") as file:
         file.writelines(json.dumps(line) + "\n" for line in read_jsonl(metrics) if line["step"] <= step)
-    partial.replace(metrics)
     for folder in [*out.glob("samples/step-*"), *out.glob("launches/step-*")]:
         number = folder.name.removeprefix("step-")
         if number.isdecimal() and int(number) > step:
@@ -106,27 +95,25 @@ class RunLog:
     """
 
     def __init__(
-        self, out: Path, step: int, steps: int, settings: dict[str, Any], wandb: bool, profile: bool = False
+        self, out: Path, step: int, steps: int, settings: dict[str, Any], wandb: bool, profile: bool
     ) -> None:
         self.out = out
         self.settings = settings
         self.active = dist.get_rank() == 0
         self.bar = progress_bar("training", total=steps, initial=step, unit="step")
-        self.steps = steps
-        self.epoch: int | None = None
+        self.epoch = 0
         self.smooth_loss = math.nan
         self.last_record: dict[str, Any] = {}
         self.last_offset = 0  # where its line starts in metrics.jsonl
         self.wandb: Any = None
         self.trace = start_trace(out / "trace.json", steps - step) if profile and self.active else None
         if self.active:
-            adopt_records(out)
             _discard_logs_after(out, step)
             record_launch(out, step)
             if wandb:
                 self.wandb = _start_wandb(out, settings)
 
-    def advance(self, loss: float, epoch: int | None = None) -> None:
+    def advance(self, loss: float, epoch: int) -> None:
         """Count one step. The bar shows an exponential moving average of the loss."""
         self.epoch = epoch
         if self.trace:
@@ -135,8 +122,7 @@ class RunLog:
         if math.isfinite(loss):
             is_first = math.isnan(self.smooth_loss)
             self.smooth_loss = loss if is_first else 0.95 * self.smooth_loss + 0.05 * loss
-        prefix = "" if epoch is None else f"epoch {epoch}, "
-        self.bar.set_postfix_str(f"{prefix}smoothed loss {self.smooth_loss:.4f}", refresh=False)
+        self.bar.set_postfix_str(f"epoch {epoch}, smoothed loss {self.smooth_loss:.4f}", refresh=False)
         self.bar.update()
 
     @warn_on_failure("logging")
@@ -144,7 +130,7 @@ class RunLog:
         """Add a line to metrics.jsonl. A second record of the same step extends that step's line."""
         if not self.active:
             return
-        record = record | ({} if self.epoch is None else {"epoch": self.epoch})
+        record = record | {"epoch": self.epoch}
         for name, value in record.items():
             if isinstance(value, float) and not math.isfinite(value):
                 record[name] = None  # JSON has no NaN or infinity
@@ -207,14 +193,6 @@ class RunLog:
         if self.active:
             write_report(self.out, self.settings)
 
-    def summary(self, step: int, *command: object) -> str:
-        """The run's last words. `command` is a script's name and flags that try the model."""
-        text = f"finished at step {step}, saved."
-        if step < self.steps:
-            text = f"stopped at step {step}, saved. The same command continues the run."
-        text += f" Report: {self.out / 'report.html'}"
-        return f"{text}\nTry it: {command_line(*map(str, command))}" if command else text
-
     def close(self) -> None:
         self.bar.close()
         if self.trace:
@@ -242,30 +220,3 @@ def start_trace(path: Path, steps: int) -> profiler.profile:
     trace = profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True, acc_events=True)
     trace.start()
     return trace
-
-
-class EpochTimes:
-    """Mean data and compute times, in the line that PIDM's Ascend script prints after each epoch."""
-
-    def __init__(self) -> None:
-        self.restart()
-
-    def restart(self) -> None:
-        self.began = time.perf_counter()
-        self.steps = 0
-        self.waiting = 0.0  # seconds spent waiting for data
-        self.working = 0.0  # all other seconds of the steps
-
-    def add(self, record: dict[str, float]) -> None:
-        self.steps += 1
-        self.waiting += record["data_seconds"]
-        self.working += record["step_seconds"] - record["data_seconds"]
-
-    def end(self, epoch: int) -> str:
-        line = (
-            f"epoch time {epoch}, {time.perf_counter() - self.began:.3f}, "
-            f"mean data prep time {self.waiting / self.steps:.4f}, "
-            f"mean step time {self.working / self.steps:.4f}"
-        )
-        self.restart()
-        return line

@@ -52,7 +52,8 @@ def record_launch(out: Path, step: int) -> None:
 
 
 def command_line(script: str, *words: object) -> str:
-    """A command for the user to paste, which runs one of our scripts from the working directory."""
-    is_checkout = (ROOT / "pyproject.toml").exists()
-    program = ["python", os.path.relpath(ROOT / f"{script}.py")] if is_checkout else ["nanoreel", script]
+    """A command for the user to paste, which runs the present script or one of ours from the working directory."""
+    path = Path(sys.argv[0]) if script == Path(sys.argv[0]).name else ROOT / script
+    is_installed = path.parent == ROOT and not (ROOT / "pyproject.toml").exists()
+    program = ["nanoreel", path.stem] if is_installed else ["python", os.path.relpath(path)]
     return shlex.join([*program, *map(str, words)])

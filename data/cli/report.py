@@ -15,20 +15,22 @@ from urllib.parse import quote
 
 import numpy as np
 
-from data.cli.flags import Parser
+from data.cli.flags import Parser, as_typed, flag_name
 from data.formats.parsers import read_jsonl
-from models.runtime.checkpoint import frozen_file, readable_states
+from data.formats.writer import numbered
+from models.runtime.checkpoint import newest_state
+from models.runtime.config import flattened, plain
 from models.runtime.console import InputError, print0, short_errors
-from models.runtime.weights import read_file
+from models.runtime.weights import replacing
 
 MAX_POINTS = 300  # in a chart of up to three curves
 MAX_PREVIEWS = 8  # steps whose previews are shown
 MAX_ROWS = 200  # clips in a gallery, or skipped files
-TITLES = {
+LEARNING_TITLES = {
     "loss": "Training loss", "val_loss": "Validation loss", "val_psnr": "Validation PSNR, dB",
     "val_ssim": "Validation SSIM", "grad_norm": "Gradient norm", "lr": "Learning rate",
+    "val_loss_fixed": "Validation loss at fixed timesteps",
 }  # fmt: skip
-LEARNING_TITLES = TITLES | {"val_loss_fixed": "Validation loss at fixed timesteps"}
 SPEED_TITLES = {
     "samples_per_second": "Samples a second", "tokens_per_second": "Tokens a second",
     "flops_per_second": "FLOP a second", "step_seconds": "Seconds a step",
@@ -48,20 +50,22 @@ dl div, .charts figure { background: var(--card); border-radius: 8px; padding: .
 img { width: 100%; image-rendering: pixelated; border-radius: 6px; display: block; margin-bottom: .25rem }
 .clips figure div { display: grid; grid-auto-flow: column; grid-auto-columns: 1fr; gap: 2px }
 svg { width: 100% } svg text { font-size: 11px; fill: var(--soft) } svg line { stroke: var(--faint) }
-polyline { fill: none; stroke: #3b82f6; stroke-width: 1.8; stroke-linejoin: round } circle { fill: #3b82f6 }
+polyline { fill: none; stroke: currentColor; stroke-width: 1.8; stroke-linejoin: round } circle { fill: currentColor }
 table { border-collapse: collapse; width: 100% } summary { cursor: pointer; margin: .6rem 0 }
 td, th { text-align: left; vertical-align: top; padding: .25rem 1rem .25rem 0; \
 border-top: 1px solid var(--faint) }
 th { font-weight: normal; width: 40% } .settings { columns: 20rem; column-gap: 2rem } \
 tr { break-inside: avoid }
 .settings th { width: 55% }
-"""
-COMPARISON_STYLE = """
-g polyline { stroke: currentColor } g circle { fill: currentColor }
 .legend span { display: inline-block; margin-right: .8rem; font-size: 13px; overflow-wrap: anywhere }
 .grid { overflow-x: auto } .grid th { width: auto; min-width: 8rem } .grid td { min-width: 4rem }
 """
 Curve = list[tuple[float, float]]
+
+
+def without_folders(value: object) -> str:
+    """Text with each absolute path cut to its last name, because a report is shared."""
+    return re.sub(r"""(?<![^\s='"(])/(?:(?:(?![':,] )[^/\n])*[^/\s]/)+""", "…/", str(value))
 
 
 def format_number(value: float) -> str:
@@ -150,7 +154,7 @@ def tiles(figures: dict[str, float]) -> str:
 
 def table(rows: Iterable[Iterable[object]]) -> str:
     """Each row is a name and then its values."""
-    cells = "".join("<tr><th>" + "<td>".join(escape(str(cell)) for cell in row) for row in rows)
+    cells = "".join("<tr><th>" + "<td>".join(escape(without_folders(cell)) for cell in row) for row in rows)
     return f"<table>{cells}</table>"
 
 
@@ -184,17 +188,16 @@ def page(title: str, summary: str, body: str) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
-        f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{STYLE}{COMPARISON_STYLE}</style>'
-        f"<h1>{escape(title)}</h1><p>{escape(summary)}</p>{body}</html>"
+        f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{STYLE}</style>'
+        f"<h1>{escape(title)}</h1><p>{escape(without_folders(summary))}</p>{body}</html>"
     )
 
 
 def write_page(out: Path, summary: str, body: str, settings: dict[str, Any]) -> None:
-    rows = [(name, value) for name, value in settings.items() if value is not None]
+    rows = [(name, as_typed(value)) for name, value in settings.items() if value is not None]
     body += f'{skipped_files(out)}<h2>Settings</h2><div class="settings">{table(rows)}</div>'
-    partial = out / "report.partial"
-    partial.write_text(page(out.resolve().name, summary, body), encoding="utf-8", errors="replace")
-    partial.replace(out / "report.html")
+    with replacing(out / "report.html") as partial:
+        partial.write_text(page(out.resolve().name, summary, body), encoding="utf-8", errors="replace")
 
 
 def _previews_section(out: Path) -> str:
@@ -220,8 +223,8 @@ def _previews_section(out: Path) -> str:
 
 def _validation_mark(out: Path) -> str:
     """What to add to a validation score's title, if the newest checkpoint's data had no held-out files."""
-    states = readable_states(out)
-    datasets = states[max(states)]["data"].values() if states else []
+    state = newest_state(out)
+    datasets = state["data"].values() if state else []
     val_is_train = [dataset.get("val_is_train") for dataset in datasets]
     if not any(val_is_train):
         return ""
@@ -268,23 +271,21 @@ def write_report(out: Path, settings: dict[str, Any]) -> None:
 
 def read_settings(out: Path) -> dict[str, Any]:
     """The flags of a run's newest checkpoint, and the settings of its model."""
-    states = readable_states(out)
-    if not states:
+    state = newest_state(out)
+    if not state:
         return {}
-    step, state = states.popitem()
-    settings = {f"--{name.replace('_', '-')}": value for name, value in state["flags"].items()}
-    del settings["--out"]
-    config = read_file(frozen_file(out / "checkpoints" / f"step-{step}", state))["config"]
-    for section, values in config.items():
-        if isinstance(values, dict):
-            settings |= {f"{section}.{name}": value for name, value in values.items()}
-    return settings | {"ranks": state["ranks"]}
+    flags = state["flags"] | state["machine"]
+    settings = {flag_name(name): as_typed(value) for name, value in flags.items() if name != "out"}
+    return settings | flattened(plain(state["config"])) | {"ranks": state["ranks"]}
 
 
 def compare_runs(runs: list[Path]) -> str:
     """A page with the curves of all these runs, and the flags and settings in which they differ."""
-    curves = {str(run): read_curves(run)[0] for run in runs}
-    for run, logged in curves.items():
+    named: dict[str, Path] = {}
+    for run in runs:
+        named[next(name for name in numbered(without_folders(run)) if name not in named)] = run
+    curves = {name: read_curves(run)[0] for name, run in named.items()}
+    for run, logged in zip(named.values(), curves.values(), strict=True):
         if not logged:
             raise InputError(f"{run} has logged nothing: expected a run folder with a metrics.jsonl")
 
@@ -300,7 +301,7 @@ def compare_runs(runs: list[Path]) -> str:
     body = charts("Learning", (compare(name, title) for name, title in titles.items()))
     body += charts("Speed", (compare(name, title) for name, title in SPEED_TITLES.items()))
 
-    settings = {str(run): saved for run in runs if (saved := read_settings(run))}
+    settings = {name: saved for name, run in named.items() if (saved := read_settings(run))}
     rows: list[list[object]] = [["", *settings]]
     for name in dict.fromkeys(itertools.chain(*settings.values())):
         values = [str(saved.get(name)) for saved in settings.values()]
@@ -315,13 +316,15 @@ def compare_runs(runs: list[Path]) -> str:
 def main() -> None:
     parser = Parser("Draw the curves of several runs on one page, with the settings in which they differ.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders (required)")
-    parser.add_argument("--out", type=Path, default=Path("runs.html"), help="the page to write")
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs.html"), help="the page to write (default: runs.html)"
+    )
     args = parser.parse_args()
     if args.out.suffix != ".html":
         parser.error(f"--out {args.out} must end in .html")
     comparison = compare_runs(args.runs)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    args.out.write_text(comparison, encoding="utf-8", errors="replace")
+    with replacing(args.out) as partial:
+        partial.write_text(comparison, encoding="utf-8", errors="replace")
     print0(f"Report: {args.out}")
 
 

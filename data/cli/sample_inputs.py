@@ -1,39 +1,33 @@
 """The inputs of sample.py: prompts, mask strategies, reference clips, conditioning frames and pose maps."""
 
-import argparse
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from data.buckets import Size
-from data.cli import flags
+from data.formats.actions import check_actions, read_actions
 from data.formats.images import STILL_SUFFIXES
 from data.formats.manifest import find_path
 from data.formats.media import Resize, as_unreadable, probe, read_window
-from data.formats.parsers import MAX_CAPTION, MAX_PROMPTS_BYTES, read_text
-from data.keypoints import Frame, PoseMap, read_keypoints
+from data.formats.parsers import MAX_CAPTION
+from data.keypoints import Frame, read_keypoints
+from models.conditioning import Paste, parse_mask_strategy
+from models.frames_to_video import FramesToVideo
+from models.pose_map import PoseMap
+from models.prompts import prompt_for_loop
+from models.runtime.config import Size, require
 from models.runtime.console import InputError
-from models.text_to_video import Paste, parse_mask_strategy, prompt_for_loop
+from models.text_to_video import DiTConfig
+from models.vae.base import to_video
 
 MAX_REFERENCE_PIXELS = 1 << 28  # over all frames, at the size being generated: 2,600 frames of 240p
 _MAX_FILE_NAME = 255  # asking the file system about a longer name raises OSError
-
-
-def read_prompts(path: Path) -> list[str]:
-    """Read one prompt from each line that is not blank."""
-    prompts = [line.strip() for line in read_text(path, MAX_PROMPTS_BYTES).split("\n") if line.strip()]
-    if not prompts:
-        raise InputError(f"--prompts {path} is empty: write one prompt a line")
-    if max(map(len, prompts)) > MAX_CAPTION:
-        raise InputError(f"--prompts {path} has a line longer than the limit of {MAX_CAPTION:,} characters")
-    for prompt in prompts:
-        prompt_for_loop(prompt, 0)  # report bad loop syntax now, not at the first preview
-    return prompts
 
 
 class Request(NamedTuple):
@@ -44,18 +38,18 @@ class Request(NamedTuple):
     pastes: list[Paste]
 
 
-def broadcast_flag(values: list[str] | None, count: int, flag: str) -> list[str]:
+def broadcast_flag(values: Sequence[str], count: int, flag: str) -> list[str]:
     """One value for each of `count` samples, from a flag that has none, one for all, or one for each."""
     values = values or [""]
     if len(values) not in (1, count):
         raise InputError(
             f"{flag} has {len(values)} values for {count} sample(s): give one for all, or one for each"
         )
-    return values * (count // len(values))
+    return list(values) * (count // len(values))
 
 
 def make_requests(
-    prompts: list[str], references: list[str] | None, strategies: list[str] | None, loops: int
+    prompts: list[str], references: Sequence[str], strategies: Sequence[str], loops: int
 ) -> list[Request]:
     """As in Open-Sora, a prompt may end in {"reference_path": "a.png;b.png", "mask_strategy": "0"}."""
     references = broadcast_flag(references, len(prompts), "--reference-path")
@@ -110,17 +104,39 @@ def read_cond_frames(path: Path, size: Size, frames: int, resize: Resize) -> Ten
     return torch.from_numpy(read_window(path, info, indices, size, resize)).permute(3, 0, 1, 2)[None]
 
 
-def pose_frame(text: str) -> Frame:
-    """The argparse type of --pose-frame."""
-    if text == "deepfashion":
-        return "deepfashion"
-    try:
-        return flags.size(text)
-    except argparse.ArgumentTypeError as error:
-        raise argparse.ArgumentTypeError(f"{error}, nor deepfashion") from None
+def read_given_frames(path: Path, pipe: FramesToVideo) -> Tensor:
+    return read_cond_frames(
+        path, pipe.size, pipe.given_frames, Resize(stretch=pipe.config.sampling.stretch)
+    )
 
 
-def read_pose_map(path: Path, frame: str | None, photo: Path, size: Size, pose_map: PoseMap) -> Tensor:
+def read_first_frame(image: Path | np.ndarray, size: Size) -> np.ndarray:
+    """A file's first frame or a picture, as uint8 (1, H, W, 3)."""
+    if isinstance(image, Path):
+        return read_window(image, probe(image), [0], size)
+    is_picture = image.dtype == np.uint8 and image.ndim == 3 and image.shape[2] == 3
+    require(is_picture, f"an image must be uint8 (H, W, 3), not {image.dtype} {image.shape}")
+    return Resize()(Image.fromarray(image), size, still=False)[None]
+
+
+def read_timeline(actions: Path | np.ndarray, config: DiTConfig) -> tuple[np.ndarray, np.ndarray]:
+    """The actions and the frame numbers that `rollout` takes, from a file or its content."""
+    if not config.actions:
+        raise InputError("this model takes no actions: train one with --preset world or --use-actions")
+    rows = read_actions(actions) if isinstance(actions, Path) else actions
+    check_actions(rows, actions if isinstance(actions, Path) else "actions")
+    return config.actions.timeline(rows)
+
+
+def read_images(paths: list[Path], size: Size, device: torch.device) -> Tensor:
+    """(B, 3, H, W) in [-1, 1], stretched to the size as in training."""
+    clips = [read_cond_frames(path, size, 1, Resize(stretch=True)) for path in paths]
+    return to_video(torch.cat([clip[:, :, 0] for clip in clips]), device)
+
+
+def read_pose_map(
+    path: Path, frame: Frame | None, photo: Path, size: Size, pose_map: PoseMap, encoding: str | None = None
+) -> Tensor:
     """A pose map (20, H, W) in [0, 1], drawn from a keypoints file or loaded from .npy.
 
     `frame` is --pose-frame. Pixels whose frame neither it nor the file states are those of the photo beside
@@ -143,13 +159,9 @@ def read_pose_map(path: Path, frame: str | None, photo: Path, size: Size, pose_m
         parent.name == "pose" and find_path(parent.with_name("train_pairs.txt")).exists()
         for parent in path.absolute().parents
     )
-    try:
-        stated_frame = pose_frame(frame) if frame else None
-    except argparse.ArgumentTypeError as error:
-        raise InputError(f"--pose-frame: {error}") from None
     image_size = None
     if own_photos or not in_deepfashion:
         info = probe(own_photos[0] if own_photos else photo)
         image_size = (info.height, info.width)
-    joints = read_keypoints(path, image_size, stated_frame) * size[::-1]  # (18, 2) as x, y in output pixels
+    joints = read_keypoints(path, image_size, frame, encoding) * size[::-1]  # (18, 2) as x, y in pixels
     return torch.from_numpy(pose_map(joints, size)) / 255

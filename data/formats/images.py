@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
 
 from data.formats.probe import MATTE, MAX_PIXELS, Probe, UnreadableError, check_pixels, variable_frame_times
 
@@ -20,6 +20,15 @@ MAX_ANIMATION_PIXELS = 1 << 34  # over all frames: 8,000 frames of 1080p
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # check_pixels sets the limit
 
 
+def has_unknown_white(image: Image.Image) -> bool:
+    """Whether the pixels are other than 8 or 16 unsigned bits, or floats that overshoot 1 by little at most."""
+    if image.mode == "F":
+        return not np.asarray(image).max() <= 2
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return image.mode == "I" or image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE) == (12,)
+    return False
+
+
 def open_picture(path: Path) -> Image.Image:
     Image.init()
     try:
@@ -27,6 +36,10 @@ def open_picture(path: Path) -> Image.Image:
     except Image.DecompressionBombError:
         raise UnreadableError(path, f"above the limit of {MAX_PIXELS:,} pixels in a frame") from None
     check_pixels(path, image.height, image.width)
+    if has_unknown_white(image):
+        raise UnreadableError(
+            path, "its pixels have no standard range: save it with 8 or 16 bits, or as floats to 1"
+        )
     return image
 
 

@@ -1,7 +1,7 @@
 """Listing a dataset's files and captions.
 
-They come from a manifest (a CSV, JSON or Parquet table), from two lists paired by line, or from a folder of
-clips or frame folders, whose captions are in sidecar .txt files.
+The files come from a manifest (a CSV, JSON or Parquet table), from two lists paired by line, or from a walk
+through a folder. A file's caption is its cell in a caption column, else the text of its sidecar file.
 """
 
 import functools
@@ -9,33 +9,32 @@ import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from data.formats.actions import LEROBOT_INFO, ActionFile, lerobot_episodes
 from data.formats.images import numbered_frames
-from data.formats.media import (
-    IMAGE_SIGNATURE,
-    MEDIA_SUFFIXES,
-    VIDEO_SIGNATURE,
-    describe_archive,
-    media_kind,
-)
+from data.formats.media import IMAGE_SIGNATURE, MEDIA_SUFFIXES, VIDEO_SIGNATURE, media_kind
 from data.formats.parsers import (
+    FENCE,
     TABLE_SUFFIXES,
-    NoHeaderError,
+    WORKBOOK_SUFFIXES,
+    EncodingError,
+    NotAManifestError,
     column_name,
     iter_lines,
     parquet_rows,
+    parse_settings,
     read_table,
     read_text,
     shorten,
 )
-from models.runtime.console import InputError, list_some, print0
+from models.runtime.console import InputError, MissingExtraError, list_some, print0
 
 PATH_COLUMNS = tuple(
-    "path file_name video image video_path image_path file_path filepath filename file".split()
+    "path file_name video image video_path image_path file_path filepath filename file media_path".split()
 )
 CAPTION_COLUMNS = ("text", "caption", "prompt", "cap", "captions", "description")
 SIZE_COLUMNS = ("num_frames", "height", "width", "fps")
@@ -43,17 +42,24 @@ SIZE_COLUMNS = ("num_frames", "height", "width", "fps")
 OTHER_COLUMNS = set(
     "aspect_ratio resolution aes flow match text_len cmotion id relpath duration index".split()
 )
-KNOWN_COLUMNS = {*PATH_COLUMNS, *CAPTION_COLUMNS, *SIZE_COLUMNS, *OTHER_COLUMNS, ""}
 # Open-Sora-Plan's columns for a part of a file. Each holds pairs of a start and an end.
 SEGMENT_COLUMNS = {"cut": ("first frame", "end frame"), "crop": ("x0", "x1", "y0", "y1")}
-# Other tools' segment columns vary in their units and order, so they are reported as unused.
-SEGMENT_WORD = re.compile(
-    r"(clip|frame|time)?(start|begin|end|stop|from|to|offset|range|span|segment|stamp|trim|cut|crop|b?box)"
-    r"(s|ms|secs?|seconds|time|frame|idx|index)?|roi|frameidx|left|top|x|y|[xy]m(in|ax)|xywh|xyxy"
-)
-MANIFESTS = {"videos2caption.json", *(f"metadata{suffix}" for suffix in TABLE_SUFFIXES)}
+KNOWN_COLUMNS = {*PATH_COLUMNS, *CAPTION_COLUMNS, *SIZE_COLUMNS, *SEGMENT_COLUMNS, *OTHER_COLUMNS, ""}
+# The names of tables that count below the top folder too. See `find_manifest` for their ranks.
+NAME_RANKS = {"captions.json": 0, "videos2caption.json": 3} | {
+    f"metadata{suffix}": 3 for suffix in TABLE_SUFFIXES
+}
 FILE_LISTS = ("videos.txt", "video.txt", "images.txt")
 CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
+SIDECAR_SUFFIXES = (".txt", ".caption")
+ARCHIVE_SUFFIXES = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".rar")
+PACKED = "packed: unpack it into clips and their captions, as docs/data.md shows"
+HEAD_ROWS = 100  # a table's columns are judged by its first rows
+CHECKED_ROWS = 10_000  # if so many files have no caption, the dataset is taken to have none
+_URL = re.compile(r"[a-z][a-z0-9+]+://", re.I)
+MEDIA_NAME = rf"\.({'|'.join(suffix[1:] for suffix in sorted(MEDIA_SUFFIXES))})\b"
+_NOT_WORDS = re.compile(r"\b(true|false|none|null|nan)\b|\de[-+]?\d", re.I)
+_QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*["]"""
 _HIDDEN_FOLDERS = (".", "__MACOSX", "@eaDir")  # name prefixes; macOS and Synology keep metadata in these
 
 
@@ -68,13 +74,26 @@ class Row(NamedTuple):
     columns: dict[str, Any] | None = None  # all cells of the manifest's row
     cut: tuple[int, ...] = ()  # [first frame, end frame), if the row is a segment of its file
     crop: tuple[int, ...] = ()  # x0, x1, y0, y1, if it is a box
+    actions: ActionFile | None = None  # of a LeRobot episode
 
 
 @dataclass(frozen=True)
 class Layout:
     root: Path | None = None  # what a manifest's paths are relative to, if not its own folder
     frame_folders: bool = False  # read each folder of numbered images as one clip
-    caption_column: str | None = None
+    caption_column: str | None = None  # None: any of CAPTION_COLUMNS. "": no column
+    encoding: str | None = None  # of the text files that are not UTF-8, -16 or -32
+    captions: bool = True  # False for a model that takes no text, which no fault in a caption stops
+    camera: str | None = None  # of a LeRobot dataset
+
+    @property
+    def caption_columns(self) -> tuple[str, ...]:
+        if self.caption_column is None:
+            return CAPTION_COLUMNS
+        return (column_name(self.caption_column),) if self.caption_column else ()
+
+
+# Paths.
 
 
 def fold_case(name: str) -> str:
@@ -98,6 +117,47 @@ def find_path(path: Path) -> Path:
     return folder / matches[0] if len(matches) == 1 else path
 
 
+def walk_folders(top: Path, errors: list[OSError]) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder under `top` once, with its files' names, in sorted order. Unreadable ones go to `errors`.
+
+    Hidden files and folders are left out, and so are run folders, whose previews are not training data.
+    """
+    visited: set[str] = set()
+    for dirpath, subfolders, files in os.walk(top, onerror=errors.append, followlinks=True):
+        real_path = os.path.realpath(dirpath)
+        is_run_dir = Path(dirpath) != top and "run.lock" in files
+        if real_path in visited or is_run_dir:  # symbolic links may form a loop
+            subfolders.clear()
+            continue
+        visited.add(real_path)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(_HIDDEN_FOLDERS))
+        yield Path(dirpath), sorted(name for name in files if name[0] != ".")
+
+
+def suffix_of(name: str | Path) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+def is_media(path: Path) -> bool:
+    """Judged by the suffix if it is a known one, and otherwise by the content. A folder may hold frames."""
+    if suffix_of(path) in MEDIA_SUFFIXES:
+        return True
+    if suffix_of(path) in (*SIDECAR_SUFFIXES, *TABLE_SUFFIXES):
+        return False
+    return os.path.exists(path) and os.access(path, os.R_OK) and media_kind(path) is not None
+
+
+def mentions(path: Path, pattern: str) -> bool:
+    """Search the start of a file that cannot be parsed. Without its NULs, UTF-16 reads as ASCII."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return bool(re.search(pattern.encode(), file.read(1 << 16).replace(b"\0", b""), re.I))
+
+
+# Tables and lists.
+
+
 def as_text(value: Any) -> str:
     if isinstance(value, list):  # FastVideo and diffusion-pipe list a clip's captions
         return as_text(value[0]) if value else ""
@@ -107,33 +167,28 @@ def as_text(value: Any) -> str:
     return "" if is_missing else str(value).strip()
 
 
+def as_caption(cell: Any) -> str:
+    """A cell's text, or the first of its list. A CSV file holds a list as Python, NumPy or JSON prints it."""
+    text = as_text(cell)
+    if not text.startswith(("[", "{")):
+        return text
+    if re.match(rf"[\[\s]*\{{\s*({_QUOTED})\s*:", text):
+        raise InputError(f"its caption has several fields, {shorten(text)}: put one of them in the column")
+    if listed := re.fullmatch(rf"\[\s*(?:({_QUOTED})(?:[\s,]|{_QUOTED})*)?\]", text):
+        return as_text(parse_settings(listed[1], ())) if listed[1] else ""
+    return text
+
+
 @functools.lru_cache(maxsize=4096)
 def as_number(text: str, whole: bool) -> float | None:
     """Parse a size or frame rate. None means that it is unclear, and must be probed from the file."""
-    if whole and re.fullmatch(r"\s*[0-9]{1,3}[.,'\s][0-9]{3}\s*", text):  # a thousands separator
-        if text.strip().endswith((".000", ",000")):  # 24.000 may mean 24 or 24000
-            return None
-        text = re.sub(r"\D", "", text)
+    if whole and re.search(r"[.,][0-9]{3}", text):  # 24.000 may mean 24 or 24000
+        return None
     try:
         number = float(text.replace(",", "."))
     except ValueError:
         return None
     return number if 0 < number < 2**31 else None
-
-
-def resolve(name: str, base: str) -> tuple[str, str]:
-    """Return the name with forward slashes, and its absolute path."""
-    if "\\" in name and not os.path.exists(os.path.join(base, name)):
-        name = name.replace("\\", "/")
-    return name, os.path.normpath(name if name.startswith("/") else f"{base}/{name}")
-
-
-def is_segment_column(name: str) -> bool:
-    """Whether a name such as start_time or bbox says that a row means only a part of its file."""
-    words = re.findall("[a-z]+", name)
-    if any(word in CAPTION_COLUMNS for word in words):
-        return False
-    return any(SEGMENT_WORD.fullmatch(word) for word in [*words, "".join(words)])
 
 
 def parse_ranges(column: str, cell: Any) -> tuple[int, ...]:
@@ -152,77 +207,109 @@ def parse_ranges(column: str, cell: Any) -> tuple[int, ...]:
     )
 
 
-def with_segment(row: Row, cells: dict[str, Any]) -> Row:
+def make_row(name: str, base: str, caption: str, cells: dict[str, Any] | None = None) -> Row:
+    """The row of a listed file. `base` is the folder that its name is relative to."""
+    if _URL.match(name):
+        return Row(name, name, caption, problem="URLs are not read: download the file, and list its path")
+    if "\\" in name and not os.path.exists(os.path.join(base, name)):
+        name = name.replace("\\", "/")
+    path = os.path.normpath(name if name.startswith("/") else f"{base}/{name}")
+    if cells is None:
+        return Row(name, path, caption)
+    stated = tuple(as_number(str(cells.get(column)), column != "fps") for column in SIZE_COLUMNS)
     try:
-        ranges = {
-            column: parse_ranges(column, cells[column]) for column in SEGMENT_COLUMNS if column in cells
-        }
-    except InputError as error:
-        return row._replace(problem=str(error))
-    return row._replace(cut=ranges.get("cut", ()), crop=ranges.get("crop", ())) if ranges else row
-
-
-def find_columns(path: Path, names: Collection[str], chosen: str | None) -> tuple[list[str], str | None]:
-    """The path columns and the caption column. `chosen` is the value of --caption-column."""
-    wanted = [column_name(chosen)] if chosen else CAPTION_COLUMNS
-    captions = [name for name in wanted if name in names]
-    if not captions:
-        # A lone unknown column will do.
-        captions = [name for name in names if name not in KNOWN_COLUMNS and not is_segment_column(name)]
-        if chosen or len(captions) > 1:
-            choices = list_some(map(shorten, names), 12)
-            raise InputError(f"{path}: name the column of captions with --caption-column, one of {choices}")
-    path_columns = [name for name in PATH_COLUMNS if name in names]
-    return path_columns, captions[0] if captions else None
-
-
-def describe_columns(names: Collection[str], caption_column: str | None) -> Iterator[str]:
-    yield (
-        f"captions are in the column '{shorten(caption_column)}'"
-        if caption_column
-        else "no column of captions"
-    )
-    unused = [
-        name for name in names if name not in (*SEGMENT_COLUMNS, caption_column) and is_segment_column(name)
-    ]
-    if unused:
-        yield (
-            f"no file is cut or cropped by {list_some(map(shorten, unused), 8)}. "
-            "For that, give the columns cut [first frame, end frame] and crop [x0, x1, y0, y1]"
+        cut, crop = (
+            parse_ranges(column, cells[column]) if column in cells else () for column in SEGMENT_COLUMNS
         )
+    except InputError as error:
+        return Row(name, path, caption, stated, str(error), cells)
+    return Row(name, path, caption, stated, "" if name else "its row names no file", cells, cut, crop)
+
+
+def is_file_name(cell: Any) -> bool:
+    return isinstance(cell, str) and suffix_of(cell.strip()) in MEDIA_SUFFIXES and not _URL.match(cell)
+
+
+def find_path_columns(path: Path, head: list[dict[str, Any]]) -> tuple[str, ...]:
+    """The usual names if the table has one of them, else the one column that holds names of media files."""
+    columns = dict.fromkeys(column for cells in head for column in cells)
+    if not head or any(column in columns for column in PATH_COLUMNS):
+        return PATH_COLUMNS
+    found = {column for cells in head for column, cell in cells.items() if is_file_name(cell)}
+    if len(found) != 1 or any(map(is_file_name, columns)):  # then its header is really a row
+        raise NotAManifestError(
+            f"{path} needs a header that names one column of files `path` (URLs are not read), "
+            f"but has {list_some(map(shorten, columns), 12) or 'no column'}"
+        )
+    return tuple(found)
+
+
+def holds_media(cell: Any) -> bool:
+    if isinstance(cell, (dict, list)):
+        return any(map(holds_media, cell.values() if isinstance(cell, dict) else cell))
+    return isinstance(cell, bytes) and bool(IMAGE_SIGNATURE.match(cell) or VIDEO_SIGNATURE.match(cell))
+
+
+def table_cells(path: Path, layout: Layout) -> Iterator[dict[str, Any]]:
+    if suffix_of(path) == ".parquet":
+        # Look at one row first, because a batch of packed videos may fill the memory.
+        first = next(parquet_rows(path, batch_size=1), {})
+        names = (as_text(cell) for column, cell in first.items() if column_name(column) in PATH_COLUMNS)
+        base = layout.root or path.parent
+        # If the row's file exists, its bytes are only a thumbnail.
+        if holds_media(first) and not any(os.path.isfile(base / name) for name in names):
+            raise NotAManifestError(f"{path} is {PACKED}")
+    return read_table(path, {*KNOWN_COLUMNS, *layout.caption_columns}, layout.encoding)
 
 
 def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
     base = os.path.abspath(layout.root or path.parent)
     is_fastvideo = path.name == "videos2caption.json"  # its paths leave out the folder videos/
-    header = None
-    caption_column: str | None = None
-    announced = set()
-    for cells in read_table(path, PATH_COLUMNS, {*KNOWN_COLUMNS, *SEGMENT_COLUMNS}):
-        if caption_column in CAPTION_COLUMNS and cells.keys().isdisjoint(CAPTION_COLUMNS):
-            cells[caption_column] = None  # so that no other key stands in for a caption that is left out
-        if cells.keys() != header:  # the objects of a JSON file may have different keys
-            header = cells.keys()
-            path_columns, caption_column = find_columns(path, header, layout.caption_column)
-            for remark in describe_columns(header, caption_column):
-                if remark not in announced:
-                    announced.add(remark)
-                    print0(f"{path}: {remark}")
-        caption = as_text(cells[caption_column]) if caption_column else ""
-        names = (as_text(cells[column]) for column in path_columns)
+    table = table_cells(path, layout)
+    head = list(itertools.islice(table, HEAD_ROWS))
+    path_columns = find_path_columns(path, head)
+    caption_columns = layout.caption_columns
+    for cells in itertools.chain(head, table):
+        names = (as_text(cells[column]) for column in path_columns if column in cells)
         name = next(filter(None, names), "")
         if is_fastvideo and os.path.isfile(f"{base}/videos/{name}"):
             name = f"videos/{name}"
+        captions = (as_caption(cells[column]) for column in caption_columns if column in cells)
+        try:
+            caption = next(filter(None, captions), "")
+        except InputError as error:
+            if layout.captions:
+                raise InputError(f"{path}, row of {shorten(name)}: {error}") from None
+            caption = ""
         if name or caption:
-            stated = tuple(as_number(str(cells.get(column)), column != "fps") for column in SIZE_COLUMNS)
-            problem = "" if name else "its row names no file"
-            yield with_segment(Row(*resolve(name, base), caption, stated, problem, columns=cells), cells)
+            yield make_row(name, base, caption, cells)
 
 
-def paired_list_rows(files: Path, captions: Path | None, layout: Layout) -> Iterator[Row]:
-    """Pair a list of files with a list of captions. Blank lines are dropped if the lists then match."""
-    names = [line.strip().strip('"') for line in iter_lines(files)]
-    texts = [line.strip() for line in iter_lines(captions)] if captions else [""] * len(names)
+def column_names(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(column for row in rows for column in row.columns or ()))
+
+
+def first_existing(folder: Path, names: dict[str, str], wanted: Iterable[str]) -> Path | None:
+    """The first `wanted` file that the folder has. `names` maps its case-folded names to the real ones."""
+    return next((folder / names[name] for name in wanted if name in names), None)
+
+
+def text_files(folder: str | Path) -> dict[str, str]:
+    """The folder's possible sidecars and lists, by their case-folded names."""
+    names = os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
+    return {fold_case(name): name for name in sorted(names) if suffix_of(name) in SIDECAR_SUFFIXES}
+
+
+def list_rows(files: Path, layout: Layout) -> Iterator[Row]:
+    """Pair a list of files with its list of captions. Blank lines are dropped if the lists then match."""
+    names = [FENCE.sub("", line).strip().strip('"') for line in iter_lines(files, layout.encoding)]
+    texts = [""] * len(names)
+    if captions := first_existing(files.parent, text_files(files.parent), CAPTION_LISTS):
+        try:
+            texts = [FENCE.sub("", line).strip() for line in iter_lines(captions, layout.encoding)]
+        except EncodingError:
+            if layout.captions:
+                raise
     num_files = sum(map(bool, names))
     num_captions = sum(map(bool, texts))
     if num_files == num_captions:
@@ -237,126 +324,75 @@ def paired_list_rows(files: Path, captions: Path | None, layout: Layout) -> Iter
             "they are paired line by line"
         )
     base = os.path.abspath(layout.root or files.parent)
-    return (Row(*resolve(name, base), text) for name, text in zip(names, texts, strict=False) if name)
+    return (make_row(name, base, text) for name, text in zip(names, texts, strict=False) if name)
 
 
-def first_existing(folder: Path, names: dict[str, str], wanted: tuple[str, ...]) -> Path | None:
-    """The first `wanted` file that the folder has. `names` maps its case-folded names to the real ones."""
-    return next((folder / names[name] for name in wanted if name in names), None)
+def listed_rows(path: Path, layout: Layout) -> Iterator[Row]:
+    return list_rows(path, layout) if fold_case(path.name) in FILE_LISTS else table_rows(path, layout)
 
 
-def holds_media(cell: Any) -> bool:
-    if isinstance(cell, (dict, list)):
-        return any(map(holds_media, cell.values() if isinstance(cell, dict) else cell))
-    return isinstance(cell, bytes) and bool(IMAGE_SIGNATURE.match(cell) or VIDEO_SIGNATURE.match(cell))
+# Folders.
 
 
-def describe_packed(path: Path, layout: Layout) -> str:
-    """How to unpack an archive, or a Parquet table that holds its files. It is "" for any other file."""
-    if path.suffix.lower() != ".parquet":
-        return describe_archive(path.name)
-    cells = {column_name(name): cell for name, cell in next(parquet_rows(path, batch_size=1), {}).items()}
-    packed = [name for name, cell in cells.items() if holds_media(cell)]
-    names = (as_text(cells[column]) for column in PATH_COLUMNS if column in cells)
-    base = layout.root or path.parent
-    if not packed or any(os.path.isfile(base / name) for name in names):  # the bytes may be thumbnails
-        return ""
-    return (
-        f"packed, with the files' bytes in its column '{shorten(packed[0])}': unpack it by writing each row's "
-        "bytes to a file and its caption to a .txt file of the same name, as docs/data.md shows"
-    )
-
-
-def refuse_packed(path: Path, layout: Layout) -> None:
-    if advice := describe_packed(path, layout):
-        raise InputError(f"{path} is {advice}")
-
-
-def is_manifest(path: Path) -> bool:
+def manifest_head(path: Path, layout: Layout) -> list[Row]:
+    """A table's first rows if it names media files, else []. A broken one that does is an error."""
     try:
-        return next(read_table(path, PATH_COLUMNS, KNOWN_COLUMNS), None) is not None
-    except NoHeaderError as error:
-        print0(f"not used as a manifest: {error}")
-        return False
+        head = list(itertools.islice(table_rows(path, layout), HEAD_ROWS))
+    except (NotAManifestError, OSError):
+        return []
+    except InputError as error:
+        if isinstance(error, MissingExtraError) or mentions(path, MEDIA_NAME):
+            raise
+        return []
+    names_media = any(_URL.match(row.name) or is_media(Path(row.path)) for row in head if row.name)
+    return head if names_media else []
 
 
-def folder_manifest_rows(
-    folder: Path, names: dict[str, str], layout: Layout, top: bool
-) -> Iterator[Row] | None:
-    """The rows of a folder's manifest, if it has one. In the `top` folder, a table of any name counts."""
-    tables = [folder / name for folded, name in names.items() if folded in MANIFESTS]
-    if top and not tables:
-        suffixes = (".csv", ".tsv", ".jsonl", ".parquet")
-        tables = [folder / name for folded, name in names.items() if folded.endswith(suffixes)]
-    tables = [table for table in tables if not describe_packed(table, layout)]
-    tables = [table for table in tables if table.name == "videos2caption.json" or is_manifest(table)]
-    if len(tables) > 1:
-        found = list_some(table.name for table in tables)
+def find_manifest(folder: Path, files: list[str], layout: Layout, is_top: bool) -> Path | None:
+    """The table or list that a folder is read by. Below the top folder, only the usual names count."""
+    names = {fold_case(name): name for name in files}
+    # One with a caption column wins. Then come metadata.*, any other table, two lists, and captions.json.
+    ranks: dict[Path, tuple[bool, int]] = {}
+    for folded, name in names.items():
+        is_candidate = folded in NAME_RANKS or (is_top and folded.endswith(TABLE_SUFFIXES))
+        if is_candidate and (head := manifest_head(folder / name, layout)):
+            has_captions = not set(column_names(head)).isdisjoint(CAPTION_COLUMNS + layout.caption_columns)
+            ranks[folder / name] = (has_captions, NAME_RANKS.get(folded, 2))
+    file_list = first_existing(folder, names, FILE_LISTS)
+    if file_list and first_existing(folder, names, CAPTION_LISTS):
+        ranks[file_list] = (True, 1)
+    best_rank = max(ranks.values(), default=None)
+    best = [path for path, rank in ranks.items() if rank == best_rank]
+    if len(best) > 1:
+        found = list_some(path.name for path in best)
         raise InputError(f"{folder} has several manifests ({found}): give one of them as the data")
-    if tables:
-        return table_rows(tables[0], layout)
-    files = first_existing(folder, names, FILE_LISTS)
-    captions = first_existing(folder, names, CAPTION_LISTS)
-    return paired_list_rows(files, captions, layout) if files and captions else None
-
-
-def with_sidecar(path: Path, top: Path, sidecar: Path | None, caption: str = "") -> Row:
-    """A file's row, with the caption from its sidecar text file, or `caption` if it has none."""
-    name = path.relative_to(top).as_posix()
-    try:
-        return Row(name, str(path), read_text(sidecar).strip() if sidecar else caption)
-    except (InputError, OSError) as error:
-        return Row(name, str(path), "", problem=f"its caption cannot be read: {error}")
-
-
-def _loose_file_rows(
-    folder: Path, top: Path, media: list[str], names: dict[str, str], caption_column: str | None
-) -> Iterator[Row]:
-    """Without a manifest, the caption of a.mp4 is in a.txt, a.mp4.txt or the folder's captions.json."""
-    listed: dict[str, dict[object, Row]] = {}  # for each case-folded path, its rows by their segment
-    if table := first_existing(folder, names, ("captions.json",)):
-        for row in table_rows(table, Layout(caption_column=caption_column)):
-            listed.setdefault(fold_case(row.path), {})[row.cut, row.crop] = row
-    for name in media:
-        path = folder / name
-        sidecar = first_existing(folder, names, (fold_case(path.stem + ".txt"), fold_case(name + ".txt")))
-        for entry in listed.get(fold_case(str(path)), {}).values() or [Row(name, str(path), "")]:
-            row = with_sidecar(path, top, sidecar, caption=entry.caption)
-            yield row._replace(problem=row.problem or entry.problem, cut=entry.cut, crop=entry.crop)
-
-
-def walk_folders(top: Path, errors: list[OSError]) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder under `top` once, with its files' names, in sorted order. Unreadable ones go to `errors`.
-
-    Hidden files and folders are left out, and so are run folders, whose previews are not training data.
-    """
-    visited: set[str] = set()
-    for dirpath, subfolders, files in os.walk(top, onerror=errors.append, followlinks=True):
-        real_path = os.path.realpath(dirpath)
-        is_run_dir = Path(dirpath) != top and "run.lock" in files
-        if real_path in visited or is_run_dir:  # symbolic links may form a loop
-            subfolders.clear()
-            continue
-        visited.add(real_path)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith(_HIDDEN_FOLDERS))
-        yield Path(dirpath), sorted(name for name in files if name[0] != ".")
+    return best[0] if best else None
 
 
 def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
-    """Walk a folder tree in sorted order. A folder's manifest also governs all folders below it."""
-    listed: dict[Path, set[str]] = {}  # for each folder with a manifest, the case-folded paths in it
-    possible_frame_folders = []
-    walk_errors: list[OSError] = []
-    has_media = False
-    possibly_packed = []
-    for folder, files in walk_folders(top, walk_errors):
-        names = {fold_case(name): name for name in files}
+    """Walk a folder tree in sorted order. A folder's manifest also governs all folders below it.
 
+    A captions.json only adds to the walk: it does not set the order, and leaves no file out.
+    """
+    listed: dict[Path, set[str]] = {}  # for each folder with a manifest, the case-folded paths in it
+    described: dict[str, dict[object, Row]] = {}  # the rows of captions.json, by folded path and segment
+    possible_frame_folders = []
+    archives = []
+    walk_errors: list[OSError] = []
+
+    def file_row(path: Path) -> Row:
+        return Row(path.relative_to(top).as_posix(), str(path), "")
+
+    for folder, files in walk_folders(top, walk_errors):
         manifest_dir = next((parent for parent in folder.parents if parent in listed), None)
-        if not manifest_dir and (rows := folder_manifest_rows(folder, names, layout, top=folder == top)):
+        manifest = None if manifest_dir else find_manifest(folder, files, layout, is_top=folder == top)
+        if manifest and fold_case(manifest.name) == "captions.json":
+            for row in table_rows(manifest, replace(layout, root=None)):
+                described.setdefault(fold_case(row.path), {})[row.cut, row.crop] = row
+        elif manifest:
             manifest_dir = folder
             listed[folder] = set()
-            for row in rows:
+            for row in listed_rows(manifest, layout):
                 listed[folder].add(fold_case(row.path))
                 yield row._replace(name=os.path.normpath(folder.relative_to(top) / row.name))
         media = [name for name in files if is_media(folder / name)]
@@ -364,47 +400,131 @@ def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
             for name in media:
                 # A manifest may list the file itself, or its folder as a clip of frames.
                 if listed[manifest_dir].isdisjoint((fold_case(str(folder / name)), fold_case(str(folder)))):
-                    row = with_sidecar(folder / name, top, sidecar=None)
-                    yield row._replace(problem="the folder's manifest does not list it")
+                    yield file_row(folder / name)._replace(problem="the folder's manifest does not list it")
             continue
 
-        has_media = has_media or bool(media)
-        possibly_packed += [
-            folder / name for name in files if describe_archive(name) or name.endswith(".parquet")
-        ]
+        archives += [folder / name for name in files if suffix_of(name) in ARCHIVE_SUFFIXES]
+        clips = [folder / name for name in media]
         frames = numbered_frames(media)
-        if len(frames) > 1 and layout.frame_folders:
-            beside = find_path(folder.with_name(folder.name + ".txt"))
-            sidecar = beside if beside.is_file() else first_existing(folder, names, CAPTION_LISTS)
-            yield with_sidecar(folder, top, sidecar)
-            media = sorted(set(media) - set(frames))
-        elif len(frames) > 1 and fold_case(Path(frames[0]).stem + ".txt") not in names:
+        if len(frames) > 1 and (layout.frame_folders or fold_case(str(folder)) in described):
+            clips = [folder, *(folder / name for name in sorted(set(media) - set(frames)))]
+        elif len(frames) > 1 and not first_existing(folder, text_files(folder), sidecar_names(frames[0])):
             possible_frame_folders.append(folder)
-        yield from _loose_file_rows(folder, top, media, names, layout.caption_column)
+        for row in map(file_row, clips):
+            for entry in described.pop(fold_case(row.path), {(): row}).values():
+                yield entry._replace(name=row.name, path=row.path)
+    for segments in described.values():
+        for row in segments.values():  # outside the folder, or missing
+            yield row if os.path.exists(row.path) else row._replace(problem=row.problem or "no such file")
     for error in walk_errors:
         yield Row(error.filename, error.filename, "", problem=f"cannot be read: {error.strerror}")
-    if not listed and not has_media:
-        for path in possibly_packed:
-            refuse_packed(path, layout)
-    elif archives := [path for path in possibly_packed if describe_archive(path.name)]:
-        print0(f"packed as archives, and not read: {list_some(archives, 3)}")
+    for path in archives:
+        yield file_row(path)._replace(problem=PACKED)
     if possible_frame_folders:
         examples = list_some(possible_frame_folders, 3)
         print0(f"read as stills, but --frame-folders would read each as one clip: {examples}")
 
 
-def is_media(path: Path) -> bool:
-    """Judged by the suffix if it is a known one, and otherwise by the file's content."""
-    suffix = path.suffix.lower()
-    if suffix in MEDIA_SUFFIXES:
-        return True
-    if suffix in (".txt", *TABLE_SUFFIXES):
-        return False
-    return os.access(path, os.R_OK) and media_kind(path) is not None
+def lerobot_rows(root: Path, layout: Layout) -> Iterator[Row]:
+    for video, cut, tasks, actions in lerobot_episodes(root, layout.camera):
+        columns = {"id": f"episode_{actions.episode:06}"}
+        yield Row(columns["id"], str(video), as_text(tasks), columns=columns, cut=cut, actions=actions)
+
+
+# Captions.
+
+
+def sidecar_names(name: str, is_folder: bool = False) -> list[str]:
+    """For a.mp4: a.txt, a.mp4.txt, a.caption and a.mp4.caption, case-folded."""
+    stems = [name] if is_folder else [os.path.splitext(name)[0], name]
+    return [fold_case(stem) + suffix for suffix in SIDECAR_SUFFIXES for stem in stems]
+
+
+def with_sidecars(rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
+    """Give each row without a caption that of its sidecar. A frame folder's may also be inside it."""
+    find_folder = functools.cache(lambda parent: find_path(Path(parent)))
+    texts_in = functools.cache(text_files)  # so that each folder is listed once
+    for row in rows:
+        if not row.caption and not row.problem:
+            parent, name = os.path.split(row.path)
+            is_folder = suffix_of(name) not in MEDIA_SUFFIXES and os.path.isdir(row.path)
+            folder = find_folder(parent)
+            sidecar = first_existing(folder, texts_in(folder), sidecar_names(name, is_folder))
+            if is_folder and not sidecar:
+                sidecar = first_existing(Path(row.path), text_files(row.path), CAPTION_LISTS)
+            if sidecar:
+                row = with_caption(row, sidecar, layout)
+        yield row
+
+
+def with_caption(row: Row, sidecar: Path, layout: Layout) -> Row:
+    try:
+        return row._replace(caption=read_text(sidecar, encoding=layout.encoding).strip())
+    except EncodingError:
+        if layout.captions:
+            raise
+        return row
+    except (InputError, OSError) as error:
+        return row._replace(problem=f"its caption cannot be read: {error}")
+
+
+def text_columns(table: list[dict[str, Any]]) -> list[str]:
+    """The columns that could hold captions, because they have words."""
+    found = set()
+    for column, cell in itertools.chain.from_iterable(cells.items() for cells in table):
+        text = as_text(cell)
+        has_words = any(map(str.isalpha, _NOT_WORDS.sub("", text)))
+        if has_words and not is_file_name(text) and not _URL.match(text):
+            found.add(column)
+    return sorted(found - (KNOWN_COLUMNS - set(CAPTION_COLUMNS)))
+
+
+def may_hold_captions(path: Path, stems: set[str], layout: Layout) -> bool:
+    """Whether a file looks like captions for the media files whose case-folded stems are given."""
+    is_named_so = bool(re.search("caption|prompt", path.name, re.I))
+    if suffix_of(path) in SIDECAR_SUFFIXES:
+        if is_named_so or fold_case(path.stem) in stems:
+            return mentions(path, r"[a-z\xc0-\xee]")  # a letter, but not a byte order mark
+        return mentions(path, MEDIA_NAME + r"[^\w\r\n]+[a-z]+ [a-z]")  # as in a.mp4|a red kite
+    if suffix_of(path) not in TABLE_SUFFIXES:
+        return suffix_of(path) in WORKBOOK_SUFFIXES
+    try:
+        head = list(itertools.islice(table_cells(path, layout), HEAD_ROWS))
+    except (InputError, OSError):
+        return is_named_so or mentions(path, MEDIA_NAME + '|"(caption|prompt|text)')
+    names_files = any(is_file_name(cell) for cells in head for cell in cells.values())
+    return any(names_files or is_named_so or column in CAPTION_COLUMNS for column in text_columns(head))
+
+
+def check_captions(path: Path, rows: list[Row], layout: Layout) -> None:
+    """Stop if the data seems to have captions, and none of these rows got one."""
+    table = [row.columns for row in rows if row.columns]
+    columns = column_names(rows)
+    if layout.caption_column and table and layout.caption_columns[0] not in columns:
+        choices = list_some(map(shorten, columns), 12)
+        raise InputError(
+            f"{path}: --caption-column {shorten(layout.caption_column)} is not one of {choices}"
+        )
+    if not rows or layout.caption_column == "" or any(row.caption for row in rows):
+        return
+    otherwise = "To train without captions, give --caption-column ''"
+    if choices := list_some(map(shorten, text_columns(table)), 12):
+        raise InputError(
+            f"{path}: no file has a caption. Name their column with --caption-column: {choices}. {otherwise}"
+        )
+    stems = {fold_case(Path(row.path).stem) for row in rows}
+    for folder, files in walk_folders(path, []):
+        if unused := next(
+            (name for name in files if may_hold_captions(folder / name, stems, layout)), None
+        ):
+            raise InputError(
+                f"{path}: no file has a caption, but {folder / unused} may hold some. Put each in a .txt file "
+                f"beside its clip, or give a CSV file with the header path,text as the data. {otherwise}"
+            )
 
 
 def read_manifest(path: Path, layout: Layout = Layout()) -> Iterator[Row]:
-    """The rows of a folder, a table, a list of files or a single clip."""
+    """The rows of a folder, a LeRobot dataset, a table, a list of files or a single clip."""
     path = Path(os.path.abspath(path))
     if not path.exists():
         raise InputError(
@@ -412,14 +532,22 @@ def read_manifest(path: Path, layout: Layout = Layout()) -> Iterator[Row]:
         )
     if layout.root and not layout.root.is_dir():
         raise InputError(f"--root {layout.root}: no such folder")
+    if (path / LEROBOT_INFO).is_file():
+        return lerobot_rows(path, layout)
     if path.is_dir():
-        return folder_rows(path, layout)
-    refuse_packed(path, layout)
-    if fold_case(path.name) in FILE_LISTS:
-        names = {fold_case(name): name for name in os.listdir(path.parent)}
-        return paired_list_rows(path, first_existing(path.parent, names, CAPTION_LISTS), layout)
-    if is_media(path):
-        candidates = map(find_path, (path.with_suffix(".txt"), path.with_name(path.name + ".txt")))
-        sidecar = next(filter(Path.is_file, candidates), None)
-        return iter([with_sidecar(path, path.parent, sidecar)])
-    return table_rows(path, layout)
+        rows = folder_rows(path, layout)
+    elif is_media(path):
+        rows = iter([Row(path.name, str(path), "")])
+    elif suffix_of(path) in ARCHIVE_SUFFIXES:
+        raise InputError(f"{path} is {PACKED}")
+    else:
+        rows = listed_rows(path, layout)
+    rows = with_sidecars(rows, layout)
+    head = list(itertools.islice(rows, CHECKED_ROWS))
+    if layout.captions:
+        check_captions(path, [row for row in head if not row.problem], layout)
+    # Other tools' columns for segments, such as start_time or bbox, differ in their units and order.
+    if others := sorted(set(column_names(head)) - {*KNOWN_COLUMNS, *layout.caption_columns}):
+        names = list_some(map(shorten, others), 12)
+        print0(f"{path}: other columns: {names}. Only the columns cut and crop select a part of a file")
+    return itertools.chain(head, rows)

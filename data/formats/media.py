@@ -20,13 +20,6 @@ from data.formats.videos import VIDEO_SUFFIXES, probe_video, video_frames
 from models.runtime.console import InputError
 
 MEDIA_SUFFIXES = STILL_SUFFIXES | VIDEO_SUFFIXES | {".gif", ".apng", ".heic"}
-ARCHIVES = {  # the command that unpacks each
-    **dict.fromkeys((".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst"), "tar -xf"),
-    ".gz": "gunzip",
-    ".zip": "unzip",
-    ".7z": "7z x",
-    ".rar": "unrar x",
-}
 IMAGE_SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0|II\*\0|MM\0\*|P[56]\s|....ftypavi[fs]", re.S
 )
@@ -49,14 +42,6 @@ def media_kind(path: Path) -> str | None:
     if VIDEO_SIGNATURE.match(head) or (head and path.suffix.lower() in VIDEO_SUFFIXES):
         return "video"
     return None
-
-
-def describe_archive(name: str) -> str:
-    """How to unpack a file, or "" if its name is not an archive's."""
-    for suffix, command in ARCHIVES.items():
-        if name.lower().endswith(suffix):
-            return f"packed as an archive: unpack it with `{command}`, and give what comes out as the data"
-    return ""
 
 
 @contextmanager
@@ -87,9 +72,7 @@ def probe(path: Path, thorough: bool = False) -> Probe:
             raise UnreadableError(path, "no such file")
         if path.stat().st_size == 0:
             raise UnreadableError(path, "empty file")
-        raise UnreadableError(
-            path, describe_archive(path.name) or "not a picture or video of a known format"
-        )
+        raise UnreadableError(path, "not a picture or video of a known format")
 
 
 @dataclass(frozen=True)
@@ -131,7 +114,7 @@ def read_window(
 ) -> np.ndarray:
     """Read the frames with the indices `numbers` as uint8 (T, H, W, 3). `known` is the file's probe.
 
-    Indices may repeat and come in any order. Nothing after the highest one is decoded.
+    Indices may repeat and come in any order. Decoding stops one frame after the highest.
     If `known` has a cut or a crop, they count from the cut's first frame, and only the box is returned.
     """
     indices = [known.first_frame + number for number in numbers]
@@ -162,9 +145,3 @@ def read_window(
             path, f"it ends before frame {wanted[count]}, which it had when it was checked"
         )
     return frames if indices == wanted else frames[np.searchsorted(wanted, indices)]
-
-
-def read_frames(path: str | Path) -> np.ndarray:
-    """Read all frames of a file or frame folder as uint8 (T, H, W, 3), as a viewer would show them."""
-    info = probe(Path(path), thorough=True)
-    return read_window(Path(path), info, range(info.frames))

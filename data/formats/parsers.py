@@ -4,7 +4,6 @@ In order: text encodings, our own JSONL logs, JSON and Python configs, and CSV, 
 """
 
 import ast
-import codecs
 import contextlib
 import csv
 import functools
@@ -21,12 +20,11 @@ from models.runtime.console import InputError, import_extra, list_some
 MAX_CAPTION = 20_000  # characters
 MAX_SETTINGS_BYTES = 1 << 20
 MAX_PROMPTS_BYTES = 64 << 20
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+FENCE = re.compile(r"(?m)^```\w*[ \t]*$")  # Markdown's, around data that was copied from a page or a chat
+
+
+class EncodingError(InputError):
+    """A file's bytes are not text in a known encoding. Unlike a damaged clip, this stops a run."""
 
 
 def shorten(value: object, limit: int = 80) -> str:
@@ -37,48 +35,42 @@ def shorten(value: object, limit: int = 80) -> str:
     return text.replace("\n", " ")
 
 
-def find_encoding(path: Path) -> str:
-    """Detect UTF-8, -16, -32, or Windows-1252 for Western text. Other code pages cannot be told apart."""
-    with path.open("rb") as file:
-        head = file.read(1 << 16)
-        if marked := [name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)]:
-            candidates = marked[:1]  # UTF-32 is listed first, because its mark starts with UTF-16's
-        elif head.count(0) > len(head) // 8:  # UTF-16 without a byte order mark
-            candidates = ["utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"]
-        else:
-            candidates = ["utf-8-sig", "cp1252"]
-        for encoding in candidates:
-            file.seek(0)
-            try:
-                for text in codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), encoding):
-                    if "\0" in text or (encoding == "cp1252" and not looks_western(text)):
-                        break
-                else:
-                    return encoding
-            except UnicodeError:
-                continue
-    raise InputError(f"{path} has an unknown encoding or a NUL character: save it as plain UTF-8 text")
+def is_text(path: Path, encoding: str) -> bool:
+    try:
+        with path.open(encoding=encoding) as file:
+            return all("\0" not in chunk for chunk in iter(lambda: file.read(1 << 20), ""))
+    except UnicodeError:
+        return False
 
 
-def looks_western(text: str) -> bool:
-    """Western text has isolated accents. Other scripts, and UTF-8 with a stray byte, give runs of them."""
-    is_non_ascii = text.encode("cp1252").translate(bytes(byte >= 128 for byte in range(256)))
-    has_misread_utf8 = any(f"Ã{second}" in text for second in "©¨¤¶¼±§¡³")
-    return b"\1\1\1" not in is_non_ascii and not has_misread_utf8
-
-
-def open_text(path: Path, limit: int) -> TextIO:
-    """Open a file of at most `limit` bytes. Every kind of line ending reads as a newline."""
+def open_text(path: Path, limit: int, encoding: str | None) -> TextIO:
+    """Open a file of at most `limit` bytes as UTF-8, -16 or -32 or, if it is none of them, in `encoding`."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     if path.stat().st_size > limit:
         raise InputError(f"{path} is larger than the limit of {limit:,} bytes for a file of its kind")
-    return path.open(encoding=find_encoding(path))
+    with path.open("rb") as file:
+        unicode = json.detect_encoding(file.read(4))
+    for candidate in filter(None, (unicode, encoding)):
+        if is_text(path, candidate):
+            return path.open(encoding=candidate)
+    raise EncodingError(
+        f"{path} is not {f'{encoding} or ' if encoding else ''}UTF-8 text, or has a NUL character: "
+        "save it as UTF-8, or name its encoding with --encoding, such as cp1252 or gbk"
+    )
 
 
-def read_text(path: Path, limit: int = MAX_SETTINGS_BYTES) -> str:
-    with open_text(path, limit) as file:
+def read_text(path: Path, limit: int = MAX_SETTINGS_BYTES, encoding: str | None = None) -> str:
+    with open_text(path, limit, encoding) as file:
         return file.read()
+
+
+def read_settings_text(path: Path) -> str:
+    """The text of a bucket, mix or config file, to which --encoding does not apply."""
+    try:
+        return read_text(path)
+    except EncodingError:
+        raise InputError(f"{path} is not UTF-8 text, or has a NUL character: save it as UTF-8") from None
 
 
 def read_jsonl(path: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
@@ -168,7 +160,7 @@ def _is_written(node: ast.AST) -> bool:
 
 
 def read_settings(path: Path, names: tuple[str, ...], list_others: bool = False) -> Any:
-    text = read_text(path)
+    text = read_settings_text(path)
     try:
         return parse_settings(text, names, list_others)
     except (ValueError, TypeError, RecursionError, MemoryError) as error:  # deep nesting gives the last two
@@ -179,14 +171,15 @@ def read_settings(path: Path, names: tuple[str, ...], list_others: bool = False)
 
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 MAX_TABLE_BYTES = 64 << 30
 MAX_JSON_BYTES = 2 << 30  # a .json file is parsed whole; the other formats are streamed
 MAX_LINE = 1 << 20
 SEPARATORS = ",;\t|"
 
 
-class NoHeaderError(InputError):
-    """The table has none of the required columns, so it is about something else."""
+class NotAManifestError(InputError):
+    """The file is not a table with a column of files, so it may be about something else."""
 
 
 def column_name(text: object) -> str:
@@ -194,8 +187,8 @@ def column_name(text: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(text).strip("\ufeff").strip().lower())
 
 
-def iter_lines(path: Path) -> Iterator[str]:
-    with open_text(path, MAX_TABLE_BYTES) as file:
+def iter_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    with open_text(path, MAX_TABLE_BYTES, encoding) as file:
         while line := file.readline(MAX_LINE):
             if len(line) == MAX_LINE:
                 raise InputError(f"{path} has a line longer than the limit of {MAX_LINE:,} characters")
@@ -211,30 +204,25 @@ def csv_reader(lines: Iterable[str], separator: str) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
 
 
-def find_header(
-    path: Path, head: list[str], required: Collection[str], known: Collection[str]
-) -> tuple[int, str]:
+def find_header(path: Path, head: list[str], known: Collection[str]) -> tuple[int, str]:
     """The line index and separator that give the most known columns. Titles above that line are skipped."""
     scores = {}
     for (number, line), separator in itertools.product(enumerate(head), SEPARATORS):
         cells = next(csv.reader([line[:100_000].strip()], delimiter=separator, skipinitialspace=True), [])
         names = {column_name(cell) for cell in cells} - {""}
-        if names.intersection(required):
-            scores[number, separator] = (len(names.intersection(known)), len(names), -number)
+        if recognised := names.intersection(known):
+            scores[number, separator] = (len(recognised), len(names), -number)
     if not scores:
         first = next((line.strip() for line in head if line.strip()), None)
         found = f"its first line is {shorten(repr(first))}" if first else "it is empty"
-        examples = list_some(required, 4)
-        raise NoHeaderError(f"{path} needs a header that names a column of files ({examples}), but {found}")
+        raise NotAManifestError(f"{path} needs a header such as path,text, but {found}")
     return max(scores, key=lambda key: scores[key])
 
 
-def delimited_rows(
-    path: Path, required: Collection[str], known: Collection[str]
-) -> Iterator[dict[str, Any]]:
-    lines = iter_lines(path)
+def delimited_rows(path: Path, known: Collection[str], encoding: str | None) -> Iterator[dict[str, Any]]:
+    lines = iter_lines(path, encoding)
     head = list(itertools.islice(lines, 100))
-    start, separator = find_header(path, head, required, known)
+    start, separator = find_header(path, head, known)
     reader = csv_reader(itertools.chain(head[start:], lines), separator)
     row_line = start + 1  # where the row being read begins; a quoted cell may span several lines
     try:
@@ -253,7 +241,8 @@ def delimited_rows(
                     f"{path}, line {line}: {len(cells)} cells under {width} column names. "
                     f"Put quotes around a caption that contains {separator!r}"
                 )
-            if cells != raw_header:  # concatenated files repeat their header
+            has_content = FENCE.sub("", "".join(cells)).strip(" \t-:")  # Markdown rules off its header
+            if has_content and cells != raw_header:  # concatenated files repeat their header
                 yield dict(zip(header, cells + [""] * (width - len(cells)), strict=False))
             row_line = line + 1
     except csv.Error as error:
@@ -268,37 +257,35 @@ def parse_json(text: str, where: str) -> Any:
         raise InputError(f"{where} is not valid JSON: {error}") from None
 
 
-def _document_rows(content: Any) -> list[Any]:
-    """The rows of a JSON document: a list, that list under a key, {file name: caption}, or one row."""
-    if isinstance(content, list):
-        return content
-    if isinstance(content, dict):
-        lists = [value for value in content.values() if isinstance(value, list)]
-        tables = [rows for rows in lists if rows and isinstance(rows[0], dict)]
-        if len(tables) == 1:
-            return tables[0]
-        if all("." in key for key in content):
-            return [
-                {"path": name, **value} if isinstance(value, dict) else {"path": name, "text": value}
-                for name, value in content.items()
-            ]
-    return [content]
+def document_rows(content: Any) -> list[Any]:
+    """The rows of a JSON document: a list, that list under a key, or an object keyed by file name or id."""
+    if not isinstance(content, dict):
+        return content if isinstance(content, list) else [content]
+    lists = [value for value in content.values() if isinstance(value, list)]
+    tables = [rows for rows in lists if rows and isinstance(rows[0], dict)]
+    if len(tables) == 1:
+        return tables[0]
+    if not all("." in key for key in content):
+        return list(content.values())
+    return [
+        {"path": name, **value} if isinstance(value, dict) else {"path": name, "text": value}
+        for name, value in content.items()
+    ]
 
 
-def json_rows(path: Path) -> Iterator[Any]:
+def json_rows(path: Path, encoding: str | None) -> Iterator[Any]:
     """The rows of a file with one object on each line, or with one JSON document, whatever its suffix."""
-    first_line = ""
-    if path.suffix != ".json":
-        first_line = next((line.strip() for line in iter_lines(path) if line.strip()), "")
-    if not (first_line.startswith("{") and first_line.endswith("}")):
-        text = read_text(path, MAX_JSON_BYTES)
+    lines = (FENCE.sub("", line).strip() for line in iter_lines(path, encoding))
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line)
+    head = [] if path.suffix.lower() == ".json" else list(itertools.islice(numbered, 1))
+    if not any(line.startswith("{") and line.endswith("}") for _, line in head):
+        text = FENCE.sub("", read_text(path, MAX_JSON_BYTES, encoding))
         is_jsonl = re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text)
         if not is_jsonl:
-            yield from _document_rows(parse_json(text, str(path)))
+            yield from document_rows(parse_json(text, str(path)))
             return
-    for number, line in enumerate(iter_lines(path), 1):
-        if line.strip():
-            yield parse_json(line, f"{path}, line {number},")
+    for number, line in itertools.chain(head, numbered):
+        yield parse_json(line, f"{path}, line {number},")
 
 
 def parquet_rows(path: Path, batch_size: int = 4096) -> Iterator[dict[str, Any]]:
@@ -311,27 +298,18 @@ def parquet_rows(path: Path, batch_size: int = 4096) -> Iterator[dict[str, Any]]
         raise InputError(f"{path} is not a readable Parquet file: {shorten(error, 200)}") from None
 
 
-def read_table(path: Path, required: Collection[str], known: Collection[str]) -> Iterator[dict[str, Any]]:
-    """Yield a table's rows under normalised column names.
-
-    The header must have one of the `required` names. The `known` names help to find it in a CSV file.
-    """
+def read_table(path: Path, known: Collection[str], encoding: str | None) -> Iterator[dict[str, Any]]:
+    """Yield a table's rows under normalised column names. The `known` names find a CSV file's header."""
     suffix = path.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+    if suffix in WORKBOOK_SUFFIXES:
         raise InputError(f"{path} is a workbook: save its sheet as CSV")
     if suffix not in (".json", ".jsonl", ".ndjson", ".parquet"):
-        yield from delimited_rows(path, required, known)
+        yield from delimited_rows(path, known, encoding)
         return
     normalise = functools.cache(column_name)  # every row repeats the same keys
-    rows = parquet_rows(path) if suffix == ".parquet" else json_rows(path)
+    rows = parquet_rows(path) if suffix == ".parquet" else json_rows(path, encoding)
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict):
-            example = '{"path": "a.mp4", "text": "..."}'
-            raise NoHeaderError(f"{path}, entry {number}: expected an object such as {example}")
-        row = {normalise(key): value for key, value in row.items()}
-        if number == 1 and not row.keys() & required:
-            found = list_some(map(shorten, row)) or "none"
-            raise NoHeaderError(
-                f"{path} needs a column of files ({list_some(required, 4)}), but has {found}"
-            )
-        yield row
+            example = '[{"path": "a.mp4", "text": "..."}]'
+            raise NotAManifestError(f"{path}, entry {number}: expected a list of objects such as {example}")
+        yield {normalise(key): value for key, value in row.items()}

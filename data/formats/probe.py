@@ -35,8 +35,14 @@ class Probe:
     times: list[float] = field(default_factory=list)  # each frame's start in seconds, if the rate varies
     keyframes: list[tuple[int, int]] = field(default_factory=list)  # (frame index, timestamp) to seek to
     turn: tuple[bool, bool, bool] = (False, False, False)  # transpose, then flip rows, then flip columns
-    note: str = ""  # describes damage that leaves the first frames usable
-    hdr: bool = False
+    note: str = ""  # describes damage that leaves the file usable
+    hold: bool = False  # the frames are counted by their packets, so a lost one repeats the one before it
+    border: list[int] = field(
+        default_factory=list
+    )  # left, right, top, bottom: stored pixels that are hidden
+    aspect: float = 0.0  # the first frame's width over height, as a video's codec states it
+    # How the frames differ from a plain decode's, such as "deinterlaced". Cache entries are named by these words.
+    corrections: list[str] = field(default_factory=list)
     # If these are set, the frames, size, rate and times above are those of that part of the file.
     cut: Sequence[int] = ()  # [first frame, end frame)
     crop: Sequence[int] = ()  # x0, x1, y0, y1 in displayed pixels
@@ -125,8 +131,5 @@ class Stride:
         return (np.searchsorted(times, start_time + ticks + 0.01) - 1).tolist()
 
     def rate(self, fps: float) -> float:
-        """The frame rate that the model is conditioned on, rounded down as in Open-Sora 1.2.
-
-        It is at least 1, because samples are also played at this rate.
-        """
-        return float(max(1, math.floor((self.fps or fps / self.interval) + 1e-6)))
+        """The frame rate after striding, at which samples play. It is at least the lowest that --fps takes."""
+        return max(self.fps or fps / self.interval, 0.01)

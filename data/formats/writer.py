@@ -1,7 +1,9 @@
 """Writing clips as GIF, MP4 or PNG, a few frames at a time, so that a long one is never all in memory."""
 
+import itertools
 import re
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
@@ -11,8 +13,6 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from data.formats.videos import import_av
-
-FORMATS = ("gif", "mp4", "png")
 
 
 def clip_name(position: int, caption: str) -> str:
@@ -129,6 +129,12 @@ class ClipWriter:
             _replace_frames(self.partial, self.target)
         elif self.partial.exists():
             self.partial.replace(self.target)
+
+
+def numbered(name: str) -> Iterator[str]:
+    """The name, and then name-2, name-3 and so on, for a result that must not replace an earlier one."""
+    yield name
+    yield from (f"{name}-{number}" for number in itertools.count(2))
 
 
 def clip_path(folder: Path, name: str, frames: int, format: str | None = None) -> Path:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from models.diffusion import RectifiedFlow
 from models.runtime.checkpoint import Checkpoint
 from models.runtime.console import InputError
 from models.runtime.pretrained import (
@@ -78,9 +77,10 @@ def read_open_sora(loaded: ExternalCheckpoint, name: str) -> Checkpoint:
     config = {
         "preset": "xl",
         "model": asdict(model_config),
-        "objective": {"kind": "rflow", **asdict(RectifiedFlow())},
+        "rflow": {},  # the defaults are the released recipe
         "vae": {"source": VAE},
-        "text": {"source": TEXT_ENCODER, "normalize": False},
-        "sampling": SAMPLING | {"masks": True, "built_in": False},
+        "text": {"source": TEXT_ENCODER},
+        "sampling": SAMPLING,
+        "frame_masks": True,
     }
     return {"task": "dit", "config": config, "model": weights}

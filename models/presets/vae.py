@@ -4,13 +4,12 @@ For an external checkpoint, the keys tell the kind of VAE, and the tensor shapes
 """
 
 import re
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from models.presets.settings import apply_settings, require
-from models.presets.wan_encoders import VAE_FILE, is_wan_vae, read_wan_vae
+from models.presets.wan_encoders import VAE_FILES, is_wan_vae, read_wan_vae
 from models.runtime.checkpoint import Checkpoint, check_task
+from models.runtime.config import Layer, merge
 from models.runtime.console import InputError, print0
 from models.runtime.pretrained import (
     ExternalCheckpoint,
@@ -22,43 +21,45 @@ from models.runtime.pretrained import (
     rename_key,
 )
 from models.runtime.weights import StateDict, build_with_weights, fingerprint
-from models.vae.base import Autoencoder
+from models.vae.base import Autoencoder, VAEConfig
 from models.vae.kl import KLAutoencoder, KLConfig
-from models.vae.patch import PatchAutoencoder, PatchConfig
-from models.vae.pixel import PixelConfig, Pixels
-from models.vae.tile import TileAutoencoder, TileConfig
+from models.vae.patch import PatchAutoencoder
+from models.vae.pixel import Pixels
+from models.vae.tile import TileAutoencoder
 from models.vae.video import TemporalConfig, VideoAutoencoder, VideoConfig
-from models.vae.wan import WanAutoencoder, WanVAEConfig
+from models.vae.wan import WanAutoencoder
+from models.vae.wan22 import Wan22Autoencoder
 
-# A preset has the kind of autoencoder, its config ("model"), Adam's settings and defaults for the flags.
+WAN_KINDS = {cls.kind: cls for cls in (WanAutoencoder, Wan22Autoencoder)}
+KINDS: dict[str, Any] = WAN_KINDS | {
+    cls.kind: cls for cls in (PatchAutoencoder, TileAutoencoder, Pixels, KLAutoencoder, VideoAutoencoder)
+}
+FITTED = ("patch", "pixel")  # the autoencoders that a new generative model fits to its data
+
+# "config" has the fields of train_vae.py's AutoencoderConfig, and "flags" has those of its Args.
 # fmt: off
-TINY: dict[str, Any] = dict(
-    kind="patch",
-    model=dict(stride=8, channels=12, width=64),
-    adam=dict(betas=(0.9, 0.99)),
-    flags=dict(size=(32, 32), frames=8, steps=4000, batch_size=8, lr=2e-3, warmup_steps=100, workers=0,
-               pixel_loss="l2", latent_noise=0.0, straighten=False),
+TINY: Layer = dict(
+    config=dict(kind="patch", model=dict(stride=8, channels=12, width=64)),
+    flags=dict(size=(32, 32), frames=8, steps=4000, batch_size=8, lr=2e-3, warmup_steps=100, decay_steps=1333,
+               workers=0, pixel_loss="l2", latent_noise=0.0, straighten=False),
 )
-SMALL: dict[str, Any] = TINY | dict(
-    model=dict(stride=8, channels=16, width=256),
-    flags=TINY["flags"] | dict(size=(128, 128), frames=4, steps=50_000, lr=5e-4, warmup_steps=1000,
-                               workers=4),
-)
-DEMO: dict[str, Any] = TINY | dict(
-    kind="tile",
-    model={},
+SMALL = merge(TINY, dict(
+    config=dict(model=dict(channels=16, width=256)),
+    flags=dict(size=(128, 128), frames=4, steps=50_000, lr=5e-4, warmup_steps=1000, decay_steps=16_666,
+               workers=4),
+))
+DEMO: Layer = dict(
+    config=dict(kind="tile", model={}),
     flags=TINY["flags"] | dict(frames=3, steps=7000, batch_size=12, lr=4e-3, decay_steps=4200,
                                latent_noise=0.14, straighten=True),
 )
-# This fine-tunes whichever architecture --init brings, with the recipe of Open-Sora 1.2's last stage.
-FINETUNE: dict[str, Any] = dict(
-    kind=None,
-    adam=dict(betas=(0.9, 0.999)),
-    flags=dict(size=(256, 256), frames=17, steps=10_000, batch_size=1, lr=1e-5, warmup_steps=0,
-               decay_steps=0, pixel_loss="l1", latent_noise=0.0, straighten=False, workers=4),
+FINETUNE: Layer = dict(  # whichever architecture --init brings, with the recipe of Open-Sora 1.2's last stage
+    config={},
+    flags=dict(size=(256, 256), frames=17, steps=10_000, batch_size=1, lr=1e-5, workers=4,
+               adam=dict(betas=(0.9, 0.999))),
 )
-PRESETS = {"tiny": TINY, "demo": DEMO, "small": SMALL, "finetune": FINETUNE}
 # fmt: on
+PRESETS = {"tiny": TINY, "demo": DEMO, "small": SMALL, "finetune": FINETUNE}
 
 # These patterns rename the state-dict keys of LDM and of older diffusers releases to ours.
 KEY_RENAMES = {
@@ -176,66 +177,36 @@ def infer_video_config(weights: StateDict, config: dict[str, Any]) -> VideoConfi
     return VideoConfig(spatial, temporal, micro_frame_size=chunk)
 
 
-def new_autoencoder(kind: str, settings: dict[str, Any]) -> Autoencoder:
-    """Build a randomly initialised autoencoder. `settings` holds the fields of its config dataclass."""
-    if kind == "video":
-        spatial = KLConfig(**settings["spatial"])
-        temporal = TemporalConfig(**settings["temporal"])
-        return VideoAutoencoder(VideoConfig(spatial, temporal, settings["micro_frame_size"]))
-    if kind == "tile":
-        return TileAutoencoder(TileConfig(**settings))
-    if kind == "wan":
-        return WanAutoencoder(WanVAEConfig(**settings))
-    if kind == "pixel":
-        return Pixels(PixelConfig(**settings))
-    if kind == "kl":
-        return KLAutoencoder(KLConfig(**settings))
-    return PatchAutoencoder(PatchConfig(**settings))
+def new_autoencoder(kind: str, settings: Any) -> Autoencoder:
+    """Build a randomly initialised autoencoder. `settings` is its config, or has the fields of it."""
+    return KINDS[kind](KINDS[kind].config_class.of(settings))
 
 
-def configure(
-    preset: dict[str, Any], ckpt: Checkpoint | None, assignments: list[str], show: bool = False
-) -> dict[str, Any]:
-    """Apply --set to the preset, and to the checkpoint's config, which outranks it."""
-    kind = ckpt["config"]["vae"]["kind"] if ckpt else preset["kind"]
-    if kind in ("wan", "pixel"):
-        raise InputError(f"--init: the {kind} autoencoder cannot be trained here, only used")
-    if kind not in ("patch", "tile"):
-        return apply_settings(preset, assignments, {}, {}, {"kind": "--preset", "model": "--init"}, show)
-    stored = {"model": ckpt["config"]["vae"]["settings"]} if ckpt else {}
-    classes: dict[str, type] = {"model": PatchConfig if kind == "patch" else TileConfig}
-    preset = apply_settings(
-        {"model": {}} | preset, assignments, classes, stored, {"kind": "--preset"}, show
-    )
-    model = classes["model"](**preset["model"])
-    if kind == "tile":
-        require(model.stride % model.patch == 0, "model.stride must be a multiple of model.patch")
-    else:
-        require(model.channels <= 3 * model.stride**2, "model.channels must be at most a patch's values")
-        require(model.deviation, "model.deviation must be above 0")
-    return preset
-
-
-def read_autoencoder(name: str, saved_config: dict[str, Any] | None = None) -> Checkpoint:
+def read_autoencoder(
+    name: str, saved_config: dict[str, Any] | None = None, loaded: ExternalCheckpoint | None = None
+) -> Checkpoint:
     """Read any VAE checkpoint into the form of train_vae.py's model.pt, keeping the file's own keys.
 
     `saved_config` is a generative model's entry for its VAE. If these are the same weights, its settings
     hold, since the config.json that gave them may be gone: the hub's cache keeps it apart from the weights.
     """
-    ckpt = read_weights(str(find_part(name, VAE_FILE) or name))
+    ckpt = loaded or read_weights(str(find_part(name, *VAE_FILES) or name))
     if not isinstance(ckpt, ExternalCheckpoint):
         if "vae" in ckpt:  # This is a generative model that carries its small autoencoder.
-            config = ckpt["config"] | {"preset": "tiny"}
-            return {"format": ckpt["format"], "task": "vae", "config": config, "model": ckpt["vae"]}
+            entry, sampling = ckpt["config"]["vae"], ckpt["config"]["sampling"]
+            config = {"preset": "tiny", "kind": entry["kind"], "model": entry["settings"]}
+            config["sampling"] = {"size": sampling["size"], "frames": sampling["frames"]}
+            ckpt = {"format": ckpt["format"], "task": "vae", "config": config, "model": ckpt["vae"]}
         check_task(ckpt, "vae", name)
-        return ckpt
+        return ckpt | {"name": name}
     weights = ckpt.weights
     if is_wan_vae(weights):
         settings, weights = read_wan_vae(ckpt, name)
         if saved_config and saved_config.get("fingerprint") == fingerprint(weights):
             settings = saved_config["settings"]
-        config = {"preset": "finetune", "vae": {"kind": "wan", "settings": settings}}
-        return {"task": "vae", "config": config, "model": weights}
+        kind = "wan22" if "decoder_widths" in settings else "wan"
+        config = {"preset": "finetune", "kind": kind, "model": settings, "sampling": {}}
+        return {"task": "vae", "config": config, "model": weights, "name": name}
     for prefix in EMBEDDED_PREFIXES:
         if any(key.startswith(prefix) for key in weights):
             weights = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
@@ -249,70 +220,61 @@ def read_autoencoder(name: str, saved_config: dict[str, Any] | None = None) -> C
             settings = saved_config["settings"]
         else:
             settings = asdict(infer_config(state_dict, ckpt.config))
-    vae_config: dict[str, Any] = {"kind": kind, "settings": settings}
-    if ckpt.config.get("force_upcast") is False:
-        vae_config["force_upcast"] = False
-    return {"task": "vae", "config": {"preset": "finetune", "vae": vae_config}, "model": weights}
+    config = {"preset": "finetune", "kind": kind, "model": settings, "sampling": {}}
+    force_upcast = ckpt.config.get("force_upcast") is not False
+    return {"task": "vae", "config": config, "model": weights, "name": name, "force_upcast": force_upcast}
 
 
-def build_autoencoder(vae_config: dict[str, Any], weights: StateDict, source: object) -> Autoencoder:
-    vae = build_with_weights(
-        lambda: new_autoencoder(vae_config["kind"], vae_config["settings"]),
-        weights if vae_config["kind"] == "wan" else convert_state_dict(weights),
-        source,
-    )
+def build_autoencoder(ckpt: Checkpoint) -> Autoencoder:
+    """From what `read_autoencoder` gives."""
+    kind, settings = ckpt["config"]["kind"], ckpt["config"]["model"]
+    weights = ckpt["model"] if kind in WAN_KINDS else convert_state_dict(ckpt["model"])
+    vae = build_with_weights(lambda: new_autoencoder(kind, settings), weights, ckpt["name"])
     for module in vae.modules():
         if isinstance(module, KLAutoencoder):
-            module.force_upcast = vae_config.get("force_upcast", True)
+            module.force_upcast = ckpt.get("force_upcast", True)
     return vae
 
 
 def load_autoencoder(name: str, saved_config: dict[str, Any] | None = None) -> Autoencoder:
     ckpt = read_autoencoder(name, saved_config)
-    vae = build_autoencoder(ckpt["config"]["vae"], ckpt["model"], name)
+    vae = build_autoencoder(ckpt)
     vae.source = absolute_name(name)
     if "format" in ckpt:
         vae.run_fingerprint = fingerprint(ckpt["model"])
     return vae
 
 
-def autoencoder_from_checkpoint(
-    ckpt: Checkpoint, override: str | None, resuming: bool = False
-) -> Autoencoder:
-    """The autoencoder that a generative model was trained with, or the one that `override` (--vae) names."""
-    vae_config = ckpt["config"]["vae"]
-    if "vae" in ckpt and override and resuming:
-        override = _vae_flag_on_resume(ckpt, override)
-    if "vae" in ckpt and not override:
-        vae = build_autoencoder(vae_config, ckpt["vae"], "the saved autoencoder")
-        vae.source = vae_config.get("source")
-        vae.run_fingerprint = fingerprint(ckpt["vae"])
-        return vae
-    try:
-        vae = load_autoencoder(override or vae_config["source"], vae_config)
-    except InputError as error:
-        if override:
-            raise
-        raise InputError(f"the model's autoencoder: {error}. --vae says where it is") from None
-    in_channels = ckpt["config"]["model"].get("in_channels", vae.channels)
-    if vae.channels != in_channels:
-        raise InputError(f"--vae has {vae.channels} latent channels, but the model takes {in_channels}")
-    if vae_config.get("fingerprint") not in (None, fingerprint(vae.state_dict())):
-        if not override:
-            raise InputError(
-                f"the autoencoder {vae_config['source']} has changed since training: give one with --vae"
+def autoencoder_for(entry: VAEConfig, start: Checkpoint | None) -> Autoencoder:
+    """The autoencoder of a generative model's config. An entry without a fingerprint is a flag's or a preset's."""
+    stored = start["config"]["vae"] if start else {}
+    is_models_own = entry.fingerprint or entry.source in FITTED
+    if start and "vae" in start and (is_models_own or start.get("resumed")):
+        if not is_models_own and not _has_fingerprint(str(entry.source), stored):
+            print0(
+                f"--vae {entry.source} has changed or moved, so the run continues with its own copy of it"
             )
-        print0(f"--vae {override} is not the autoencoder that this model was trained with")
+        config = {"kind": stored["kind"], "model": stored["settings"]}
+        vae = build_autoencoder({"config": config, "model": start["vae"], "name": "the saved autoencoder"})
+        vae.source = stored.get("source")
+        vae.run_fingerprint = fingerprint(start["vae"])
+        return vae
+
+    try:
+        vae = load_autoencoder(str(entry.source), stored)
+    except InputError as error:
+        raise InputError(f"the model's autoencoder: {error}. --vae says where it is") from None
+    if stored.get("fingerprint") not in (None, fingerprint(vae.state_dict())):
+        if entry.fingerprint:
+            raise InputError(
+                f"the autoencoder {entry.source} has changed since training: give one with --vae"
+            )
+        print0(f"--vae {entry.source} is not the autoencoder that this model was trained with")
     return vae
 
 
-def _vae_flag_on_resume(ckpt: Checkpoint, override: str) -> str | None:
-    """--vae, unless it has changed or moved, in which case the run's own copy takes its place."""
-    vae_config = ckpt["config"]["vae"]
-    with suppress(InputError):
-        if fingerprint(load_autoencoder(override, vae_config).state_dict()) == vae_config["fingerprint"]:
-            return override
-    print0(
-        f"--vae {override} has changed or moved, so the run continues with its own copy of the autoencoder"
-    )
-    return None
+def _has_fingerprint(name: str, stored: Layer) -> bool:
+    try:
+        return fingerprint(load_autoencoder(name, stored).state_dict()) == stored["fingerprint"]
+    except InputError:
+        return False

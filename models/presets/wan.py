@@ -1,13 +1,15 @@
-"""Wan 2.1's presets, and reading its transformer from diffusers' layout, the original's or a single file."""
+"""Wan's presets, and reading its transformer from diffusers' layout, the original's or a single file."""
 
-import re
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
-from models.diffusion import RectifiedFlow
-from models.runtime.checkpoint import Checkpoint
+from models.presets import wan_experts
+from models.presets.wan_encoders import VAE_FILES
+from models.runtime.adapters import base_weights
+from models.runtime.checkpoint import Checkpoint, expert_of, sourced_parts
+from models.runtime.config import Fraction, Layer, convert_field, merge, require
 from models.runtime.console import InputError
+from models.runtime.fp8 import read_scales
 from models.runtime.pretrained import (
     ExternalCheckpoint,
     absolute_name,
@@ -17,7 +19,6 @@ from models.runtime.pretrained import (
     layer_indices,
     read_json,
     read_weights,
-    refuse_scaled_fp8,
     rename_key,
 )
 from models.runtime.weights import StateDict, fingerprint
@@ -30,39 +31,57 @@ NEGATIVE_PROMPT = (  # the released one
     "形态畸形的肢体，手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
 )
 
-# The keys are those of presets/dit.py. `lora_flags` replace `flags` in a LoRA run, `lora_prefix` starts the
-# keys of lora.safetensors as ComfyUI expects, and `previews` is the number of clips in a preview.
+# The keys are those of presets/dit.py, and "lora_flags" outrank "flags" in a LoRA run.
 # fmt: off
-WAN: dict[str, Any] = dict(
-    model=dict(network="wan"),
-    vae=dict(source=HUB_NAME, kind="wan"),
-    text=dict(source=HUB_NAME, normalize=False, kind="umt5"),
-    rflow=dict(use_timestep_transform=False, shift=2.0),
-    iddpm={},
-    sampling=dict(steps=50, guidance=5.0, sampler="unipc", shift=5.0, negative_prompt=NEGATIVE_PROMPT),
-    adam=dict(betas=(0.9, 0.999), eps=1e-8),
-    frozen=[],
-    lora_prefix="diffusion_model.",
-    previews=2,
+WAN: Layer = dict(
+    config=dict(
+        model=dict(network="wan"),
+        vae=dict(source=HUB_NAME, kind="wan"),
+        text=dict(source=HUB_NAME, kind="umt5"),
+        rflow=dict(use_timestep_transform=False, shift=2.0),
+        sampling=dict(size=(480, 832), frames=81, fps=16.0, steps=50, guidance=5.0, sampler="unipc", shift=5.0,
+                      negative_prompt=NEGATIVE_PROMPT),
+        lora_prefix="diffusion_model.",  # as ComfyUI expects
+    ),
     flags=dict(size=(480, 832), frames=81, fps=16.0, steps=2000, batch_size=1, lr=1e-5, warmup_steps=100,
-               decay_steps=0, workers=4, grad_checkpoint=True),
+               workers=4, grad_checkpoint=True, adam=dict(betas=(0.9, 0.999)), previews=2),
     lora_flags=dict(lr=1e-4),
 )
-WAN_TINY: dict[str, Any] = dict(  # the same network, from nothing, with encoders that need no download
-    # A patch spans 8 frames, because a short run does not learn the order of frames from RoPE alone.
-    model=dict(network="wan", hidden_size=128, depth=2, num_heads=4, ffn_dim=192, patch_size=(8, 1, 1),
-               caption_channels=64, model_max_length=16),
-    vae=dict(source="patch"),
-    text=dict(source="words", normalize=True),
-    rflow=dict(use_timestep_transform=False, shift=4.0),
-    iddpm={},
-    sampling=dict(steps=20, guidance=3.0, sampler="unipc", shift=4.0, negative_prompt=""),
-    adam=dict(betas=(0.9, 0.99), eps=1e-8),
-    muon=5.0,
-    frozen=[],
-    lora_prefix="diffusion_model.",
-    flags=dict(size=(32, 32), frames=8, steps=2400, batch_size=24, lr=2e-3, warmup_steps=100, workers=0),
+WAN_5B = merge(WAN, dict(  # Wan 2.2's TI2V-5B
+    config=dict(
+        vae=dict(source="Wan-AI/Wan2.2-TI2V-5B-Diffusers", kind="wan22"),
+        rflow=dict(shift=5.0),
+        sampling=dict(size=(704, 1280), frames=121, fps=24.0, condition_frame_length=1),
+        frame_masks=True,
+    ),
+    flags=dict(size=(704, 1280), frames=121, fps=24.0, masks="image_head=0.5"),
+    needs_init=True,
+))
+WAN_A14B = merge(WAN, dict(needs_init=True, config=dict(
+    expert=dict(boundary=875.0),
+    rflow=dict(shift=5.0),
+    sampling=dict(steps=40, shift=12.0, guidance=4.0, low_noise_guidance=3.0),
+)))
+WAN_A14B_I2V = merge(WAN_A14B, dict(config=dict(
+    expert=dict(boundary=900.0),
+    sampling=dict(shift=5.0, guidance=3.5, low_noise_guidance=None, condition_frame_length=1),
+    frame_masks=True,
+)))
+WAN_TINY: Layer = dict(  # the same network, from nothing, with encoders that need no download
+    config=dict(
+        # A patch spans 8 frames, because a short run does not learn the order of frames from RoPE alone.
+        model=dict(network="wan", hidden_size=128, depth=2, num_heads=4, ffn_dim=192, patch_size=(8, 1, 1),
+                   caption_channels=64, model_max_length=16),
+        vae=dict(source="patch"),
+        text=dict(source="words", normalize=True),
+        rflow=dict(use_timestep_transform=False, shift=4.0),
+        sampling=dict(steps=20, guidance=3.0, sampler="unipc", shift=4.0, negative_prompt=""),
+        lora_prefix="diffusion_model.",
+    ),
+    flags=dict(size=(32, 32), frames=8, steps=2400, batch_size=24, lr=2e-3, warmup_steps=100, decay_steps=800,
+               workers=0, muon=5.0),
 )
+PRESETS = {"wan": WAN, "wan-5b": WAN_5B, "wan-a14b": WAN_A14B, "wan-a14b-i2v": WAN_A14B_I2V, "wan-tiny": WAN_TINY}
 # fmt: on
 
 # From diffusers' names, or those of a file for ComfyUI, to the original's.
@@ -82,7 +101,6 @@ KEY_RENAMES = {
     r"\.ffn\.net\.2\b": ".ffn.2",
     r"\.norm2\b": ".norm3",  # the one norm with weights
 }
-ONLY_2_1 = "Only Wan 2.1's text-to-video models are supported"
 
 
 def original_key(key: str) -> str:
@@ -93,40 +111,36 @@ def is_wan_key(key: str) -> bool:
     return original_key(key).startswith(("patch_embedding.", "blocks.0.self_attn."))
 
 
-def find_transformer(name: str) -> str:
-    """The transformer's folder if `name` is a Wan pipeline of diffusers, and otherwise `name` itself."""
-    index_file = find_part(name, "model_index.json", "high_noise_model/config.json")
-    if not index_file:
-        return name
-    index = read_json(index_file)
-    if (
-        index_file.name == "config.json"
-        or index.get("boundary_ratio")
-        or any(index.get("transformer_2") or [])
-    ):
-        raise InputError(f"{name} has the two experts of Wan 2.2. {ONLY_2_1}")
-    if not str(index.get("_class_name")).startswith("Wan"):
-        return name
-    return str(find_part(name, "transformer") or name)
+def find_transformer(name: str, expert: str | None = None) -> str:
+    """The transformer's folder if `name` is a whole Wan model that has one, and otherwise `name` itself."""
+    if wan_experts.has_experts(name):
+        folder = find_part(name, *wan_experts.FOLDERS[expert or "high"])
+        require(folder, f"{name} lacks its {expert or 'high'}-noise expert")
+        return str(folder)
+    is_wan = str(wan_experts.pipeline_index(name).get("_class_name")).startswith("Wan")
+    return str(find_part(name, "transformer") or name) if is_wan else name
 
 
-def refuse_other_models(weights: StateDict, name: str) -> None:
-    refuse_scaled_fp8(weights, name)
-    channels = weights["patch_embedding.weight"].shape[1]
-    if any("vace" in key for key in weights):
-        raise InputError(f"{name} is a VACE model. {ONLY_2_1}")
-    if channels == 36 or any("img_emb" in key or "image_embedder" in key for key in weights):
-        raise InputError(f"{name} is an image-to-video model. {ONLY_2_1}")
-    if channels == 48:
-        raise InputError(f"{name} is Wan 2.2's 5B model. {ONLY_2_1}")
-    # An expert has the keys and shapes of Wan 2.1's 14B, so only its name gives it away.
-    if re.search(r"(high|low)[_-]?noise|transformer_2", "/".join(Path(name).parts[-2:]), re.IGNORECASE):
-        raise InputError(f"{name} is one of the two experts of Wan 2.2. {ONLY_2_1}")
+def transformer_weights(loaded: ExternalCheckpoint, name: str) -> StateDict:
+    """Under the original's keys. They stay memory-mapped, in their own dtype."""
+    weights = {original_key(key): value for key, value in loaded.weights.items()}
+    with config_inference_errors(name, "Wan transformer", weights):
+        require(not any("vace" in key for key in weights), "it is a VACE model, which is not supported")
+        require(
+            not any("img_emb" in key or "image_embedder" in key for key in weights),
+            "it is an image-to-video model with CLIP, as in Wan 2.1, which is not supported: use Wan 2.2's",
+        )
+        return read_scales(weights, loaded.files, blocks="blocks.")
 
 
 def infer_config(weights: StateDict, stated: dict[str, Any]) -> WanConfig:
     """The shapes give all but the number of heads, which `stated`, a config.json, must give unless d is 128."""
-    width, channels, pt, ph, pw = weights["patch_embedding.weight"].shape
+    width, inputs, pt, ph, pw = weights["patch_embedding.weight"].shape
+    channels = len(weights["head.head.weight"]) // (pt * ph * pw)
+    require(
+        inputs in (channels, 2 * channels + 4),
+        f"no supported Wan has {inputs} channels in and {channels} out",
+    )
     heads = stated.get("num_heads") or stated.get("num_attention_heads") or width / 128
     if heads % 1 or width % (2 * heads):
         raise InputError(
@@ -134,6 +148,8 @@ def infer_config(weights: StateDict, stated: dict[str, Any]) -> WanConfig:
         )
     config = WanConfig(
         in_channels=channels,
+        image_channels=inputs - channels,
+        frame_timesteps=inputs == channels == 48,
         patch_size=(pt, ph, pw),
         hidden_size=width,
         depth=len(layer_indices(weights, "blocks.")),
@@ -158,49 +174,64 @@ def stated_shift(name: str) -> dict[str, float]:
     return {"shift": float(shift)} if shift else {}
 
 
-def read_wan(loaded: ExternalCheckpoint, name: str) -> Checkpoint:
-    """Convert released weights to the form of our model.pt. They stay memory-mapped, in their own dtype."""
-    weights = {original_key(key): value for key, value in loaded.weights.items()}
+def read_wan(loaded: ExternalCheckpoint, name: str, expert: str | None = None) -> Checkpoint:
+    """Convert released weights to the form of our model.pt. `expert` is --expert."""
+    weights = transformer_weights(loaded, name)
     with config_inference_errors(name, "Wan transformer", weights):
-        refuse_other_models(weights, name)
-        model_config = infer_config(weights, loaded.config)
+        model = infer_config(weights, loaded.config)
     source = absolute_name(name)
-    has_encoders = is_hub_name(name) or find_part(name, "vae", "Wan2.1_VAE.pth")
-    encoders = {"source": source if has_encoders else HUB_NAME}
-    config = {
-        "preset": "wan",
-        "model": asdict(model_config),
-        "objective": {"kind": "rflow", **asdict(RectifiedFlow(**WAN["rflow"]))},
-        "vae": WAN["vae"] | encoders,
-        "text": WAN["text"] | encoders,
-        "sampling": WAN["sampling"] | stated_shift(name) | {"masks": False, "built_in": False},
-        "lora_prefix": WAN["lora_prefix"],
-        "base": {"source": source, "fingerprint": fingerprint(weights)},
+    found: Layer = {"model": asdict(model), "base": {"source": source, "fingerprint": fingerprint(weights)}}
+    if is_hub_name(name) or find_part(name, "vae", *VAE_FILES):
+        found |= {"vae": {"source": source}, "text": {"source": source}}
+
+    identity = None if model.frame_timesteps else wan_experts.identify(name, expert)
+    if identity:  # the shift in diffusers' folders is not the one that these were made for
+        preset = "wan-a14b-i2v" if model.image_channels else "wan-a14b"
+        stated = wan_experts.pipeline_index(name).get("boundary_ratio")
+        boundary = 1000 * convert_field("boundary_ratio", Fraction, stated or 0)
+        boundary = boundary or PRESETS[preset]["config"]["expert"]["boundary"]
+        t_range = (boundary, 1000) if identity["name"] == "high" else (0, boundary)
+        found |= {"expert": identity | {"boundary": boundary}, "rflow": {"t_range": t_range}}
+    else:
+        require(
+            not model.image_channels, f"{name} is one of two experts: say which with --expert high or low"
+        )
+        require(not expert, f"--expert: {name} is a whole model, and not one of Wan 2.2's two experts")
+        preset = "wan-5b" if model.frame_timesteps else "wan"
+        found["sampling"] = stated_shift(name)
+    return {
+        "task": "dit",
+        "config": merge(PRESETS[preset]["config"], found, {"preset": preset}),
+        "model": weights,
     }
-    config["sampling"] |= {key: WAN["flags"][key] for key in ("size", "frames", "fps")}
-    return {"task": "dit", "config": config, "model": weights}
 
 
-def with_base_weights(ckpt: Checkpoint, moved_to: str | None = None) -> Checkpoint:
-    """A LoRA run on released weights stores only its adapters, and names the base. Read that too.
-
-    `moved_to` is where to look if the base is no longer at its path.
-    """
+def with_moved_base(ckpt: Checkpoint, name: str | None) -> Checkpoint:
+    """A LoRA run's checkpoint, with its base and the encoders in that folder at the place that --base names."""
     base = ckpt["config"].get("base")
-    if not base:
+    if not name or (not base and ckpt.get("resumed")):
         return ckpt
-    is_in_place = is_hub_name(base["source"]) or Path(base["source"]).exists()
-    source = moved_to if moved_to and not is_in_place else base["source"]
+    require(base and not base_weights(ckpt["model"]), f"--base: {ckpt['name']} has all its weights")
+    parts = [key for key, part in sourced_parts(ckpt["config"]).items() if part["source"] == base["source"]]
+    moved = {key: {"source": absolute_name(name)} for key in parts}
+    return ckpt | {"config": merge(ckpt["config"], moved)}
+
+
+def with_base_weights(ckpt: Checkpoint) -> StateDict:
+    """All of a checkpoint's weights. A LoRA run on released ones stores only its adapters, and names the base."""
+    base = ckpt["config"].get("base")
+    if not base or base_weights(ckpt["model"]):
+        return ckpt["model"]
     try:
-        loaded = read_weights(find_transformer(source))
-        stored = loaded.weights if isinstance(loaded, ExternalCheckpoint) else {}
-        weights = {original_key(key): value for key, value in stored.items()}
+        loaded = read_weights(find_transformer(base["source"], expert_of(ckpt["config"])))
+        weights = (
+            transformer_weights(loaded, base["source"]) if isinstance(loaded, ExternalCheckpoint) else {}
+        )
         if fingerprint(weights) != base["fingerprint"]:
-            raise InputError(f"{source} holds other weights than those that it was trained on")
+            raise InputError(f"{base['source']} holds other weights than those that it was trained on")
     except InputError as error:
         raise InputError(
             f"this LoRA run needs its base model: {error}. "
-            "To resume, give the base as --init. To sample, give it as --ckpt and the run as --lora"
+            "Say where it is with --base. To resume, you can also give the base as --init"
         ) from None
-    config = ckpt["config"] | {"base": base | {"source": absolute_name(source)}}
-    return ckpt | {"config": config, "model": weights | ckpt["model"]}
+    return weights | ckpt["model"]

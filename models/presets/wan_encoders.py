@@ -1,4 +1,4 @@
-"""Wan 2.1's frozen encoders from any of their file layouts: the VAE's config, and the UMT5 text encoder."""
+"""Wan's frozen encoders from any of their file layouts: the VAE's config, and the UMT5 text encoder."""
 
 import functools
 import html
@@ -13,25 +13,30 @@ from torch import Tensor, nn
 from models.layers import autocast_device
 from models.runtime.console import InputError, import_extra
 from models.runtime.distributed import to_device
+from models.runtime.fp8 import dequantize, read_scales
 from models.runtime.pretrained import (
     ExternalCheckpoint,
     absolute_name,
+    check_exists,
     config_inference_errors,
+    failure_cause,
     find_part,
+    is_hub_name,
     layer_indices,
     read_weights,
-    refuse_scaled_fp8,
     rename_key,
 )
-from models.runtime.weights import StateDict, build_with_weights, fingerprint
+from models.runtime.weights import StateDict, build_with_weights, remembered_fingerprint
 from models.text_encoder import TextEncoder
 from models.vae.wan import WanVAEConfig
+from models.vae.wan22 import Wan22VAEConfig
 
-VAE_FILE = "Wan2.1_VAE.pth"
+VAE_FILES = ("Wan2.1_VAE.pth", "Wan2.2_VAE.pth")
 TEXT_ENCODER_FILE = "models_t5_umt5-xxl-enc-bf16.pth"
 TOKENIZER = "google/umt5-xxl"  # a hub name, and also a subfolder of the original's layout
+T5_UNKNOWN = 2  # transformers 5 gives this id to unknown text in any T5's vocabulary, but UMT5's is 3
 
-# From diffusers' names to the original's. `vae_key` then numbers the decoder's blocks in one run.
+# From diffusers' names to the original's. Each VAE's reader then numbers the blocks of its levels.
 VAE_RENAMES = {
     r"^quant_conv\.": "conv1.",
     r"^post_quant_conv\.": "conv2.",
@@ -67,32 +72,59 @@ def is_wan_vae(weights: StateDict) -> bool:
     return any(key.endswith(".gamma") for key in weights) and any(".time_conv." in key for key in weights)
 
 
+def _read_vae_21(weights: StateDict) -> tuple[WanVAEConfig, StateDict]:
+    per_level = len(layer_indices(weights, "decoder.up_blocks.0.resnets.")) + 1
+
+    def number(match: re.Match[str]) -> str:
+        place = int(match[2]) if match[2] else per_level - 1
+        return f".upsamples.{int(match[1]) * per_level + place}."
+
+    block = r"\.up_blocks\.(\d+)\.(?:resnets\.(\d+)|upsamplers\.0)\."
+    weights = {re.sub(block, number, key): value for key, value in weights.items()}
+    down = "encoder.downsamples."
+    blocks = layer_indices(weights, down, "residual")
+    resamples = layer_indices(weights, down, "resample")
+    level_ends = [index - 1 for index in resamples] + blocks[-1:]
+    config = WanVAEConfig(
+        widths=tuple(len(weights[f"{down}{index}.residual.6.weight"]) for index in level_ends),
+        res_blocks=len(blocks) // len(level_ends),
+        temporal_downsample=tuple(f"{down}{index}.time_conv.weight" in weights for index in resamples),
+    )
+    return config, weights
+
+
+def _read_vae_22(weights: StateDict) -> tuple[WanVAEConfig, StateDict]:
+    down, up = "encoder.downsamples.", "decoder.upsamples."
+    weights = {
+        rename_key(
+            key, {r"\.up_blocks\.": ".upsamples.", r"(\.\w+samples)(\.\d+)\.resnets": r"\1\2\1"}
+        ): value
+        for key, value in weights.items()
+    }
+    count = len(layer_indices(weights, f"{down}0.downsamples.", "residual"))
+    resamplers = {
+        r"\.downsampler\.": f".downsamples.{count}.",
+        r"\.upsampler\.": f".upsamples.{count + 1}.",
+    }
+    weights = {rename_key(key, resamplers): value for key, value in weights.items()}
+    levels = layer_indices(weights, down)
+    config = Wan22VAEConfig(
+        widths=tuple(len(weights[f"{down}{n}.downsamples.0.residual.6.weight"]) for n in levels),
+        decoder_widths=tuple(len(weights[f"{up}{n}.upsamples.0.residual.6.weight"]) for n in levels),
+        res_blocks=count,
+        temporal_downsample=tuple(
+            f"{down}{n}.downsamples.{count}.time_conv.weight" in weights for n in levels[:-1]
+        ),
+    )
+    return config, weights
+
+
 def read_wan_vae(loaded: ExternalCheckpoint, name: str) -> tuple[dict[str, Any], StateDict]:
-    """The fields of WanVAEConfig, and the weights under the original's keys."""
-    per_level = len(layer_indices(loaded.weights, "decoder.up_blocks.0.resnets.")) + 1
-
-    def vae_key(key: str) -> str:
-        def number(match: re.Match[str]) -> str:
-            place = int(match[2]) if match[2] else per_level - 1
-            return f".upsamples.{int(match[1]) * per_level + place}."
-
-        return re.sub(
-            r"\.up_blocks\.(\d+)\.(?:resnets\.(\d+)|upsamplers\.0)\.", number, rename_key(key, VAE_RENAMES)
-        )
-
-    weights = {vae_key(key): value for key, value in loaded.weights.items()}
+    """The fields of WanVAEConfig or of Wan22VAEConfig, and the weights under the original's keys."""
+    weights = {rename_key(key, VAE_RENAMES): value for key, value in loaded.weights.items()}
     with config_inference_errors(name, "Wan VAE", weights):
-        if weights["encoder.conv1.weight"].shape[1] != 3:
-            raise InputError("this is the VAE of Wan 2.2's 5B model, and only Wan 2.1's is supported")
-        down = "encoder.downsamples."
-        blocks = layer_indices(weights, down, "residual")
-        resamples = layer_indices(weights, down, "resample")
-        level_ends = [index - 1 for index in resamples] + blocks[-1:]
-        config = WanVAEConfig(
-            widths=tuple(len(weights[f"{down}{index}.residual.6.weight"]) for index in level_ends),
-            res_blocks=len(blocks) // len(level_ends),
-            temporal_downsample=tuple(f"{down}{index}.time_conv.weight" in weights for index in resamples),
-        )
+        folds_pixels = weights["encoder.conv1.weight"].shape[1] == 12
+        config, weights = _read_vae_22(weights) if folds_pixels else _read_vae_21(weights)
         mean = tuple(map(float, loaded.config.get("latents_mean", config.mean)))
         std = tuple(map(float, loaded.config.get("latents_std", config.std)))
         if not len(mean) == len(std) == len(weights["conv2.weight"]) or min(std) <= 0:
@@ -112,15 +144,14 @@ class UMT5Encoder(TextEncoder):
         self.network: Any = None
         self.anchor = nn.Parameter(torch.empty(0), requires_grad=False)  # follows `.to(device)` until then
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"kind": "umt5"}
-
     def cache_key(self) -> str:
         return f"{super().cache_key()} cleaned"
 
     @functools.cached_property
     def tokenizer(self) -> Any:
         transformers = import_extra("transformers", "pretrained", "Wan's text encoder")
+        if not is_hub_name(self.source):
+            check_exists(self.source)  # or a mistyped path would get the hub's tokenizer
         path = Path(self.source)
         places = [self.source, *([str(path.parent)] if path.exists() else [])]
         found = (find_part(place, "tokenizer", TOKENIZER) for place in places)
@@ -130,7 +161,7 @@ class UMT5Encoder(TextEncoder):
             return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         except Exception as error:  # it may come from an HTTP, tokenizer or file library
             raise InputError(
-                f"the tokenizer {source} cannot be loaded ({type(error).__name__}): "
+                f"the tokenizer {source} cannot be loaded ({failure_cause(error)}): "
                 f"put {TOKENIZER}'s files in a folder named tokenizer, beside {self.source}"
             ) from None
 
@@ -138,7 +169,8 @@ class UMT5Encoder(TextEncoder):
         """Wan's cleaning mends broken Unicode, HTML escapes and white space, and keeps the letter case."""
         ftfy = import_extra("ftfy", "pretrained", "Wan's text encoder")
         text = html.unescape(html.unescape(ftfy.fix_text(caption.encode(errors="replace").decode())))
-        return self.tokenizer(" ".join(text.split())).input_ids
+        ids = self.tokenizer(" ".join(text.split())).input_ids
+        return [self.tokenizer.unk_token_id if token == T5_UNKNOWN else token for token in ids]
 
     def count_tokens(self, caption: str) -> int:
         return len(self.token_ids(caption))
@@ -148,16 +180,14 @@ class UMT5Encoder(TextEncoder):
         self.count_tokens("")
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32  # it overflows in fp16
         loaded = read_weights(str(find_part(self.source, "text_encoder", TEXT_ENCODER_FILE) or self.source))
-        stored = loaded.weights if isinstance(loaded, ExternalCheckpoint) else {}
-        refuse_scaled_fp8(stored, self.source)
+        stored, _, files = loaded if isinstance(loaded, ExternalCheckpoint) else ExternalCheckpoint({}, {})
         weights = {rename_key(key, UMT5_RENAMES): value for key, value in stored.items()}
-        self.weights = {
-            key: value for key, value in weights.items() if key.startswith(("encoder.", "shared."))
-        }
         with config_inference_errors(self.source, "UMT5 encoder", stored):
+            weights = read_scales(weights, files, blocks="encoder.")
+            self.weights = {key: x for key, x in weights.items() if key.startswith(("encoder.", "shared."))}
             self.settings = self.infer_settings()
         self.width = self.settings["d_model"]
-        self.fingerprint = fingerprint(self.weights)
+        self.fingerprint = remembered_fingerprint(self.weights, files)
 
     def infer_settings(self) -> dict[str, Any]:
         depth = len(layer_indices(self.weights, "encoder.block."))
@@ -185,7 +215,9 @@ class UMT5Encoder(TextEncoder):
         weights = {
             key.removeprefix("encoder."): x for key, x in self.weights.items() if key != "shared.weight"
         }
-        network = build_with_weights(constructor, weights, self.source, keep_dtype=True)
+        network = build_with_weights(
+            constructor, dequantize(weights, self.dtype), self.source, keep_dtype=True
+        )
         return network.requires_grad_(False).eval().to(self.anchor.device, self.dtype)
 
     @torch.no_grad()

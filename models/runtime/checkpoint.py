@@ -4,10 +4,13 @@ A run folder holds these files:
 
     model.pt            The file to share, replaced at every save: "format", "task", "config", the EMA
                         weights under "model", and, if the autoencoder is small, its weights under "vae".
-    lora.safetensors    With LoRA only, and also replaced at every save: the adapters' EMA weights alone.
+                        If LoRA is merged into the weights, its factors are under "adapter".
+    sources.json        By fingerprint, the paths of the encoders and the base, which model.pt leaves out.
+    lora.safetensors    With LoRA only: a copy of the newest checkpoint's, the adapters' EMA weights alone.
+                        That of an expert of Wan 2.2 is lora_high_noise or lora_low_noise.safetensors.
     checkpoints/step-N/
-        state.json      The step, the position in the data, the flags, the working directory, the gradient
-                        scaler's state and the number of shards.
+        state.json      The step, the position in the data, the job (the script, its flags and its working
+                        directory), the model's config, the gradient scaler's state and the number of shards.
         frozen.pt       Like model.pt, but "model" has only what is not trained: frozen weights and buffers.
         shard-R.pt      Written by rank R: {parameter name: its "weight", its "ema" and its optimiser state}.
         keep            An empty file that protects the checkpoint from being deleted.
@@ -25,7 +28,6 @@ because none is needed (see rng.py).
 import json
 import os
 import re
-import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -37,25 +39,27 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from models.lora import merge_lora
 from models.runtime import adapters
+from models.runtime.config import Layer, flattened, plain, require
 from models.runtime.console import InputError, list_some, pluralize, print0
 from models.runtime.ema import EMA
+from models.runtime.migrate import FORMAT, check_format, upgrade_model, upgrade_state
 from models.runtime.weights import (
     StateDict,
     compact_cpu_copy,
     fingerprint,
     is_intact,
     read_file,
+    replacing,
     write_file,
 )
 
-FORMAT = 1
 KEEP_NEWEST = 3  # checkpoints that stay, besides those that --keep-every has kept
 # These config entries do not change what the weights mean. A large encoder's "source" path may change on a
-# resume, but its fingerprint may not.
-IGNORED_ON_RESUME = ("sampling", "source", "latent_scale")
-Checkpoint = dict[str, Any]  # the content of a model.pt
+# resume, but its fingerprint may not. A fork may rename its network, whose weights are still checked by name.
+IGNORED_ON_RESUME = {"sampling", "source", "latent_scale", "built_in", "frame_masks", "network"}
+# The content of a model.pt. One that has been read also has a "name", by which messages call it.
+Checkpoint = dict[str, Any]
 
 
 # These two serve forks that use fully_shard (docs/forking.md). Ordinary tensors pass through unchanged.
@@ -87,31 +91,21 @@ def list_checkpoints(out: Path) -> dict[int, Path]:
     return dict(sorted(by_step))
 
 
-def check_format(content: Any, path: Path) -> None:
-    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
-        raise InputError(f"{path} was not written by nanoreel")
-    version = content["format"]
-    if version > FORMAT:
-        raise InputError(f"{path} has format {version}, newer than this nanoreel's {FORMAT}: upgrade it")
-
-
 def read_state(checkpoint: Path) -> dict[str, Any]:
     path = checkpoint / "state.json"
     try:
         state = json.loads(path.read_bytes())
     except (OSError, ValueError):
         raise InputError(f"{path} is missing or damaged") from None
-    check_format(state, path)
-    return state
+    return upgrade_state(state, checkpoint)
 
 
-def readable_states(out: Path) -> dict[int, dict[str, Any]]:
-    """The state.json of each checkpoint by step, oldest first, leaving out any that is damaged."""
-    states = {}
-    for step, checkpoint in list_checkpoints(out).items():
+def newest_state(out: Path) -> dict[str, Any] | None:
+    """The state.json of the run's newest checkpoint that has a readable one."""
+    for checkpoint in reversed(list_checkpoints(out).values()):
         with suppress(InputError):
-            states[step] = read_state(checkpoint)
-    return states
+            return read_state(checkpoint)
+    return None
 
 
 def frozen_file(checkpoint: Path, state: dict[str, Any]) -> Path:
@@ -132,15 +126,69 @@ def read_shards(checkpoint: Path) -> dict[str, StateDict]:
 
 def read_checkpoint(checkpoint: Path, which: str = "ema") -> Checkpoint:
     """Assemble a checkpoint into the form of a model.pt. `which` is "ema" or the training "weight"."""
-    ckpt = read_file(frozen_file(checkpoint, read_state(checkpoint)))
+    state = read_state(checkpoint)
+    file = frozen_file(checkpoint, state)
+    ckpt = upgrade_model(read_file(file), file) | {"config": plain(state["config"])}
     ckpt.pop("init", None)
     ckpt["model"] |= {name: entry[which] for name, entry in read_shards(checkpoint).items()}
-    if which == "ema" and "base" not in ckpt["config"]:
+    if which == "ema" and not ckpt["config"].get("base"):
         # EMA weights are for sharing, so LoRA is merged in, and the keys are those the run started from.
-        ckpt["model"] = state_dict = merge_lora(ckpt["model"])
+        if factors := adapters.lora_weights(ckpt["model"]):
+            ckpt["adapter"] = factors
+        ckpt["model"] = state_dict = adapters.merge_lora(ckpt["model"])
         if key_map := ckpt.pop("original_keys", None):
             ckpt["model"] = {key: state_dict[ours].view(shape) for ours, (key, shape) in key_map.items()}
     return ckpt
+
+
+def expert_of(config: Layer) -> str | None:
+    return (config.get("expert") or {}).get("name")
+
+
+def read_adapter(path: Path) -> tuple[StateDict, dict[str, str]]:
+    """The tensors and header of lora.safetensors, from the shards of a checkpoint or of a run's newest."""
+    *_, checkpoint = path, *list_checkpoints(path).values()
+    state = read_state(checkpoint) if (checkpoint / "state.json").exists() else {"config": {}}
+    config = state["config"]
+    require(
+        config.get("lora_rank"), f"{path} is no LoRA run or checkpoint of one, and has no single adapter"
+    )
+    frozen = read_file(frozen_file(checkpoint, state))
+    header = {
+        "rank": config["lora_rank"],
+        "alpha": config["lora_rank"],
+        "step": state["step"],
+        "base": without_folder(frozen.get("init") or state["flags"]["init"] or ""),
+        "base_fingerprint": (config.get("base") or {}).get("fingerprint") or fingerprint(frozen["model"]),
+    }
+    if expert := expert_of(config):
+        header["expert"] = expert
+    factors = {name: entry["ema"] for name, entry in read_shards(checkpoint).items()}
+    return adapters.peft_keys(factors, config.get("lora_prefix", "")), {
+        k: str(x) for k, x in header.items()
+    }
+
+
+def run_folder(name: str) -> Path:
+    """The run of a run folder, of a checkpoint in it or of their files to share. Anything else is its own."""
+    path = Path(name).resolve()
+    path = path.parent if path.name in ("model.pt", *adapters.FILE_NAMES.values()) else path
+    return path.parents[1] if (path / "state.json").exists() else path
+
+
+def without_folder(name: str) -> str:
+    """A name for a file to share. A path on this machine becomes one in the reader's working directory."""
+    return f"./{Path(name).name}" if os.path.isabs(name) else name
+
+
+def sourced_parts(config: Layer) -> dict[str, Layer]:
+    """The sections that name weights elsewhere: the encoders, the base and the other expert."""
+    return {name: part for name, part in config.items() if isinstance(part, dict) and part.get("source")}
+
+
+def shareable(config: Layer) -> Layer:
+    parts = sourced_parts(config).items()
+    return config | {name: part | {"source": without_folder(part["source"])} for name, part in parts}
 
 
 def kept_vae_file(out: Path, vae_fingerprint: str | None) -> Path:
@@ -149,7 +197,7 @@ def kept_vae_file(out: Path, vae_fingerprint: str | None) -> Path:
 
 def with_kept_vae(ckpt: Checkpoint, out: Path) -> Checkpoint:
     """Add the autoencoder that the run folder keeps, if any, as though the checkpoint had embedded it."""
-    file = kept_vae_file(out, ckpt.get("config", {}).get("vae", {}).get("fingerprint"))
+    file = kept_vae_file(out, ckpt["config"].get("vae", {}).get("fingerprint"))
     return ckpt | {"vae": read_file(file)["model"]} if file.is_file() else ckpt
 
 
@@ -157,7 +205,7 @@ def read_resumed(checkpoint: Path, task: str) -> Checkpoint:
     """The checkpoint with its training weights, and not their EMA."""
     ckpt = read_checkpoint(checkpoint, "weight")
     check_task(ckpt, task, checkpoint)
-    return with_kept_vae(ckpt, checkpoint.parents[1])
+    return with_kept_vae(ckpt, checkpoint.parents[1]) | {"name": str(checkpoint), "resumed": True}
 
 
 def read_model(path: Path) -> Checkpoint:
@@ -169,9 +217,13 @@ def read_model(path: Path) -> Checkpoint:
             f"{path} holds no model.pt: give a run folder that has saved, a checkpoint or a model.pt"
         )
     file = path / "model.pt" if path.is_dir() else path
-    ckpt = read_file(file)
-    check_format(ckpt, path)
-    return with_kept_vae(ckpt, file.parent)
+    ckpt = upgrade_model(read_file(file), file)
+    out = file.resolve().parent
+    with suppress(OSError, ValueError):  # outside its run folder, the names stay as they are
+        sources = json.loads((out / "sources.json").read_bytes())
+        for name, part in sourced_parts(ckpt["config"]).items():
+            part["source"] = sources.get(part.get("fingerprint", name), part["source"])
+    return with_kept_vae(ckpt, out)
 
 
 # Saving.
@@ -191,7 +243,6 @@ def save_checkpoint(
     metadata: Checkpoint,
     optimizer: torch.optim.Optimizer,
     ema: EMA,
-    keep_every: int,
     group: dist.ProcessGroup,
 ) -> None:
     """Write checkpoints/step-N, replace model.pt and delete old checkpoints. All ranks must call this.
@@ -212,7 +263,7 @@ def save_checkpoint(
         entry = {key: full_tensor(value) for key, value in entry.items()}
         if ema.owners[name] == rank:
             shard[name] = compact_cpu_copy(entry)
-    state_dict = {} if "base" in metadata["config"] else ema.model.state_dict()
+    state_dict = {} if metadata["config"].get("base") else ema.model.state_dict()
     frozen = {key: full_tensor(value) for key, value in state_dict.items() if key not in ema.owners}
     shard_file = partial / f"shard-{rank}.pt"
     write_file(shard_file, shard)
@@ -228,7 +279,7 @@ def save_checkpoint(
         complete = partial.rename(partial.with_name(f"step-{state['step']}"))
         fsync_paths(complete.parent)
         _publish(complete, out)
-        _mark_kept_checkpoints(out, keep_every)
+        keep_multiples(out, state["flags"]["keep_every"])
         for old in list(list_checkpoints(out).values())[:-KEEP_NEWEST]:
             if not (old / "keep").exists():
                 # It is renamed first, so that a half-deleted checkpoint never has a step's name.
@@ -237,19 +288,34 @@ def save_checkpoint(
 
 
 def _publish(checkpoint: Path, out: Path) -> None:
-    """Move the files to share from a complete checkpoint into the run folder."""
-    for name in (adapters.FILE_NAME, "model.pt"):
-        if (checkpoint / name).exists():
-            (checkpoint / name).replace(out / name)
+    """Put a complete checkpoint's files to share into the run folder, unless they are there."""
+    config = read_state(checkpoint)["config"]
+    is_new = (checkpoint / "model.pt").exists()
+    adapter_name = adapters.FILE_NAMES[expert_of(config)]
+    for file in (checkpoint / adapter_name, out / adapter_name):
+        if config.get("lora_rank") and (is_new or not file.exists()):
+            adapters.write_adapter(file, *read_adapter(checkpoint))
+            fsync_paths(file)
+    if is_new:
+        sources = {
+            part.get("fingerprint", name): part["source"] for name, part in sourced_parts(config).items()
+        }
+        if any(map(os.path.isabs, sources.values())):
+            with replacing(out / "sources.json") as partial:
+                write_file(partial, json.dumps(sources, indent=1))
+        (checkpoint / "model.pt").replace(out / "model.pt")
 
 
-def _mark_kept_checkpoints(out: Path, keep_every: int) -> None:
-    """Once kept, always kept. Release 0.1 made no marks, so the flags of later checkpoints count too."""
-    states = readable_states(out)
-    intervals = {keep_every}
-    for step, checkpoint in reversed(list_checkpoints(out).items()):
-        intervals.add(states.get(step, {}).get("flags", {}).get("keep_every", 0))
-        if any(every and step % every == 0 for every in intervals):
+def _write_model(checkpoint: Path) -> None:
+    ckpt = read_checkpoint(checkpoint)
+    with replacing(checkpoint / "model.pt") as partial:
+        write_file(partial, ckpt | {"config": shareable(ckpt["config"])})
+
+
+def keep_multiples(out: Path, every: int) -> None:
+    """Protect the checkpoints at multiples of this step for good, whatever later launches ask for."""
+    for step, checkpoint in list_checkpoints(out).items():
+        if every and step % every == 0:
             (checkpoint / "keep").touch()
 
 
@@ -259,39 +325,19 @@ def _write_unsharded_files(
     """Rank 0's part of a save, once all shards are written: the frozen weights, state.json and model.pt."""
     config = metadata["config"]
     uses_lora = config.get("lora_rank")
-    init = state.get("flags", {}).get("init")  # base.pt keeps the first launch's
+    init = state["flags"]["init"]  # base.pt keeps the first launch's
     frozen_name = "../../base.pt" if uses_lora else "frozen.pt"
     if not uses_lora or not list_checkpoints(out):
         content = {"format": FORMAT, **metadata, "model": compact_cpu_copy(frozen)}
         write_file(partial / frozen_name, content | ({"init": init} if uses_lora else {}))
     world_size = dist.get_world_size()
     header = {"format": FORMAT, "task": metadata["task"], "shards": world_size, "frozen": frozen_name}
-    header["cwd"] = os.getcwd()  # where the flags' relative paths start
-    write_file(partial / "state.json", json.dumps(header | state, indent=1))
-    # base.pt has the config of the first launch, and model.pt needs the current one.
-    write_file(partial / "model.pt", read_checkpoint(partial) | {"config": config})
-    if uses_lora and adapters.can_write_adapters():
-        _write_adapter(partial, config, frozen)
+    write_file(partial / "state.json", json.dumps(header | state | {"config": config}, indent=1))
+    _write_model(partial)
     fsync_paths(partial / frozen_name, partial / "state.json", partial / "model.pt", partial)
 
 
-def _write_adapter(checkpoint: Path, config: dict[str, Any], frozen: StateDict) -> None:
-    """The adapters' EMA weights as a file to share, whose header names the base that they were trained on."""
-    state = read_state(checkpoint)
-    header = {
-        "rank": config["lora_rank"],
-        "alpha": config["lora_rank"],
-        "step": state["step"],
-        "base": read_file(frozen_file(checkpoint, state)).get("init") or state.get("flags", {}).get("init"),
-        "base_fingerprint": config["base"]["fingerprint"] if "base" in config else fingerprint(frozen),
-    }
-    ema_weights = {name: entry["ema"] for name, entry in read_shards(checkpoint).items()}
-    path = checkpoint / adapters.FILE_NAME
-    adapters.write_adapter(path, ema_weights, header, config.get("lora_prefix", ""))
-    fsync_paths(path)
-
-
-# Resuming. The model may never change. Anything else may, and a printed line then says so.
+# Resuming. The model may never change. The ranks, the batch size and the data may.
 
 
 def find_corrupt_file(checkpoint: Path) -> str | None:
@@ -323,8 +369,7 @@ def find_resume(out: Path) -> Path | None:
             path.rename(renamed)
             print0(f"{file} is missing or damaged: falling back to {checkpoint.name}")
         if not is_intact(out / "model.pt"):
-            write_file(checkpoint / "model.partial", read_checkpoint(checkpoint))
-            (checkpoint / "model.partial").replace(checkpoint / "model.pt")
+            _write_model(checkpoint)
             print0(f"{out / 'model.pt'} was missing or damaged, and is rebuilt from {checkpoint.name}")
         _publish(checkpoint, out)  # The last save may have been killed just before this.
         return checkpoint
@@ -345,9 +390,10 @@ def load_optimizer(checkpoint: Path, optimizer: torch.optim.Optimizer, ema: EMA)
     entries = read_shards(checkpoint)
     names = {id(parameter): name for name, parameter in ema.owned.items()}
     params = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if frozen := sorted(ema.owners.keys() - entries.keys()):
+    if different := sorted(ema.owners.keys() ^ entries.keys()):
         raise InputError(
-            f"this run began with {list_some(frozen, 2)} frozen: to train more, use a new --out"
+            f"this run began with other weights frozen, and {list_some(different, 2)} would change sides: "
+            "use a new --out, with --init"
         )
     state = {}
     for index, parameter in enumerate(params):
@@ -360,80 +406,24 @@ def load_optimizer(checkpoint: Path, optimizer: torch.optim.Optimizer, ema: EMA)
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
 
-def load_training_state(
-    checkpoint: Path,
-    new_state: dict[str, Any],
-    stream: int,
-    optimizer: torch.optim.Optimizer,
-    ema: EMA,
-    scaler: torch.amp.GradScaler,
-) -> tuple[int, tuple[int, int]]:
-    """Restore all but the model's weights. Returns the step, and this rank's position in its data."""
-    state = read_state(checkpoint)
-    position = resume_position(state, new_state, stream)
-    load_optimizer(checkpoint, optimizer, ema)
-    if state["scaler"]:
-        scaler.load_state_dict(state["scaler"])
-    return state["step"], position
-
-
-def config_differences(old: Any, new: Any, name: str = "") -> list[str]:
-    """A line for each value that differs between two nested configs, under the keys that both have."""
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return [] if old == new else [f"{name} was {old} and is now {new}"]
-    lines = []
-    for key in new:
-        if key in old and key not in IGNORED_ON_RESUME:
-            lines += config_differences(old[key], new[key], f"{name}.{key}".lstrip("."))
-    return lines
-
-
 def check_task(ckpt: Checkpoint, task: str, path: object) -> None:
     found = ckpt["task"]
     if found != task:
         raise InputError(f"{path} holds the task '{found}', not '{task}': it is train_{found}.py's")
 
 
-def check_same_model(old_config: dict[str, Any], config: dict[str, Any], out: object) -> None:
-    if diff := config_differences(old_config, config):
+def check_same_model(old_config: Layer, config: Layer, out: Path) -> None:
+    old, new = flattened(plain(old_config)), flattened(config)
+    keys = [key for key in new if key in old and IGNORED_ON_RESUME.isdisjoint(key.split("."))]
+    if diff := [f"{key} was {old[key]} and is now {new[key]}" for key in keys if old[key] != new[key]]:
         raise InputError(f"{out} cannot resume with another model: {list_some(diff, 4)}. Use a new --out")
 
 
-def check_resumable(checkpoint: Path, metadata: Checkpoint) -> None:
-    stored = read_file(frozen_file(checkpoint, read_state(checkpoint)))
-    check_same_model(stored["config"], metadata["config"], checkpoint.parents[1])
-
-
-def has_finished(checkpoint: Path, steps: int) -> bool:
-    """Whether the run has taken all its steps. If so, a line says how to continue it."""
-    step = read_state(checkpoint)["step"]
-    if step >= steps:
-        out = checkpoint.parents[1]
-        flags = shlex.join(["--resume", str(out), "--steps", str(2 * step)])
-        print0(f"{out} has finished, at {checkpoint.name}. A larger --steps continues it: {flags}")
-    return step >= steps
-
-
 def resume_position(old_state: dict[str, Any], new_state: dict[str, Any], stream: int) -> tuple[int, int]:
-    """Print how this launch differs from the saved one, and return (epoch, batches consumed of that epoch).
+    """Print how this launch's data differs from the saved run's, and return (epoch, batches consumed of that epoch).
 
     `stream` is the index of the dataset that this rank reads.
     """
-    print0(f"resuming from step {old_state['step']}")
-    for flag, value in new_state["flags"].items():
-        old_value = old_state["flags"].get(flag, value)
-        old_path = os.path.join(old_state.get("cwd", ""), str(old_value))
-        if flag != "out" and value not in (old_value, old_path):
-            message = f"--{flag.replace('_', '-')} changed from {old_value} to {value}"
-            if flag == "init":
-                message += ", but the run continues from its own weights: a new start needs a new --out"
-            print0(message)
-    for flag in sorted(old_state["flags"].keys() - new_state["flags"].keys()):
-        print0(
-            f"--{flag.replace('_', '-')} is dropped: it is a flag of another script, which trained this run. "
-            "To keep that script's changes, resume with it"
-        )
-
     old_data, new_data = old_state["data"], new_state["data"]
     old_batch = " + ".join(dataset["global_batch"] for dataset in old_data.values())
     new_batch = " + ".join(dataset["global_batch"] for dataset in new_data.values())

@@ -10,7 +10,7 @@ import os
 import platform
 import resource
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -71,15 +71,19 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
     return torch.autocast(device.type, dtype=DTYPES[precision] if enabled else None, enabled=enabled)
 
 
+def autocast_dtype(device: str, precision: str) -> torch.dtype:
+    with autocast(torch.device(device), precision):  # which does nothing where a device lacks the dtype
+        one = torch.ones(1, 1, device=device)
+        return (one @ one).dtype
+
+
 def cast_frozen(model: nn.Module, precision: str, device: str = "cpu") -> None:
     """Store frozen linear and convolution layers in the dtype that autocast would copy them to anyway.
 
     Call this before the model moves to its device. `state_dict` goes on giving the originals, from the CPU, so
     checkpoints and fingerprints do not depend on the precision. All other parameters become float32.
     """
-    with autocast(torch.device(device), precision):  # which does nothing where a device lacks the dtype
-        one = torch.ones(1, 1, device=device)
-        dtype = (one @ one).dtype
+    dtype = autocast_dtype(device, precision)
     originals = {}
     for name, parameter in model.named_parameters():
         layer = model.get_submodule(name.rpartition(".")[0])
@@ -173,10 +177,10 @@ def rendezvous() -> dict[str, Any]:
 @contextlib.contextmanager
 def rank_zero_first(group: dist.ProcessGroup | None = None) -> Iterator[None]:
     """The other ranks wait until rank 0 has run the block, so that only it downloads anything."""
-    if dist.get_rank() != 0:
+    if dist.is_initialized() and dist.get_rank() != 0:
         dist.barrier(group)
     yield
-    if dist.get_rank() == 0:
+    if dist.is_initialized() and dist.get_rank() == 0:
         dist.barrier(group)
 
 
@@ -185,6 +189,11 @@ def broadcast_object(value: T | None, group: dist.ProcessGroup | None = None) ->
     objects: list[Any] = [value]
     dist.broadcast_object_list(objects, src=0, group=group)
     return objects[0]
+
+
+def on_rank_zero(compute: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
+    """Only rank 0 computes the value, and every rank gets it."""
+    return broadcast_object(compute() if dist.get_rank() == 0 else None, group)
 
 
 def all_gather_dict(key: object, value: T, group: dist.ProcessGroup | None = None) -> dict[str, T]:
@@ -204,11 +213,3 @@ def all_reduce_mean(values: Mapping[str, Any], device: torch.device) -> dict[str
     dist.all_reduce(totals)
     means = (totals / dist.get_world_size()).tolist()
     return dict(zip(values, means, strict=True))
-
-
-def mean_over_ranks(values: list[Tensor], group: dist.ProcessGroup) -> float:
-    """The mean of all elements on all ranks, computed on the CPU in float64. A rank's list may be empty."""
-    local_values = torch.cat([torch.zeros(0), *values]).double()
-    totals = torch.stack([local_values.sum(), torch.tensor(len(local_values))])
-    dist.all_reduce(totals, group=group)
-    return (totals[0] / totals[1]).item()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from models.runtime.checkpoint import Checkpoint, check_format, find_corrupt_file, read_model
+from models.runtime.checkpoint import Checkpoint, find_corrupt_file, read_model
 from models.runtime.console import InputError, import_extra, list_some
 from models.runtime.weights import StateDict, is_intact, read_file, read_metadata
 
@@ -44,6 +44,7 @@ class ExternalCheckpoint(NamedTuple):
 
     weights: StateDict
     config: dict[str, Any]
+    files: tuple[Path, ...] = ()  # which hold the weights
 
 
 def is_hub_name(name: str) -> bool:
@@ -57,34 +58,57 @@ def is_hub_name(name: str) -> bool:
     return not is_beside_a_run
 
 
+def exists(name: str) -> bool:
+    """Whether there may be weights under this name, without asking the hub."""
+    return is_hub_name(name) or Path(name).exists()
+
+
 def absolute_name(name: str) -> str:
     """A name that finds the same weights from any working directory."""
     if is_hub_name(name):
         return name
-    path = Path(name).resolve()
-    # The hub's cache links each file to a blob, which has neither its suffix nor its neighbours.
-    return os.path.abspath(name) if path.parent.name == "blobs" else str(path)
+    path = Path(name)
+    # A link to a file stays, because its target may lack its suffix and its neighbours, as in the hub's cache.
+    return str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
+
+
+def failure_cause(error: BaseException) -> str:
+    """One line on why the hub's client or transformers failed. Both wrap the cause in advice of their own."""
+    if type(error).__name__ == "GatedRepoError":
+        return "it is gated, so accept its terms on its page on the hub, and log in with `hf auth login`"
+    if type(error).__name__ == "RepositoryNotFoundError":
+        return "the hub has no such model, or it is private"
+    if error.__cause__:
+        return failure_cause(error.__cause__)
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
 def _is_not_about_patterns(record: logging.LogRecord) -> bool:
     return "allow_patterns" not in record.getMessage()
 
 
-def download(name: str, patterns: list[str]) -> Path:
+@contextmanager
+def hub_client(name: str) -> Iterator[Any]:
+    """huggingface_hub, with any failure to fetch `name` turned into an InputError that gives its cause."""
     purpose = f"{name} is no path here, and fetching it from the hub"
     hub = import_extra("huggingface_hub", "pretrained", purpose)
-
-    # Layouts are told apart by patterns that may match nothing, which deserves no warning and no bar.
-    class LateBar(import_extra("huggingface_hub.utils", "pretrained", purpose).tqdm):  # type: ignore[misc]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 3})
-
-    logging.getLogger("huggingface_hub._snapshot_download").addFilter(_is_not_about_patterns)
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=LateBar))
+        yield hub
     except Exception as error:  # The hub client passes on the exceptions of its HTTP library.
-        message = f"{name}: no such folder or file, and the hub does not give it ({type(error).__name__})"
-        raise InputError(message) from None
+        raise InputError(
+            f"{purpose} into {hub.constants.HF_HUB_CACHE} failed: {failure_cause(error)}"
+        ) from None
+
+
+def download(name: str, patterns: list[str]) -> Path:
+    with hub_client(name) as hub:
+        # Layouts are told apart by patterns that may match nothing, which deserves no warning and no bar.
+        class LateBar(hub.utils.tqdm):  # type: ignore[name-defined]
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"delay": 3})
+
+        logging.getLogger("huggingface_hub._snapshot_download").addFilter(_is_not_about_patterns)
+        return Path(hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=LateBar))
 
 
 def check_exists(name: str) -> None:
@@ -107,15 +131,18 @@ def weights_file(folder: Path) -> Path | None:
     return None
 
 
+def with_shards(files: tuple[str, ...]) -> list[str]:
+    return [*files, *(file.replace(".", "-0*.") for file in files)]
+
+
 def find_or_download(name: str) -> Path:
     """The local path of `name`. Pickled files are downloaded only if the hub has no safetensors."""
     if not is_hub_name(name):
         check_exists(name)
         return Path(name)
     for files in (SAFE_NAMES, PICKLED_NAMES):
-        shards = [file.replace(".", "-0*.") for file in files]
         indexes = [file + ".index.json" for file in files]
-        patterns = ["config.json", *files, *shards, *indexes]
+        patterns = ["config.json", *with_shards(files), *indexes]
         folder = download(name, patterns + [f"vae/{pattern}" for pattern in patterns])
         if weights_file(folder):
             break
@@ -145,16 +172,13 @@ def parse_json(text: str | bytes, path: Path) -> dict[str, Any]:
     return content
 
 
-def read_sharded(index: Path) -> StateDict:
-    """Merge the shards that a Hugging Face .index.json lists."""
+def list_shards(index: Path) -> tuple[Path, ...]:
+    """The files that a Hugging Face .index.json lists."""
     weight_map = read_json(index).get("weight_map")
     files = weight_map.values() if isinstance(weight_map, dict) else None
     if files is None or not all(isinstance(file, str) and Path(file).name == file for file in files):
         raise InputError(f"{index} needs a weight_map that names files beside it")
-    state_dict: StateDict = {}
-    for file in sorted(set(files)):
-        state_dict |= extract_state_dict(read_file(index.with_name(file)))
-    return state_dict
+    return tuple(map(index.with_name, sorted(set(files))))
 
 
 def extract_state_dict(content: Any) -> StateDict:
@@ -200,20 +224,24 @@ def read_weights(name: str) -> Checkpoint | ExternalCheckpoint:
         raise InputError(
             f"{path} is one shard of several: give the folder that has them all, and their index"
         )
-    content = read_sharded(path) if path.name.endswith(".index.json") else read_file(path)
+    if path.name.endswith(".index.json"):
+        files = list_shards(path)
+        content: Any = {key: x for file in files for key, x in extract_state_dict(read_file(file)).items()}
+    else:
+        files = (path,)
+        content = read_file(path)
     if isinstance(content, dict) and {"format", "task"} <= content.keys():
-        check_format(content, path)
         check_intact(path)
-        return content
+        return read_model(path)
     state_dict = extract_state_dict(content)
     if not state_dict:
         raise InputError(f"{path} holds no weights")
     if exported_config := read_metadata(path).get("nanoreel_config"):
-        return ExternalCheckpoint(state_dict, parse_json(exported_config, path))
+        return ExternalCheckpoint(state_dict, parse_json(exported_config, path), files)
     for config_file in (path.with_name("config.json"), path.with_name("model") / "config.json"):
         if config_file.is_file():
-            return ExternalCheckpoint(state_dict, read_json(config_file))
-    return ExternalCheckpoint(state_dict, {})
+            return ExternalCheckpoint(state_dict, read_json(config_file), files)
+    return ExternalCheckpoint(state_dict, {}, files)
 
 
 def detect_task(loaded: Checkpoint | ExternalCheckpoint) -> str:
@@ -231,13 +259,6 @@ def rename_key(key: str, renames: dict[str, str]) -> str:
     for pattern, replacement in renames.items():
         key = re.sub(pattern, replacement, key)
     return key
-
-
-def refuse_scaled_fp8(weights: StateDict, name: str) -> None:
-    if any(key.endswith(("scaled_fp8", "scale_weight", "weight_scale")) for key in weights):
-        raise InputError(
-            f"{name} is a scaled fp8 file, which cannot be read: use the fp16, bf16 or plain fp8 one"
-        )
 
 
 def layer_indices(keys: StateDict, prefix: str, rest: str = "") -> list[int]:

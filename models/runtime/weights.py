@@ -1,25 +1,39 @@
 """State dicts in files: writing them, reading them without running code, strict loading and fingerprints."""
 
+import errno
 import hashlib
 import io
+import json
+import math
+import mmap
 import os
 import pickle
+import sys
 import threading
+import uuid
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from models.runtime.console import InputError, import_extra, list_some, print0
+from models.runtime.console import InputError, import_extra, list_some
 
 StateDict = dict[str, Tensor]
 Network = TypeVar("Network", bound=nn.Module)
+_MAP_NORESERVE = 0x4000  # Linux's flag, which Python names only from 3.13
+_SYSTEM_ERRORS = (
+    errno.ENOMEM,
+    errno.EIO,
+    errno.EMFILE,
+    errno.ENODEV,
+)  # these say nothing about a file's content
 
 
 @contextmanager
@@ -40,6 +54,18 @@ def background_fsync(descriptor: int) -> Iterator[None]:
         flushed.result()
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary name to write to, which then becomes `path`. After any failure, `path` is as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")  # other processes may be writing the same file
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def write_file(path: Path, content: object) -> None:
     """Write a string as text, bytes as they are, and anything else with torch.save."""
     try:
@@ -52,6 +78,36 @@ def write_file(path: Path, content: object) -> None:
         path.unlink(missing_ok=True)
         reason = getattr(error.__context__, "strerror", None) or getattr(error, "strerror", error)
         raise InputError(f"cannot write {path}: {reason}. What was saved earlier is untouched") from None
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file if it cannot be written, for the error of a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write_safetensors(
+    path: Path,
+    shapes: dict[str, tuple[torch.Size, torch.dtype]],
+    tensor_of: Callable[[str], Tensor],
+    metadata: dict[str, str],
+) -> None:
+    """Write one tensor at a time, since the library's writer needs all of them in memory."""
+    type_names = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | metadata}
+    end = 0
+    for key, (shape, dtype) in shapes.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[key] = {"dtype": type_names[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # aligns the tensors
+    with writing(path), replacing(path) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for key, (_, dtype) in shapes.items():
+            file.write(tensor_of(key).to(dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def is_intact(path: Path) -> bool:
@@ -112,6 +168,19 @@ def pickle_stubs(path: Path) -> list[Any]:
     return [(stubs.get(name, PickleStub), name) for name in names]
 
 
+def unreserved_mapping(path: Path) -> AbstractContextManager[object]:
+    """A context in which torch and safetensors can map this file even if it is larger than RAM.
+
+    Both map it copy-on-write through `from_file`, which has no option to stop Linux reserving memory for a copy.
+    """
+    if sys.platform != "linux" or path.stat().st_size < 1 << 30:  # Python's mapping keeps its file open
+        return nullcontext()
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    storage = torch.frombuffer(mapped, dtype=torch.uint8).untyped_storage()
+    return mock.patch.object(torch.UntypedStorage, "from_file", lambda *_, **__: storage)
+
+
 def read_file(path: Path) -> Any:
     """Read a torch or safetensors file, without importing or running anything that the file names.
 
@@ -121,18 +190,26 @@ def read_file(path: Path) -> Any:
         raise InputError(f"{path}: no such file")
     with path.open("rb") as file:
         head = file.read(9)
+    if head.startswith(b"GGUF"):
+        raise InputError(f"{path} is a GGUF file, which is not read: use a safetensors one")
     is_zip = head.startswith(b"PK")
     safetensors = None
     if head[8:] == b"{" and not is_zip:  # A safetensors file starts with an 8-byte length and then JSON.
         safetensors = import_extra("safetensors.torch", "pretrained", f"reading {path.name}")
     try:
-        if safetensors:
-            return safetensors.load_file(path)
-        if not is_zip:  # This is torch's format before 1.6, which the LPIPS files have.
-            return torch.load(path, map_location="cpu", weights_only=True)
-        with torch.serialization.safe_globals(pickle_stubs(path)):  # for torch's restricted unpickler
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        with unreserved_mapping(path):
+            if safetensors:
+                return safetensors.load_file(path)
+            if not is_zip:  # This is torch's format before 1.6, which the LPIPS files have.
+                return torch.load(path, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(pickle_stubs(path)):  # for torch's restricted unpickler
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # A damaged pickle can raise anything.
+        for cause in map(os.strerror, _SYSTEM_ERRORS):
+            if cause in str(error):  # torch and safetensors pass on only the text
+                raise InputError(
+                    f"cannot read {path} ({path.stat().st_size / 1e9:.1f} GB): {cause}"
+                ) from None
         message = f"{path} is damaged, or holds something other than weights ({type(error).__name__})"
         raise InputError(message) from None
 
@@ -141,7 +218,7 @@ def read_metadata(path: Path) -> dict[str, str]:
     """The text in the header of a safetensors file that `read_file` has accepted. Other files have none."""
     if path.suffix != ".safetensors" or zipfile.is_zipfile(path):
         return {}
-    with import_extra("safetensors", "pretrained", f"reading {path.name}").safe_open(path, "pt") as file:
+    with import_extra("safetensors", "pretrained", f"reading {path.name}").safe_open(path, "np") as file:
         return file.metadata() or {}
 
 
@@ -155,17 +232,13 @@ def build_with_weights(
     constructor: Callable[[], Network],
     weights: Mapping[str, Tensor],
     source: object,
-    new: tuple[str, ...] = (),
     keep_dtype: bool = False,
 ) -> Network:
     """Build a network with exactly these weights in float32, skipping its random initialisation.
 
-    `source` names the weights in the error message. `new` names the parameters or submodules that the network
-    has gained. Those that `weights` lacks are initialised as usual. With `keep_dtype`, weights of another type
-    are not copied to float32, which `cast_frozen` then does only where it must.
+    `source` names the weights in the error message. With `keep_dtype`, weights of another type are not copied
+    to float32, which `cast_frozen` then does only where it must.
     """
-    if new:
-        weights = _new_weights(constructor(), new, weights, source) | dict(weights)
     with torch.device("meta"):
         network = constructor()
     expected = network.state_dict()
@@ -189,20 +262,6 @@ def build_with_weights(
     return network
 
 
-def _new_weights(
-    network: nn.Module, new: tuple[str, ...], weights: Mapping[str, Tensor], source: object
-) -> StateDict:
-    fresh: StateDict = {}
-    for name in new:
-        matches = {key: x for key, x in network.state_dict().items() if f"{key}.".startswith(f"{name}.")}
-        if not matches:
-            raise InputError(f"{name} is named as new, but {type(network).__name__} has no such weights")
-        fresh |= {key: x for key, x in matches.items() if key not in weights}
-    if fresh:
-        print0(f"{source} lacks these new weights, which start afresh: {list_some(fresh)}")
-    return fresh
-
-
 def fingerprint(weights: Mapping[str, Tensor]) -> str:
     """A short hash of a state dict's keys, its shapes and about 4,096 values of each tensor."""
     digest = hashlib.sha256()
@@ -212,3 +271,22 @@ def fingerprint(weights: Mapping[str, Tensor]) -> str:
         odd_stride = (len(values) // 4096) | 1
         digest.update(values[::odd_stride].cpu().float().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def remembered_fingerprint(weights: Mapping[str, Tensor], files: Iterable[Path]) -> str:
+    """The `fingerprint` of weights that are mapped from these files, computed once until a file changes.
+
+    Its values are spread so evenly that computing it reads the whole files from the disk.
+    """
+    stamps = [
+        (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, files)
+    ]
+    key = hashlib.sha256(ascii([sorted(weights), stamps]).encode()).hexdigest()
+    note = Path(torch.hub.get_dir(), "nanoreel-fingerprints", key)
+    with suppress(OSError):
+        if known := note.read_text():
+            return known
+    value = fingerprint(weights)
+    with suppress(OSError), replacing(note) as partial:  # the home folder may be read-only
+        partial.write_text(value)
+    return value

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.layers import attention, autocast_device
+from models.runtime.config import (
+    Config,
+)
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, frame_by_frame
 
@@ -17,7 +20,7 @@ MAX_PIXELS = 2048 * 2048  # in the images of one call, which bounds the memory a
 
 
 @dataclass(frozen=True)
-class KLConfig:
+class KLConfig(Config):
     """The defaults are Stable Diffusion's."""
 
     widths: tuple[int, ...] = (128, 256, 512, 512)
@@ -154,6 +157,7 @@ class Decoder(nn.Sequential):
 
 class KLAutoencoder(Autoencoder):
     kind = "kl"
+    config_class = KLConfig
     force_upcast = True  # diffusers' setting and its default: SDXL's activations overflow in fp16.
 
     def __init__(self, config: KLConfig) -> None:
@@ -193,7 +197,7 @@ class KLAutoencoder(Autoencoder):
 
         return frame_by_frame(network, x, frames_at_once)
 
-    def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
+    def encode(self, video: Tensor, rng: BatchRNG) -> Tensor:
         return self.each_frame(self.encoder, self.quant_conv, video)
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:

@@ -8,18 +8,27 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from models.runtime.config import (
+    Config,
+    Factor,
+    Width,
+)
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder
 
 
 @dataclass(frozen=True)
-class PixelConfig:
-    frames: int = 2  # consecutive frames that are stacked as channels, and so share their tokens
-    deviation: float = 0.5  # the standard deviation of the scaled pixels
+class PixelConfig(Config):
+    frames: Width = 2  # consecutive frames that are stacked as channels, and so share their tokens
+    deviation: Factor = 0.5  # the standard deviation of the scaled pixels
 
 
 class Pixels(Autoencoder):
     kind = "pixel"
+    config_class = PixelConfig
+    is_small = True
+    is_trainable = False
+    joins_frames = True
     has_posterior = False
     stride = 1
 
@@ -37,10 +46,13 @@ class Pixels(Autoencoder):
     def latent_frames(self, frames: int) -> int:
         return -(-frames // self.chunk_frames)
 
+    def last_frames(self, frames: int) -> list[int]:
+        return [min(start + self.chunk_frames, frames) - 1 for start in range(0, frames, self.chunk_frames)]
+
     def pieces(self, frames: int, wanted: int) -> list[int]:
         return [frames]
 
-    def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
+    def encode(self, video: Tensor, rng: BatchRNG) -> Tensor:
         """The last frame repeats to fill its stack, so a still is a stack of equal frames."""
         if missing := -video.shape[2] % self.chunk_frames:
             video = torch.cat([video, *[video[:, :, -1:]] * missing], dim=2)

@@ -11,6 +11,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from models.runtime.config import (
+    Config,
+    Width,
+    require,
+)
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, frame_by_frame
 
@@ -22,11 +27,15 @@ PATCHES = "n h w (i j) (c p q)"
 
 
 @dataclass(frozen=True)
-class TileConfig:
-    stride: int = 32  # the side of a tile, in pixels
-    patch: int = 8  # the side of a patch, in pixels
-    channels: int = 16
-    width: int = 96
+class TileConfig(Config):
+    stride: Width = 32  # the side of a tile, in pixels
+    patch: Width = 8  # the side of a patch, in pixels
+    channels: Width = 16
+    width: Width = 96
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.stride % self.patch == 0, "model.stride must be a multiple of model.patch")
 
 
 class Residual(nn.Sequential):
@@ -45,6 +54,8 @@ class TileAutoencoder(Autoencoder):
     """
 
     kind = "tile"
+    config_class = TileConfig
+    is_small = True
     has_posterior = False
     scale = 1.0  # The latents are already normalised to a root mean square of one.
 
@@ -89,7 +100,7 @@ class TileAutoencoder(Autoencoder):
         images = rearrange(self.draw(h), f"{PATCHES} -> {IMAGES}", i=self.side, c=3, p=self.config.patch)
         return images + GREY
 
-    def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
+    def encode(self, video: Tensor, rng: BatchRNG) -> Tensor:
         return frame_by_frame(self.encode_images, video, FRAMES_AT_ONCE)
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:

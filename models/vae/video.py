@@ -11,6 +11,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from models.runtime.config import (
+    Config,
+)
 from models.runtime.distributed import to_device
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, concat_in_time
@@ -18,7 +21,7 @@ from models.vae.kl import GroupNorm, KLAutoencoder, KLConfig
 
 
 @dataclass(frozen=True)
-class TemporalConfig:
+class TemporalConfig(Config):
     in_out_channels: int = 4
     latent_embed_dim: int = 4
     embed_dim: int = 4
@@ -30,7 +33,7 @@ class TemporalConfig:
 
 
 @dataclass(frozen=True)
-class VideoConfig:
+class VideoConfig(Config):
     """The defaults are the released model."""
 
     spatial: KLConfig = KLConfig()  # SDXL's weights, but with Stable Diffusion's scale
@@ -145,6 +148,8 @@ class TemporalVAE(nn.Module):
 
 class VideoAutoencoder(Autoencoder):
     kind = "video"
+    config_class = VideoConfig
+    joins_frames = True
     shift: Tensor
 
     def __init__(self, config: VideoConfig) -> None:
@@ -180,6 +185,13 @@ class VideoAutoencoder(Autoencoder):
     def latent_frames(self, frames: int) -> int:
         return sum(math.ceil(chunk / self.temporal_vae.factor) for chunk in self.chunks(frames))
 
+    def last_frames(self, frames: int) -> list[int]:
+        last_frames: list[int] = []
+        for chunk in self.chunks(frames):  # each is padded in front
+            start = last_frames[-1] + 1 if last_frames else 0
+            last_frames += reversed(range(start + chunk - 1, start - 1, -self.temporal_vae.factor))
+        return last_frames
+
     def scaled(self, z: Tensor) -> Tensor:
         # This VAE's `scale` is a divisor. With --cache, the VAE stays on the CPU while the latents do not.
         return (z - to_device(self.shift, z.device)) / to_device(self.scale, z.device)
@@ -187,9 +199,9 @@ class VideoAutoencoder(Autoencoder):
     def unscaled(self, latents: Tensor) -> Tensor:
         return latents * self.scale + self.shift
 
-    def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
+    def encode(self, video: Tensor, rng: BatchRNG) -> Tensor:
         chunks = video.split(self.chunks(video.shape[2]), dim=2)
-        image_latents = (self.images.sample(self.images.encode(chunk, draws), draws) for chunk in chunks)
+        image_latents = (self.images.sample(self.images.encode(chunk, rng), rng) for chunk in chunks)
         return torch.cat([self.temporal_vae.encode(chunk) for chunk in image_latents], dim=2)
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:

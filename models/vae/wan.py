@@ -13,6 +13,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from models.layers import attention, autocast_device
+from models.runtime.config import (
+    Config,
+)
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, Grid, concat_in_time, frame_by_frame
 
@@ -20,7 +23,7 @@ History = dict[nn.Module, Tensor]
 
 
 @dataclass(frozen=True)
-class WanVAEConfig:
+class WanVAEConfig(Config):
     """The defaults are the released VAE's. The original's file does not hold the latents' statistics."""
 
     widths: tuple[int, ...] = (96, 192, 384, 384)
@@ -123,13 +126,11 @@ class Downsample(Causal):
 
 
 class Upsample(Causal):
-    """Doubles the height and the width and, if `temporal`, the frames after the first. It halves the channels."""
+    """Doubles the height and the width and, if `temporal`, the frames after the first."""
 
-    def __init__(self, channels: int, temporal: bool) -> None:
+    def __init__(self, channels: int, out: int, temporal: bool) -> None:
         super().__init__()
-        self.resample = nn.Sequential(
-            nn.Upsample(scale_factor=2), nn.Conv2d(channels, channels // 2, 3, padding=1)
-        )
+        self.resample = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(channels, out, 3, padding=1))
         self.time_conv = CausalConv(channels, 2 * channels, side=1) if temporal else None
 
     def forward(self, x: Tensor, history: History) -> Tensor:
@@ -175,7 +176,7 @@ class Decoder(nn.Module):
         self.upsamples = Layers()
         for level, width in enumerate(reversed(config.widths)):
             if level:
-                self.upsamples.append(Upsample(channels, config.temporal_downsample[-level]))
+                self.upsamples.append(Upsample(channels, channels // 2, config.temporal_downsample[-level]))
                 channels //= 2
             for _ in range(config.res_blocks + 1):
                 self.upsamples.append(ResidualBlock(channels, width))
@@ -190,6 +191,11 @@ class Decoder(nn.Module):
 
 class WanAutoencoder(Autoencoder):
     kind = "wan"
+    config_class = WanVAEConfig
+    halves: tuple[type, type] = (Encoder, Decoder)
+    grid = Grid(frames=4, side=16)  # a stride of 8, and the transformer's patches are 2 x 2
+    is_trainable = False
+    joins_frames = True
     has_posterior = False  # the original encodes to the posterior's mean
 
     def __init__(self, config: WanVAEConfig) -> None:
@@ -198,10 +204,9 @@ class WanAutoencoder(Autoencoder):
         self.channels = len(config.mean)
         self.stride = 2 ** (len(config.widths) - 1)
         self.time_stride = 2 ** sum(config.temporal_downsample)
-        self.encoder = Encoder(config)
+        self.encoder, self.decoder = (half(config) for half in self.halves)
         self.conv1 = nn.Conv3d(2 * self.channels, 2 * self.channels, 1)
         self.conv2 = nn.Conv3d(self.channels, self.channels, 1)
-        self.decoder = Decoder(config)
         self.statistics = torch.tensor([config.mean, config.std], device="cpu").view(2, -1, 1, 1, 1)
 
     def working_precision(self, precision: str) -> str:
@@ -215,6 +220,9 @@ class WanAutoencoder(Autoencoder):
         Grid(frames=self.time_stride).check_frames(frames)
         return 1 + (frames - 1) // self.time_stride
 
+    def last_frames(self, frames: int) -> list[int]:
+        return list(range(0, frames, self.time_stride))
+
     def pieces(self, frames: int, wanted: int) -> list[int]:
         return [frames]
 
@@ -227,7 +235,7 @@ class WanAutoencoder(Autoencoder):
         mean, std = self.statistics.to(latents.device)
         return latents * std + mean
 
-    def encode(self, video: Tensor, draws: BatchRNG) -> Tensor:
+    def encode(self, video: Tensor, rng: BatchRNG) -> Tensor:
         sizes = [1] + [self.time_stride] * (self.latent_frames(video.shape[2]) - 1)
         history: History = {}
         with self.own_precision(video):

@@ -15,17 +15,18 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from data.buckets import single_size_buckets
-from data.cli.plan import describe_plan
 from data.clips import Source
+from data.dataset import Index
 from data.formats.media import probe, read_window
 from data.loader import batch_specs, load_batches
+from data.plan import describe_plan
 from data.scan import scan
 from models.runtime.checkpoint import save_checkpoint
 from models.runtime.ema import EMA
 from tests.bench.measure import in_a_new_process, memory_mb, seconds, working_mb
 from tests.footage import gif_folder, noisy_frames, write_video
 from tests.launch import REAL, logged, run
-from tests.scripts.test_contract import on_call
+from tests.runs import on_call
 
 BUCKETS = single_size_buckets((32, 32), 4, 4)
 
@@ -56,7 +57,8 @@ def window(folder):
 def get_ready(path, out):
     out.mkdir(exist_ok=True)
     began = time.perf_counter()
-    [(train, val)] = scan([Source(path, BUCKETS)], None, out, thorough=False)
+    index = Index(out / "data.jsonl", out / "problems", earlier=out / "data.jsonl")
+    [(train, val)] = scan([Source(path, BUCKETS)], None, index, thorough=False)
     describe_plan(train, val, 0, 1, 1)
     next(batch_specs(train.sizes, train.buckets, 0))
     return time.perf_counter() - began, memory_mb("VmHWM")
@@ -88,7 +90,9 @@ def workers(folder):
     data = gif_folder(folder / "data", clips=20)
     for index in range(20):
         write_video(data / f"{index}.mp4", noisy_frames(30))
-    [(train, _)] = scan([Source(data, BUCKETS)], None, folder, thorough=False)
+    [(train, _)] = scan(
+        [Source(data, BUCKETS)], None, Index(folder / "data.jsonl", folder / "problems"), thorough=False
+    )
     train.memory, found = 0, {}
     loader = load_batches(train, batch_specs(train.sizes, train.buckets, 0), 2, torch.device("cpu"))
     for step, _ in enumerate(itertools.islice(loader, 2000), 1):
@@ -101,9 +105,9 @@ def workers(folder):
 WHOLE_FILES = """
 import data.clips, data.scan, data.formats.videos
 data.scan.MEMORY_BYTES = 0
-def decode_all(path, keyframes, first):
+def decode_all(path, keyframes, first, hold):
     with data.formats.videos.open_video(path) as stream:
-        yield from list(enumerate(data.formats.videos.decode(stream)))
+        yield from list(enumerate(data.formats.videos.decode(stream, hold)))
 data.formats.videos.decode_from = decode_all
 """
 
@@ -113,7 +117,7 @@ def cache(folder):
     if not REAL.exists():
         return {"skipped": "the real clips are not part of the repository"}
     flags = ["--data", REAL, "--size", 64, "--steps", 8, "--log-every", 1, "--sample-every", 0, "--val-every", 0]
-    run("train_dit.py", *flags, "--out", folder / "cached", "--cache", folder / "cache")
+    run("train_dit.py", *flags, "--preset", "tiny", "--out", folder / "cached", "--cache", folder / "cache")
     run("train_dit.py", *flags, "--out", folder / "whole", "--init", folder / "cached", before=WHOLE_FILES)
     cached, whole = (statistics.median(logged(folder / name, "step_seconds")) for name in ("cached", "whole"))
     return {"cached_seconds": cached, "whole_files_seconds": whole, "speed_up": whole / cached}
@@ -140,7 +144,14 @@ EMA.update = lambda *args: (update(*args), steps.append((arrivals[-1], time.perf
 def overhead(folder):
     """The share of each trainer's loop, at its defaults, that is not between a batch's arrival and the EMA's update."""
     code = f"{STOPWATCH}import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
-    cached = ["--data", gif_folder(folder / "data", clips=32, frames=12), "--cache", folder / "cache"]
+    cached = [
+        "--preset",
+        "tiny",
+        "--data",
+        gif_folder(folder / "data", clips=32, frames=12),
+        "--cache",
+        folder / "cache",
+    ]
     runs = {"dit": [], "mar": [], "pose": [], "dit_cached": cached, "mar_cached": cached}
     figures = {}
     for name, flags in runs.items():
@@ -163,9 +174,8 @@ def saving_rank(rank, folder):
     same_bytes = [p.detach().clone() for p in model.parameters() for _ in range(5)] if rank == 0 else []
 
     def ours():
-        save_checkpoint(
-            folder, {"step": next(step)}, {"task": "dit", "config": {}}, optimizer.optim, ema, 0, dist.group.WORLD
-        )
+        state = {"step": next(step), "flags": {"init": None, "keep_every": 0}}
+        save_checkpoint(folder, state, {"task": "dit", "config": {}}, optimizer.optim, ema, dist.group.WORLD)
 
     def plain():
         torch.save(same_bytes, folder / f"plain-{rank}-{next(step)}.pt")

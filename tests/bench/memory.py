@@ -1,14 +1,12 @@
-"""The modelled peak memory of XL/2 on a GPU in bf16, through the code of train_dit.py and sample.py.
+"""The modelled peak memory of XL/2 on a GPU in bf16, through train_dit.py's loss and the pipeline.
 
 Nothing here runs on a GPU: simulated_cuda.py counts the bytes, and docs/clusters.md gives the model's limits.
 """
 
 import contextlib
-import functools
 import gc
 import json
 import math
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,18 +15,18 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-import sample
 import train_dit
-from data.buckets import aspect_table, parse_bucket_table, parse_buckets
+from data.buckets import aspect_table, named_size, parse_bucket_table, parse_buckets
+from data.cli import flags
 from data.loader import BatchSpec
-from models.diffusion import RectifiedFlow, parse_mask_ratios
-from models.presets.dit import choose_text_encoder, load_text_encoder, read_dit
-from models.presets.vae import autoencoder_from_checkpoint
+from models.layers import tune_blocks
+from models.presets.dit import choose_preset, read_dit
 from models.runtime.distributed import autocast, rendezvous
 from models.runtime.pretrained import ExternalCheckpoint
+from models.runtime.weights import build_with_weights
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import T5Encoder
-from models.text_to_video import TextToVideo
+from models.text_to_video import DiTConfig, TextToVideo
 from models.vae.video import VideoAutoencoder, VideoConfig
 from tests.bench.simulated_cuda import DEVICE, SimulatedCuda, blank, on_host
 
@@ -59,29 +57,59 @@ def fetch_t5(encoder, auto_class, dtype, **options):
     return network.to(dtype), {"missing_keys": []}
 
 
-def released_checkpoint():
-    """Open-Sora 1.2's weights and its VAE's, as blanks on the host."""
-    model = on_host(STDiT3, XL)
-    vae = on_host(VideoAutoencoder, VideoConfig())
-    ckpt = read_dit(ExternalCheckpoint(model.state_dict(), {}), "XL/2")
-    ckpt["config"]["vae"] = {"kind": vae.kind, "settings": asdict(vae.config)}
-    return ckpt | {"vae": vae.state_dict()}
+def released_checkpoint(name, model, vae, expert=None):
+    """Released weights that carry their VAE's, as blanks on the host."""
+    start = read_dit(name, ExternalCheckpoint(model.state_dict(), {}), expert)
+    start["config"]["vae"] = {"kind": vae.kind, "settings": asdict(vae.config), "fingerprint": "blank"}
+    return start | {"vae": vae.state_dict()}
+
+
+def released_xl():
+    return released_checkpoint("XL/2", on_host(STDiT3, XL), on_host(VideoAutoencoder, VideoConfig()))
+
+
+def build_on_host(constructor, *args, **options):
+    """The product builds on the meta device to allocate nothing, which here would count as the GPU."""
+    return build_with_weights(lambda: on_host(constructor), *args, **options)
 
 
 @contextlib.contextmanager
-def simulated_script(script, flags):
-    """Yields the device's counter, the script's parsed flags and the checkpoint that it starts from."""
+def simulated_gpu():
+    """Yields the device's counter."""
     with contextlib.ExitStack() as stack:
         dist.init_process_group("gloo", **rendezvous())
         stack.callback(dist.destroy_process_group)
         stack.enter_context(contextlib.redirect_stdout(None))
-        stack.enter_context(mock.patch.object(sys, "argv", [script.__file__, "--precision", "bf16", *flags.split()]))
+        stack.enter_context(mock.patch("models.forks.build_with_weights", build_on_host))
         stack.enter_context(mock.patch.multiple(T5Encoder, tokenizer=staticmethod(tokenize), fetch=fetch_t5))
         t5_files = ExternalCheckpoint({"shared.weight": blank(1)}, {})  # read only for a fingerprint
         stack.enter_context(mock.patch("models.text_encoder.read_weights", return_value=t5_files))
         stack.enter_context(mock.patch("models.vae.base.check_finite"))  # meta tensors have no values to check
-        cuda = stack.enter_context(SimulatedCuda())
-        yield cuda, script.parse_args(), released_checkpoint()
+        yield stack.enter_context(SimulatedCuda())
+
+
+def training_pipeline(start, lora_rank, offload=False):
+    """The pipeline and the flags of `train_dit.py --init`, as that script makes them, still on the host."""
+    preset = choose_preset(None, start, uses_lora=bool(lora_rank))
+    args = train_dit.Args.of(flags.merge_flags(train_dit.Args, preset["flags"], {"lora_rank": lora_rank}))
+    config = DiTConfig.merged(preset["config"], start, args.config_layer(), args.set)
+    pipe = TextToVideo.build(config, start, precision="bf16", seed=args.seed, previews=True)
+    pipe.freeze_submodules(args.frozen)
+    tune_blocks(pipe.model.blocks(), args.grad_checkpoint and not offload, compile=False, dynamic=None)
+    return pipe, args
+
+
+def forward_and_backward(pipe, batch, args):
+    with autocast(DEVICE, "bf16"):
+        loss = train_dit.compute_loss(pipe.model, batch, pipe, args).mean()
+    loss.backward()
+
+
+def sample_one(start, prompt, offload=False, conditions=None, **settings):
+    """What sample.py does for one clip."""
+    pipe = TextToVideo.load(start, DEVICE, "bf16", offload=offload)
+    with autocast(DEVICE, "bf16"):
+        list(pipe.generate([prompt], range(1), 0, pipe.config.sampling_with(settings), conditions))
 
 
 def figures(cuda, ranks, limit_gb):
@@ -114,7 +142,7 @@ def make_batch(vae, shape, batch_size, cached):
     """Captions have the greatest length, but for the second, so that attention needs a padding mask."""
     lengths = [XL.model_max_length - (row == 1) for row in range(batch_size)]
     batch = {
-        "order": BatchSpec(list(range(batch_size)), shape, seed=0, step=1, positions=range(batch_size), place=(0, 0)),
+        "spec": BatchSpec(list(range(batch_size)), shape, seed=0, step=1, positions=range(batch_size), place=(0, 0)),
         "text": ["x" * length for length in lengths],
         "fps": torch.full((batch_size,), 24.0),
     }
@@ -124,51 +152,35 @@ def make_batch(vae, shape, batch_size, cached):
     return batch | {"moments": blank(batch_size, *vae.moments_shape(*shape)), "features": features}
 
 
-def training(buckets, ranks=8, limit_gb=80, flags="", cached=False):
+def training(buckets, ranks=8, limit_gb=80, lora_rank=0, cached=False):
     """{bucket: the figures of one step}, where a bucket is (resolution, frames, batch size)."""
-    with simulated_script(train_dit, f"--init XL/2 {flags}") as (cuda, args, ckpt):
-        args.device = DEVICE.type
-        preset, config = train_dit.apply_preset(args, ckpt)
-        vae, objective = autoencoder_from_checkpoint(ckpt, None), RectifiedFlow()
-        text_encoder = choose_text_encoder(config, None)
-        load_text_encoder(text_encoder, args.precision, ckpt, None)
-        model = train_dit.build_model(args, XL, ckpt, None, preset["frozen"]).to(DEVICE)
-        if not cached:
-            with mock.patch.object(train_dit, "keep_autoencoder"):
-                pipeline = TextToVideo(model, vae, text_encoder, objective)
-                train_dit.prepare_encoders(args, None, pipeline, ckpt, DEVICE, None)
-        _state = training_state([param for param in model.parameters() if param.requires_grad], ranks)
-        loss_fn = functools.partial(
-            train_dit.compute_loss, vae=vae, text_encoder=text_encoder, objective=objective, sp_group=None,
-            device=DEVICE, caption_dropout=XL.class_dropout_prob, mask_ratios=parse_mask_ratios(args.masks),
-        )  # fmt: skip
+    with simulated_gpu() as cuda:
+        pipe, args = training_pipeline(released_xl(), lora_rank)
+        pipe.to(DEVICE, "bf16", encoders=not cached)
+        _state = training_state([param for param in pipe.model.parameters() if param.requires_grad], ranks)
 
         results = {}
         for resolution, frames, batch_size in buckets:
-            shape = largest_shape(vae, resolution, frames)
+            shape = largest_shape(pipe.vae, resolution, frames)
             gc.collect()
             cuda.reset_peak()
             row = {"size": f"{shape[1]}x{shape[2]}", "resident_gb": round(cuda.live / 1e9, 1)}
-            with autocast(DEVICE, args.precision):
-                loss = loss_fn(model, make_batch(vae, shape, batch_size, cached)).mean()
-            loss.backward()
+            forward_and_backward(pipe, make_batch(pipe.vae, shape, batch_size, cached), args)
             results[resolution, frames, batch_size] = row | figures(cuda, ranks, limit_gb)
         return results
 
 
 def lora():
     """Rank 32 on one GPU with --cache, on one clip of 51 frames at 480p."""
-    [row] = training([("480p", 51, 1)], ranks=1, limit_gb=24, flags="--lora-rank 32", cached=True).values()
+    [row] = training([("480p", 51, 1)], ranks=1, limit_gb=24, lora_rank=32, cached=True).values()
     return row
 
 
 def sampling(resolution="720p", frames=51):
-    """One clip from sample.py. Every denoising step after the first has the peak of the second."""
-    prompt = "x" * XL.model_max_length
-    flags = f"--ckpt XL/2 --resolution {resolution} --frames {frames} --steps 2 --aes 0 --prompt {prompt}"
-    with simulated_script(sample, flags) as (cuda, args, ckpt):
-        with mock.patch.multiple(sample, prepare_outputs=mock.MagicMock(), open_sample=mock.MagicMock()):
-            sample.sample_dit(args, ckpt, DEVICE)
+    """Every denoising step after the first has the peak of the second."""
+    with simulated_gpu() as cuda:
+        size = named_size(resolution, "9:16")
+        sample_one(released_xl(), "x" * XL.model_max_length, size=size, frames=frames, steps=2, aes=0)
         return figures(cuda, ranks=1, limit_gb=24)
 
 

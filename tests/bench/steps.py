@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from models.conditioning import caption_layers, guided_predictor
 from models.diffusion import GaussianDiffusion, RectifiedFlow
-from models.layers import compile_for_fixed_sizes, enable_grad_checkpointing, reuse_outputs
+from models.layers import reuse_outputs, tune_blocks
 from models.mar import MAR, MARConfig, token_indices
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.presets.mar import model_size
@@ -26,7 +27,6 @@ from models.runtime.ema import EMA
 from models.runtime.rng import BatchRNG
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import pad_features
-from models.text_to_video import caption_layers, guided_predictor
 from models.vae.kl import KLAutoencoder, KLConfig
 from models.wan import Wan, WanConfig
 from tests.bench.measure import in_a_new_process, matmul_gflops, saved_bytes, seconds, working_mb
@@ -69,11 +69,7 @@ def training_cost(model, loss):
 
 
 def switched(model, loss, grad_checkpoint=False, compiled=False):
-    for block in model.blocks():
-        if grad_checkpoint:
-            enable_grad_checkpointing(block)
-        if compiled:
-            compile_for_fixed_sizes(block) if isinstance(model, PoseUNet) else block.compile()
+    tune_blocks(model.blocks(), grad_checkpoint, compiled, dynamic=False if isinstance(model, PoseUNet) else None)
     return model, loss
 
 
@@ -95,8 +91,8 @@ def dit_workload(config=DIT, batch=2, frames=8, side=32, lengths=(20, 60), devic
     x_mask = (torch.arange(frames) >= torch.arange(1, batch + 1)[:, None] % 2 * (frames // 4)).to(device)
 
     def loss(ddp):
-        draws = BatchRNG(0, "loss", 0, range(batch), device)
-        t, noise, drop = flow.draw_times(draws, (27, 256, 256)), draws.normal(*x.shape[1:]), draws.uniform() < 0.1
+        rng = BatchRNG(0, "loss", 0, range(batch), device)
+        t, noise, drop = flow.draw_times(rng, (27, 256, 256)), rng.normal(*x.shape[1:]), rng.uniform() < 0.1
         with autocast(device, precision):
             y, y_mask = (to_device(tensor, device) for tensor in pad_features(features))
             output = ddp(flow.add_noise(x, noise, t, x_mask), t, y, y_mask, fps, (256, 256), x_mask, drop)
@@ -158,9 +154,9 @@ def mar_workload():
     tokens = torch.randn(2, 4, 256, 16)
 
     def loss(ddp):
-        draws, count = BatchRNG(0, "loss", 0, range(2), CPU), 222  # the mean number of hidden positions
-        hidden, t = token_indices(draws.permutations(256)[:, :count], 4, 256), draws.integers(1000, 4 * count)
-        noise = draws.normal(4 * count, 16).view(1, -1, 16)
+        rng, count = BatchRNG(0, "loss", 0, range(2), CPU), 222  # the mean number of hidden positions
+        hidden, t = token_indices(rng.permutations(256)[:, :count], 4, 256), rng.integers(1000, 4 * count)
+        noise = rng.normal(4 * count, 16).view(1, -1, 16)
         return ddp(tokens, tokens[:, :1].expand_as(tokens), hidden, t.view(1, -1), noise).mean()
 
     return mar_model(), loss
@@ -168,9 +164,9 @@ def mar_workload():
 
 def mar_sampling():
     keep_freed_memory()
-    model, cond, draws = mar_model().eval(), torch.randn(1, 4, 256, 16), BatchRNG(0, "sample", 0, [0], CPU)
+    model, cond, rng = mar_model().eval(), torch.randn(1, 4, 256, 16), BatchRNG(0, "sample", 0, [0], CPU)
     process = GaussianDiffusion("cosine", respacing="25")
-    return lambda: model.sample_tokens(cond, draws.permutations(256), draws.normal(25, 1024, 16)[0], process, 8, 0.95)
+    return lambda: model.sample_tokens(cond, rng.permutations(256), rng.normal(25, 1024, 16)[0], process, 8, 0.95)
 
 
 def pose_inputs():
@@ -183,8 +179,8 @@ def pose_workload():
     (model, source, pose), objective = pose_inputs(), PoseDiffusion()
 
     def loss(ddp):
-        draws, x = BatchRNG(0, "loss", 0, range(2), CPU), source.flip(0)
-        t, noise = draws.integers(1000), draws.normal(3, 64, 64)
+        rng, x = BatchRNG(0, "loss", 0, range(2), CPU), source.flip(0)
+        t, noise = rng.integers(1000), rng.normal(3, 64, 64)
         x_t = objective.process.add_noise(x, noise, t)
         return sum(objective.losses(ddp(x_t, pose, t, source), x, x_t, noise, t)).mean()
 
@@ -207,8 +203,8 @@ WORKLOADS = {
 
 def pose_sampling():
     keep_freed_memory()
-    (model, source, pose), draws = pose_inputs(), BatchRNG(0, "sample", 0, range(2), CPU)
-    return lambda: PoseDiffusion().sample(model.eval(), source, pose, PoseSampling(steps=5), draws)
+    (model, source, pose), rng = pose_inputs(), BatchRNG(0, "sample", 0, range(2), CPU)
+    return lambda: PoseDiffusion().sample(model.eval(), source, pose, PoseSampling(steps=5), rng)
 
 
 @torch.no_grad()

@@ -3,10 +3,10 @@
 import torch
 import torch.nn.functional as F
 
+from models.conditioning import guided_predictor
 from models.diffusion import RectifiedFlow, unipc
 from models.lora import add_lora
 from models.runtime.distributed import autocast, cast_frozen, freeze, keep_freed_memory
-from models.text_to_video import guided_predictor
 from tests.bench.measure import race, saved_bytes
 from tests.bench.steps import CPU, wan_workload
 

@@ -1,1 +1,1 @@
-"""The checks that need a GPU. docs/gpu.md describes them, and checks.py lists them."""
+"""The checks that need a GPU. tests/README.md describes them, and checks.py lists them."""

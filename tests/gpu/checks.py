@@ -42,6 +42,7 @@ CHECKS = {
     "xl-eager": Check(xl.speed, seconds=90, alone=True),
     "xl-buckets": Check(xl.buckets, seconds=180, alone=True),
     "wan-lora": Check(xl.wan_lora, seconds=120, alone=True),
+    "wan-offload": Check(xl.wan_offload, seconds=180, alone=True),
     "xl-compiled": Check(partial(xl.speed, flags=["--compile"]), seconds=240, alone=True),
 }
 

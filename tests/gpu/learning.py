@@ -6,9 +6,8 @@ At toy size they train for two steps, and their scores are reported but not judg
 import numpy as np
 
 from data import figures, shapes
-from data.formats.media import read_frames
 from data.formats.writer import write_clip
-from tests.footage import write_person
+from tests.footage import matches_figure, read_frames, write_person
 from tests.gpu.context import record
 from tests.launch import logged
 from tests.learn import one_object_travels
@@ -58,7 +57,7 @@ def pose(context):
         write_person(target.with_suffix(".png"), colours, poses[1], (32, 32))
     images = train_and_sample(context, "train_pose.py", "--image", *photos, "--pose", *targets)
     right = sum(
-        bool(figures.matches_figure(frames[0], colours, poses[1]))
+        bool(matches_figure(frames[0], colours, poses[1]))
         for frames, (colours, poses) in zip(images, people, strict=True)
     )
     record(right=right)

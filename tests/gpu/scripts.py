@@ -34,6 +34,11 @@ TRAINERS = {
         flags=["--preset", "wan-tiny", "--size", 64, "--batch-size", 2],
         use=["sample.py", "--prompt", "a red square moving left", "--steps", 4, "--ckpt"],
     ),
+    "world": Trainer(
+        "train_dit.py",
+        flags=["--preset", "world", "--batch-size", 2],
+        use=["eval_dit.py", "--predict", "--max-files", 2, "--horizon", 3, "--ckpt"],
+    ),
     "mar": Trainer(
         "train_mar.py",
         flags=["--batch-size", 2, "--iterations", 2],

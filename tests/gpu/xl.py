@@ -115,14 +115,31 @@ def buckets(context):
     assert len(peaks) == len(wanted), "a bucket was not tried"
 
 
-def wan_lora(context):
-    """A LoRA step of Wan 1.3B on ready latents of 81 frames of 480x832 stays within the modelled 14 GB."""
-    config = WanConfig(hidden_size=128, num_heads=1, depth=1, ffn_dim=32) if context.toy else WanConfig()
+def wan_steps(context, config, variants):
+    """For each list of flags, the trial of a LoRA step on ready latents of 81 frames of 480x832."""
+    config = WanConfig(hidden_size=128, num_heads=1, depth=1, ffn_dim=32) if context.toy else config
     bucket = {"32x32": {5: [1, [1, 2]]}} if context.toy else {"480x832": {81: [1, [1, 2]]}}
     flags = ["--init", write_random(context, "wan.pt", lambda: Wan(config)), "--text-encoder", "words"]
     flags += ["--vae", write_random(context, "vae.pt", lambda: WanAutoencoder(WanVAEConfig(widths=(8,) * 4)))]
     torch.cuda.empty_cache()
-    context.search(bucket, *flags, "--lora-rank", 32, "--cache", "--warmup-steps", 1, "--active-steps", 2)
-    [trial] = context.trials()
+    for more in variants:
+        context.search(bucket, *flags, *more, "--lora-rank", 32, "--cache", "--warmup-steps", 1, "--active-steps", 2)
+    return context.trials()
+
+
+def wan_lora(context):
+    """A step of Wan 1.3B stays within the modelled 14 GB."""
+    [trial] = wan_steps(context, WanConfig(), [[]])
     record(seconds=trial["seconds"], peak_gb=trial["peak_bytes"] / 1e9)
     assert trial["peak_bytes"] < 14e9, "it needs more than 14 GB"
+
+
+def wan_offload(context):
+    """A step on 8 of the 40 blocks of Wan 14B, without and then with --offload."""
+    large = WanConfig(hidden_size=5120, ffn_dim=13824, num_heads=40, depth=8)
+    plain, offloaded = wan_steps(context, large, [[], ["--offload"]])
+    record(seconds=offloaded["seconds"], slowdown=offloaded["seconds"] / plain["seconds"])
+    record(peak_gb=offloaded["peak_bytes"] / 1e9, plain_peak_gb=plain["peak_bytes"] / 1e9)
+    saved = plain["peak_bytes"] - offloaded["peak_bytes"]
+    assert context.toy or saved > 6.5e9, "7 blocks and their inputs, of 1 GB each, should have left the device"
+    assert offloaded["peak_bytes"] < 11e9, "it needs more than the modelled 11 GB"

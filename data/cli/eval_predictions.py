@@ -1,0 +1,165 @@
+"""eval_dit.py --predict: each clip's predicted frames against its own true ones, for each step ahead."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from data.cli.report import chart, charts, gallery, table, write_page
+from data.clips import ClipDataset, segment_key
+from data.dataset import Batch, Dataset
+from data.episodes import HORIZON
+from data.footage import Row
+from data.formats.parsers import read_jsonl
+from data.formats.writer import clip_name, clip_path, write_clip
+from data.loader import FirstWindows
+from data.scan import Footage
+from models.metrics import ssim
+from models.runtime.checkpoint import run_folder
+from models.runtime.config import require
+from models.runtime.console import list_some, pluralize, print0
+from models.runtime.rng import make_generator
+from models.runtime.weights import replacing
+
+SHORT_HORIZON = 3
+MAX_SHOWN = 16
+LABELS = {"model": "model", "control": "faded first frame", "other_actions": "other episodes' actions"}
+
+
+def unseen_rows(dataset: ClipDataset, run: Path) -> list[int] | None:
+    """The rows that a run did not train on, or None without its data.jsonl. A moved file is known by its name."""
+    trained, moved = Footage(), set()
+    for record in read_jsonl(run / "data.jsonl"):
+        if (record["status"], record["split"]) == ("used", "train"):
+            trained.add(record)
+            if not Path(record["path"]).exists():
+                moved.add(Path(record["path"]).name + segment_key(record))
+    records = map(dataset.record, range(len(dataset.sizes)))
+    seen = [
+        trained.overlaps(record) or Path(record["path"]).name + segment_key(record) in moved
+        for record in records
+    ]
+    return np.flatnonzero(~np.array(seen)).tolist() if trained.cuts else None
+
+
+def choose_episodes(
+    dataset: Dataset, given: int, horizon: int | None, max_files: int, model: str | None
+) -> tuple[list[int], int, bool]:
+    """The rows to score, their length, and whether the model's run is known to have held them out."""
+    unseen = unseen_rows(dataset, run_folder(model)) if model and isinstance(dataset, ClipDataset) else None
+    if unseen:  # stills that the run skipped are no episodes
+        unseen = [row for row in unseen if dataset.sizes[row, 0] > given]
+    if unseen == []:
+        print0(
+            "the run trained on all these clips, so their scores are not of new episodes: give other --data"
+        )
+    rows = np.array(unseen or range(len(dataset.sizes)))
+    lengths = dataset.sizes[rows, 0]
+    frames = given + (horizon or int(np.clip(np.median(lengths) - given, 1, HORIZON)))
+    require(lengths.max() >= frames, f"no clip gives {frames} frames: lower --horizon")
+    rows = np.sort(make_generator(0, "files").permutation(rows[lengths >= frames])[:max_files])
+    print0(
+        f"scoring {len(rows):,} of {pluralize(len(lengths), 'held-out clip' if unseen else 'clip')}, at {frames} frames"
+    )
+    return rows.tolist(), frames, bool(unseen) or dataset.built_in
+
+
+def name_of(dataset: Dataset, row: int) -> str:
+    """A row's id, as LeRobot's episodes have, else its file's stem."""
+    fields = dataset.row(row)
+    return str(fields["columns"].get("id") or Path(fields["path"]).stem)
+
+
+def read_namesakes(samples: Dataset, names: list[str], shape: tuple[int, int, int]) -> Batch:
+    """The sample of each name, which may have sample.py's number in front."""
+    rows: dict[str, list[int]] = {}
+    for row in range(len(samples.sizes)):
+        name = name_of(samples, row)
+        rows.setdefault(name if name in names else f"0000{name.lstrip('0123456789')}", []).append(row)
+    found = [rows.get(name) or rows.get(clip_name(0, name), []) for name in names]
+    unpaired = [
+        name for name, own in zip(names, found, strict=True) if len(own) != 1 or names.count(name) > 1
+    ]
+    require(not unpaired, f"--samples needs one file named after each true clip: see {list_some(unpaired)}")
+    short = [name for name, [row] in zip(names, found, strict=True) if samples.sizes[row, 0] < shape[0]]
+    require(not short, f"--samples: {list_some(short)} has under {shape[0]} frames: lower --horizon")
+    batch = FirstWindows(samples)[shape, [row for [row] in found]] or {"row": []}
+    require(len(batch["row"]) == len(names), "--samples has files that cannot be read")
+    return batch
+
+
+def score(clips: np.ndarray, truths: np.ndarray) -> np.ndarray:
+    """The mean squared error and the SSIM of each frame of (B, T, H, W, 3) from 0 to 255: (B, 2, T)."""
+    scores = []
+    for clip, truth in zip(clips, truths, strict=True):
+        a, b = (torch.from_numpy(frames / 255).permute(3, 0, 1, 2)[None] for frames in (clip, truth))
+        scores.append(torch.cat([(a - b).square().mean((1, 3, 4)), ssim(a, b)]))
+    return torch.stack(scores).numpy()
+
+
+def score_control(last_given: np.ndarray, truths: np.ndarray) -> np.ndarray:
+    """The last given frame, faded towards the set's mean frame by the amount that scores best at each step."""
+    mean = truths.mean((0, 1))
+    along, length = np.zeros(truths.shape[1]), 1e-9
+    for frame, truth in zip(last_given, truths, strict=True):
+        along += ((truth - frame.astype(float)) * (mean - frame)).sum((1, 2, 3))
+        length += np.square(mean - frame).sum()
+    amounts = (along / length).clip(0, 1)[:, None, None, None]  # least squares
+    faded = (frame + amounts * (mean - frame) for frame in last_given)
+    return np.concatenate(
+        [score(clip[None], truth[None]) for clip, truth in zip(faded, truths, strict=True)]
+    )
+
+
+def decibels(mse: np.ndarray) -> np.ndarray:
+    return -10 * np.log10(np.maximum(mse, 1e-10))
+
+
+def write_predictions(
+    out: Path,
+    protocol: Row,
+    names: list[str],
+    truths: np.ndarray,
+    predictions: dict[str, np.ndarray],
+    fps: float,
+) -> None:
+    """All clips are uint8 (N, T, H, W, 3), and begin with protocol["given_frames"] that are not scored."""
+    given = protocol["given_frames"]
+    scores = {kind: score(clips[:, given:], truths[:, given:]) for kind, clips in predictions.items()}
+    scores["control"] = score_control(truths[:, given - 1], truths[:, given:])
+    horizon = truths.shape[1] - given
+    spans = sorted({min(SHORT_HORIZON, horizon), horizon})
+    results: Row = protocol | {"clips": len(names)}
+    rows = [["PSNR, dB", *(f"over {pluralize(span, 'frame')}" for span in spans)]]
+    for kind, (mse, similarity) in {kind: values.mean(0) for kind, values in scores.items()}.items():
+        over = {span: decibels(mse[:span].mean()) for span in spans}
+        results[kind] = {"psnr": decibels(mse).tolist(), "ssim": similarity.tolist(), "psnr_over": over}
+        rows.append([LABELS[kind], *(f"{value:.2f}" for value in over.values())])
+    gains = {
+        span: results["model"]["psnr_over"][span] - results["control"]["psnr_over"][span] for span in spans
+    }
+    rows.append(["model above the faded frame", *(f"{gain:+.2f}" for gain in gains.values())])
+    clip_psnrs = decibels(scores["model"][:, 0].mean(1))
+    results["psnr_above_control"] = gains
+    results["per_clip"] = [
+        {"name": name, "psnr": psnr} for name, psnr in zip(names, clip_psnrs, strict=True)
+    ]
+    with replacing(out / "metrics.json") as partial:
+        partial.write_text(json.dumps(results, indent=1))
+
+    entries = []
+    for index, name in enumerate(names[:MAX_SHOWN]):
+        path = clip_path(out / "samples", clip_name(index, name), truths.shape[1])
+        write_clip(path, np.concatenate([predictions["model"][index], truths[index]], axis=2), fps)
+        entries.append({"file": path.name, "caption": f"{name}: {clip_psnrs[index]:.1f} dB"})
+    figures = (
+        chart(title, {LABELS[kind]: list(enumerate(results[kind][key], 1)) for kind in scores}, "step")
+        for key, title in (("psnr", "PSNR, dB"), ("ssim", "SSIM"))
+    )
+    body = f'<div class="grid">{table(rows)}</div>{charts("By steps ahead", figures)}'
+    body += f"<h2>Predicted, with the true clip on the right</h2>{gallery('samples', entries, wide=True)}"
+    write_page(out, f"Predictions of {protocol['ckpt'] or protocol['samples']}", body, protocol)
+    for label, *cells in rows:
+        print0(f"{label:28}" + "".join(f"{cell:>16}" for cell in cells))
+    print0(f"{pluralize(len(names), 'clip')}. Report: {out / 'report.html'}")

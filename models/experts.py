@@ -1,0 +1,113 @@
+"""Wan 2.2's A14B models are two networks: one expert for the timesteps of high noise, and one for the rest.
+
+A pipeline's `model` is one of them, which a run may train. Sampling needs the other too.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from models.diffusion import Predict
+from models.lora import attach_lora
+from models.offload import HostWeights, place
+from models.presets import dit
+from models.presets.wan_experts import OTHER, expert_in_name
+from models.runtime.adapters import base_weights, find_adapter
+from models.runtime.checkpoint import expert_of
+from models.runtime.config import Amount, Config, require
+from models.runtime.fp8 import split_scales
+from models.runtime.pretrained import exists
+from models.runtime.weights import build_with_weights
+from models.wan import Wan, WanConfig
+
+Adapters = Iterable[tuple[str, float]]  # names and scales
+
+
+@dataclass(frozen=True)
+class ExpertConfig(Config):
+    name: Literal["high", "low"]  # which one these weights are
+    boundary: Amount  # the lowest timestep of the high-noise expert
+    source: str | None = None  # of the other expert
+
+
+def sort_adapters(lora: Adapters, own: str) -> tuple[Adapters, Adapters]:
+    """Those for the expert `own`, and those for the other, by "high=FILE", else by a header, else by a name."""
+    by_expert: dict[str, list[tuple[str, float]]] = {"high": [], "low": []}
+    for name, scale in lora:
+        expert, _, file = name.partition("=")
+        if expert not in by_expert or not file:
+            file = name
+            named = expert_in_name(find_adapter(Path(name)) or Path(name))
+            expert = dit.adapter_content(name)[1].get("expert") or named or ""
+        require(
+            expert in by_expert,
+            f"--lora {name} names no expert: give it as high={name}, as low={name}, or as both",
+        )
+        by_expert[expert].append((file, scale))
+    return by_expert[own], by_expert[OTHER[own]]
+
+
+@dataclass
+class Experts:
+    """Both networks, with the scales of any fp8 weights, by "high" and "low"."""
+
+    boundary: float
+    networks: dict[str, Any]
+    scales: dict[str, dict[str, float]]
+    hosts: dict[str, HostWeights] = field(default_factory=dict)
+
+    @classmethod
+    def around(
+        cls, config: ExpertConfig, model: Any, scales: dict[str, float], lora: Adapters
+    ) -> "Experts":
+        """Join the other expert, frozen and with these adapters, to `model`."""
+        name, source = OTHER[config.name], str(config.source)
+        require(
+            config.source and exists(source),
+            f"sampling and previews need the {name}-noise expert too: give it as --other-expert. "
+            "A run can do without it, with --sample-every 0",
+        )
+        start = dit.read_dit(source, expert=name)
+        require(
+            expert_of(start["config"]) == name,
+            f"{source} is not a {name}-noise expert: give --other-expert",
+        )
+        network_config = WanConfig.of(start["config"]["model"])
+        channels = [(each.in_channels, each.image_channels) for each in (network_config, model.config)]
+        require(channels[0] == channels[1], f"{source} is an expert of another model: give --other-expert")
+        weights = dit.with_adapters(start, lora)
+        stored, other_scales = split_scales(base_weights(weights))
+        network = type(model) if start["config"].get("network") else Wan
+        other = build_with_weights(lambda: network(network_config), stored, source, keep_dtype=True)
+        attach_lora(other, weights)
+        networks = {config.name: model, name: other.requires_grad_(False).eval()}
+        return cls(config.boundary, networks, {config.name: scales, name: other_scales})
+
+    def take_turn(self, timestep: float) -> str:
+        """The expert for this timestep. The other's blocks leave the device."""
+        name = "high" if timestep >= self.boundary else "low"
+        self.hosts[OTHER[name]].release()
+        return name
+
+    def to(self, device: torch.device, precision: str, offload: bool) -> list[HostWeights]:
+        for name, network in self.networks.items():
+            [self.hosts[name]] = place(
+                network, device, precision, offload, self.scales[name], takes_turns=True
+            )
+        return list(self.hosts.values())
+
+    def predictor(self, predictor: Callable[[Any], Predict], high: float, low: float) -> Predict:
+        """For any timestep. Each expert has its own guidance scale, so the output is guided already."""
+        predicts = {name: predictor(network) for name, network in self.networks.items()}
+
+        def predict(z: Tensor, t: Tensor, x_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+            name = self.take_turn(t[0].item())
+            cond, uncond = predicts[name](z, t, x_mask)
+            guided = torch.lerp(uncond, cond, high if name == "high" else low)
+            return guided, guided
+
+        return predict

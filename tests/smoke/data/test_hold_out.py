@@ -1,0 +1,122 @@
+"""What is called validation is never trained on."""
+
+import itertools
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from data import scan as scanning
+from data.buckets import single_size_buckets
+from data.clips import Source
+from data.loader import DataShard
+from data.mix import UserDataset
+from data.people import scan_people
+from data.plan import describe_plan
+from models.pose_map import PoseMap
+from models.runtime.console import InputError
+from tests.datasets import index_in, manifest
+from tests.footage import gif_folder, people_folder
+from tests.launch import lines
+
+
+def split(data, val_data, out):
+    [splits] = scanning.scan([Source(data, single_size_buckets((16, 16), 2, 2))], val_data, index_in(out), False)
+    return splits
+
+
+def paths(dataset):
+    return sorted(Path(dataset.row(i)["path"]) for i in range(len(dataset.sizes)))
+
+
+def test_validation_files_inside_the_data_are_left_out(tmp_path):
+    data = gif_folder(tmp_path / "d", clips=0, stills=3)
+    gif_folder(data / "val", clips=0, stills=2)
+    (tmp_path / "link").symlink_to(data / "val")
+    for val_data in (tmp_path / "link", data / "val"):
+        train, val = split(data, val_data, tmp_path / "out")
+        assert paths(train) == sorted(data.glob("*.png")) and len(val.sizes) == 2
+        assert sorted(line["split"] for line in lines(tmp_path / "out/data.jsonl")) == 3 * ["train"] + 2 * ["valid"]
+    with pytest.raises(InputError, match="nothing to train on besides the validation data"):
+        split(data / "val", data, tmp_path / "out")
+    train, val = split(data, data / "val/..", tmp_path / "out")
+    assert len(train.sizes) == 5 and "validation on training files" in describe_plan(train, val, 0, 1, 1)
+
+
+def test_only_the_segments_that_share_frames_are_left_out(tmp_path, monkeypatch):
+    gif_folder(tmp_path, clips=2)
+    val_data = manifest(tmp_path, {"path": "clip0x.gif", "cut": [3, 6]}).rename(tmp_path / "val.json")
+    rows = [{"path": "clip0x.gif", "cut": cut} for cut in ([0, 3], [2, 4])]
+    rows += [{"path": f"clip{k}x.gif", "num_frames": 6, "height": 48, "width": 64} for k in range(2)]
+    monkeypatch.setattr(scanning, "TRUST_ABOVE", 0)
+    train, _ = split(manifest(tmp_path, *rows), val_data, tmp_path / "out")
+    assert [path.name for path in paths(train)] == ["clip0x.gif", "clip1x.gif"]
+    assert train.sizes[:, 0].tolist() == [3, 6]
+
+
+def test_validation_photos_are_neither_targets_nor_sources(tmp_path):
+    data = people_folder(tmp_path / "d", people=2)
+
+    def names(val_data):
+        splits = scan_people(data, val_data, (32, 24), 2, PoseMap(1), index_in(tmp_path), thorough=False)
+        return [sorted(str(Path(file).relative_to(data)) for file in side.files()) for side in splits]
+
+    assert names(data / "1") == [[f"{person}/{k}.jpg" for k in range(3)] for person in range(2)]
+    (data / "train_pairs.txt").write_text("0/0.jpg,0/1.jpg\n0/0.jpg,0/2.jpg\n0/2.jpg,0/1.jpg\n")
+    (data / "test_pairs.txt").write_text("0/2.jpg,1/0.jpg\n")
+    assert names(None) == names(data) == [["0/0.jpg", "0/1.jpg"], ["0/2.jpg", "1/0.jpg"]]
+
+
+class Stream:
+    def __init__(self, numbers, augments=False):
+        self.numbers = numbers
+        self.augments = augments
+
+    def __iter__(self):
+        for number in self.numbers():
+            yield {"video": torch.rand(3, 1, 2, 2) * self.augments, "text": str(number)}
+
+
+def drawn(dataset, count):
+    rng = np.random.default_rng(0)
+    return {int(dataset.sample(i, (1, 2, 2), rng)["text"]) for i in range(count)}
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [Stream(lambda: range(60), augments=True), Stream(lambda: np.random.permutation(60))],
+    ids=["augmented", "shuffled"],
+)
+def test_a_stream_holds_out_its_validation_items(stream):
+    train = UserDataset(stream, "Mine", batch_size=2)
+    val = train.for_validation()
+    held_out = drawn(val, len(val.sizes))
+    assert 10 <= len(held_out) <= 20 and not held_out & drawn(train, 90)
+    assert not DataShard(train, val, 0, 1, 1).describe()["val_is_train"]
+
+
+def test_workers_hold_out_the_same_items_and_train_on_the_rest(monkeypatch):
+    train = UserDataset(Stream(lambda: range(60), augments=True), "Mine", batch_size=2)
+    numbers = [int(item["text"]) for item in train.for_validation().items]
+    for k in range(3):
+        monkeypatch.setattr("data.mix.get_worker_info", lambda k=k: SimpleNamespace(id=k, num_workers=3))
+        train.items.numbers = lambda k=k: range(k, 60, 3)
+        numbers += [int(item["text"]) for item in train.training_items()]
+    assert sorted(numbers) == list(range(60))
+
+
+def test_a_stream_of_few_items_trains_on_all_and_says_so():
+    train = UserDataset(Stream(lambda: itertools.cycle(range(5))), "Mine", batch_size=2)
+    assert DataShard(train, train.for_validation(), 0, 1, 1).describe()["val_is_train"]
+    assert drawn(train, 5) == set(range(5))
+
+
+def test_no_dataset_of_a_mix_trains_on_what_another_holds_out(tmp_path):
+    data = gif_folder(tmp_path / "d", clips=0, stills=50)
+    gif_folder(data / "more", clips=0, stills=50)
+    sources = [Source(path, single_size_buckets((16, 16), 2, 2)) for path in (data, data / "more")]
+    (train, val), (more_train, more_val) = scanning.scan(sources, None, index_in(tmp_path), False)
+    held_out = {*paths(val), *paths(more_val)}
+    assert {*paths(train), *paths(more_train)} == set(data.rglob("*.png")) - held_out
