@@ -33,7 +33,7 @@ from models.diffusion import fixed_timestep_objectives, parse_mask_ratios, sampl
 from models.layers import describe_parameters, tune_blocks
 from models.presets.dit import PRESETS, choose_preset, read_init
 from models.presets.wan import with_moved_base
-from models.runtime import distributed
+from models.runtime import distributed, sharding
 from models.runtime.config import Name, Positive, require
 from models.runtime.console import print0, short_errors, warn_on_failure
 from models.runtime.ema import EMA
@@ -61,6 +61,8 @@ class Args(flags.TextToVideoArgs, flags.ClipArgs, flags.CacheArgs, flags.TrainAr
     lora: Name | None = flag(None, "adapter to train on from, whose rank is the default of --lora-rank")
     use_actions: bool = flag(False, "take each clip's actions too (default: on for world, and if --init takes them)")
     prompts: Path | None = flag(None, "file of preview prompts, one a line (default: some training captions)")
+    shard: bool = flag(False, "shard weights and gradients too (FSDP), in place of DDP", replaces=("shard_size",))
+    shard_size: Positive | None = flag(None, "with --shard, the ranks that hold each copy of the model (default: all)")
     world_size: Positive | None = flag(None, "with --dry-run, the number of ranks to plan for", saved=False)
     previews: Positive = setting(8)  # clips in a preview
     # fmt: on
@@ -68,6 +70,8 @@ class Args(flags.TextToVideoArgs, flags.ClipArgs, flags.CacheArgs, flags.TrainAr
     def __post_init__(self) -> None:
         super().__post_init__()
         require(not (self.mix and self.data), "--mix names its own data, so --data has no place beside it")
+        require(self.shard or not self.shard_size, "--shard-size needs --shard")
+        require(not (self.shard and self.muon), "Muon needs whole matrices, so --shard needs --set muon=0")
 
 
 def compute_loss(model: nn.Module, batch: Batch, pipe: TextToVideo, args: Args) -> Tensor:
@@ -165,6 +169,7 @@ def main(launch: Launch[Args]) -> None:
     preset = choose_preset(args.preset, start, uses_lora, default_preset, args.use_actions)
     args = launch.args(preset["flags"] | flags.trained_shape(start, "size", "frames"))
     config = DiTConfig.merged(preset["config"], start, args.config_layer(), args.set)
+    mesh = sharding.device_mesh(device, args.shard_size, timeout) if args.shard else None
 
     # Data. The model samples at its commonest shape by default, and --epochs becomes a number of steps.
     data = sources.open_captioned_clips(args, config, run, dp_rank, dp_size)
@@ -198,18 +203,24 @@ def main(launch: Launch[Args]) -> None:
         return
     if args.cache:
         data = sources.with_cache(data, pipe, args, run, prompts)
-    pipe.to(device, precision, encoders=not args.cache, offload=args.offload)
+    pipe.to(device, precision, encoders=not args.cache, offload=args.offload, mesh=mesh)
 
-    # DDP averages gradients over all ranks. ZeRO shards the AdamW moments, and the EMA is sharded with them.
     params = [param for param in model.parameters() if param.requires_grad]
-    optimizer = ZeroRedundancyOptimizer(
-        parameter_groups(model, args.muon), MuonAdamW, lr=args.lr, betas=args.adam.betas, eps=args.adam.eps,
-        weight_decay=args.weight_decay, parameters_as_bucket_view=True, fused=None if device.type == "npu" else True,
-    )  # fmt: skip
-    dist.barrier(cpu_group)  # ranks finish loading at different times, and DDP has the short timeout
-    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    ddp.broadcast_buffers = False  # they are constant, and ranks would wait for each other in every pass
-    ema = EMA(model, optimizer.optim, args.ema_decay)  # `optim` is the optimiser of this rank's shard
+    adam = dict(lr=args.lr, weight_decay=args.weight_decay, fused=None if device.type == "npu" else True)
+    adam |= dict(betas=args.adam.betas, eps=args.adam.eps)
+    dist.barrier(cpu_group)  # ranks finish loading at different times, and a step has the short timeout
+    if args.shard:
+        # `fully_shard` has left this rank a slice of each weight, and averages the same slice of its gradient.
+        ddp = model
+        optimizer = local_optimizer = torch.optim.AdamW(params, **adam)
+    else:
+        # DDP averages gradients over all ranks. ZeRO shards the AdamW moments.
+        groups = parameter_groups(model, args.muon)
+        optimizer = ZeroRedundancyOptimizer(groups, MuonAdamW, parameters_as_bucket_view=True, **adam)
+        local_optimizer = optimizer.optim  # that of this rank's shard
+        ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        ddp.broadcast_buffers = False  # they are constant, and ranks would wait for each other in every pass
+    ema = EMA(model, local_optimizer, args.ema_decay)  # which is sharded like the moments
     scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     autocast = distributed.autocast(device, precision)
 
@@ -221,18 +232,19 @@ def main(launch: Launch[Args]) -> None:
     optimizer.zero_grad(set_to_none=False)  # new gradients would be allocated beside DDP's buckets
 
     # `run.steps` restores a resumed optimiser, EMA and scaler, opens the log, and loads each step's batches.
-    for step, batches in run.steps(data, optimizer.optim, ema, scaler):
+    for step, batches in run.steps(data, local_optimizer, ema, scaler):
         # Forward and backward. DDP all-reduces the gradients during the last backward pass only.
         seed_dropout(args.seed, step, dp_rank, device)  # for any use of torch's own generator
         local_loss = torch.zeros((), device=device)
         for batch in batches:
-            with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
+            syncs = batch is batches[-1] or args.shard  # a gradient that waited would not be sharded
+            with contextlib.nullcontext() if syncs else ddp.no_sync():
                 with autocast:
                     loss = compute_loss(ddp, batch, pipe, args).mean() / args.grad_accum
                 scaler.scale(loss * data.loss_weight).backward()  # the weight is 1 without --mix
             local_loss += loss.detach()
         scaler.unscale_(optimizer)
-        grad_norm = nn.utils.clip_grad_norm_(params, args.grad_clip or math.inf)
+        grad_norm = sharding.full_tensor(nn.utils.clip_grad_norm_(params, args.grad_clip or math.inf))
 
         # All-reduce the loss, gradient norm and stop signal together, so each step has one GPU-to-CPU sync.
         local = data.named_losses(local_loss) | {"grad_norm": grad_norm, "stop": run.signal.received}
@@ -262,15 +274,14 @@ def main(launch: Launch[Args]) -> None:
             with ema.eval_mode(), autocast:
                 validate(pipe, args, run)
         if run.due(args.sample_every):
-            with ema.eval_mode(), autocast:
+            with ema.eval_mode(), autocast, sharding.uneven_passes(model, cpu_group):  # the others wait
                 if rank == 0:
                     preview(pipe, prompts, data, args, run)
-                dist.barrier(cpu_group)
 
     run.finish(examples.sample_dit(run.out, pipe.config, prompts, data.val, NETWORK))
 
 
 if __name__ == "__main__":
-    with short_errors("Try --offload, --grad-checkpoint, a smaller --batch-size with --grad-accum, or smaller clips"):
+    with short_errors("Try --grad-checkpoint, --offload, --shard, or less --batch-size, --size or --frames"):
         main(read_launch(Args, __doc__, PRESETS, originals.open_sora_training))
         dist.destroy_process_group()

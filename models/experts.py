@@ -53,17 +53,15 @@ def sort_adapters(lora: Adapters, own: str) -> tuple[Adapters, Adapters]:
 
 @dataclass
 class Experts:
-    """Both networks, with the scales of any fp8 weights, by "high" and "low"."""
+    """Both networks, by "high" and "low"."""
 
     boundary: float
     networks: dict[str, Any]
-    scales: dict[str, dict[str, float]]
-    hosts: dict[str, HostWeights] = field(default_factory=dict)
+    scales: dict[str, float]  # of the other expert's fp8 matrices
+    hosts: dict[str, list[HostWeights]] = field(default_factory=dict)
 
     @classmethod
-    def around(
-        cls, config: ExpertConfig, model: Any, scales: dict[str, float], lora: Adapters
-    ) -> "Experts":
+    def around(cls, config: ExpertConfig, model: Any, lora: Adapters) -> "Experts":
         """Join the other expert, frozen and with these adapters, to `model`."""
         name, source = OTHER[config.name], str(config.source)
         require(
@@ -80,25 +78,28 @@ class Experts:
         channels = [(each.in_channels, each.image_channels) for each in (network_config, model.config)]
         require(channels[0] == channels[1], f"{source} is an expert of another model: give --other-expert")
         weights = dit.with_adapters(start, lora)
-        stored, other_scales = split_scales(base_weights(weights))
+        stored, scales = split_scales(base_weights(weights))
         network = type(model) if start["config"].get("network") else Wan
         other = build_with_weights(lambda: network(network_config), stored, source, keep_dtype=True)
         attach_lora(other, weights)
         networks = {config.name: model, name: other.requires_grad_(False).eval()}
-        return cls(config.boundary, networks, {config.name: scales, name: other_scales})
+        return cls(config.boundary, networks, scales)
 
     def take_turn(self, timestep: float) -> str:
         """The expert for this timestep. The other's blocks leave the device."""
         name = "high" if timestep >= self.boundary else "low"
-        self.hosts[OTHER[name]].release()
+        for host in self.hosts[OTHER[name]]:
+            host.release()
         return name
 
-    def to(self, device: torch.device, precision: str, offload: bool) -> list[HostWeights]:
-        for name, network in self.networks.items():
-            [self.hosts[name]] = place(
-                network, device, precision, offload, self.scales[name], takes_turns=True
-            )
-        return list(self.hosts.values())
+    def place_other(
+        self, own: str, own_hosts: list[HostWeights], device: torch.device, precision: str, offload: bool
+    ) -> list[HostWeights]:
+        """Move the other expert to the device, where the pipeline's own is. Returns the hosts of both."""
+        name = OTHER[own]
+        hosts = place(self.networks[name], device, precision, offload, self.scales, takes_turns=True)
+        self.hosts = {own: own_hosts, name: hosts}
+        return own_hosts + hosts
 
     def predictor(self, predictor: Callable[[Any], Predict], high: float, low: float) -> Predict:
         """For any timestep. Each expert has its own guidance scale, so the output is guided already."""

@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from models import layers
 from models.runtime.distributed import autocast_dtype, cast_frozen
+from models.runtime.sharding import shard_network
 
 
 @dataclass
@@ -116,15 +118,19 @@ def place(
     offload: bool,
     scales: dict[str, float] | None = None,  # of fp8 matrices, by key
     takes_turns: bool = False,  # on the device, with other large networks
+    mesh: DeviceMesh | None = None,  # the ranks that shard whatever does not stay on the host
 ) -> list[HostWeights]:
     """Move a network to the device. Returns what holds its frozen matrices, if they stay on the host."""
     hosts = []
-    if offload or scales or takes_turns:
+    if offload or ((scales or takes_turns) and mesh is None):
         hosts.append(
             HostWeights(model, scales or {}, device, autocast_dtype(device.type, precision), offload)
         )
-    cast_frozen(model, precision, device.type)
-    model.to(device)
+    if mesh is None:
+        cast_frozen(model, precision, device.type)
+        model.to(device)
+    else:
+        shard_network(model, mesh, precision, scales or {})
     return hosts
 
 

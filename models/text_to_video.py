@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from models.actions import ActionConfig
 from models.conditioning import (
@@ -375,7 +376,7 @@ class TextToVideo:
         )
         vae.requires_grad_(False).eval()
         text_encoder.requires_grad_(False).eval()
-        experts = Experts.around(config.expert, model, scales, ()) if config.expert and previews else None
+        experts = Experts.around(config.expert, model, ()) if config.expert and previews else None
         objective = getattr(config, config.objective)
         return cls(config, model, vae, text_encoder, objective, scales=scales, experts=experts)
 
@@ -408,7 +409,7 @@ class TextToVideo:
         model.requires_grad_(False).eval()
         if config.expert:
             with rank_zero_first():
-                pipeline.experts = Experts.around(config.expert, model, pipeline.scales, other_lora)
+                pipeline.experts = Experts.around(config.expert, model, other_lora)
         freeze(pipeline.vae, pipeline.vae.working_precision(precision), device)
         pipeline.place_network(device, precision, offload)
         return pipeline
@@ -424,21 +425,33 @@ class TextToVideo:
             "--set frozen: nothing is left to train",
         )
 
-    def to(self, device: torch.device, precision: str, encoders: bool, offload: bool = False) -> None:
+    def to(
+        self,
+        device: torch.device,
+        precision: str,
+        encoders: bool,
+        offload: bool = False,
+        mesh: DeviceMesh
+        | None = None,  # with --shard, the ranks over which `fully_shard` splits the network
+    ) -> None:
         """Move the network to the device for training, with its encoders unless a cache has their outputs."""
         if encoders:
             freeze(self.vae, self.vae.working_precision(precision), device)
             self.text_encoder.to(device)
         if not isinstance(self.model, STDiT3):  # which learns a null caption of its own
             [self.model.empty_caption] = self.text_encoder([""])
-        self.place_network(device, precision, offload)
+        self.place_network(device, precision, offload, mesh)
 
-    def place_network(self, device: torch.device, precision: str, offload: bool) -> None:
-        if self.experts:
-            self.hosts = self.experts.to(device, precision, offload)
-        else:
-            is_wan = self.config.kind == "wan"
-            self.hosts = place(self.model, device, precision, offload, self.scales, takes_turns=is_wan)
+    def place_network(
+        self, device: torch.device, precision: str, offload: bool, mesh: DeviceMesh | None = None
+    ) -> None:
+        kind, expert = self.config.kind, self.config.expert
+        message = "--shard is for STDiT and Wan, which run each block once in a pass"
+        require(mesh is None or kind != "next_frame", message)
+        self.hosts = place(self.model, device, precision, offload, self.scales, kind == "wan", mesh)
+        if self.experts and expert:
+            streams = offload or mesh is not None  # only rank 0 has the other expert, so it is not sharded
+            self.hosts = self.experts.place_other(expert.name, self.hosts, device, precision, streams)
 
     def network_at(self, timestep: float) -> Network:
         return self.experts.networks[self.experts.take_turn(timestep)] if self.experts else self.model

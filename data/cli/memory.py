@@ -32,9 +32,14 @@ def expected_gb(
         frozen = outside_blocks + 2 * in_blocks / (sizes.depth if offload else 1)
     else:
         trained, frozen = total, 0
-    state = trained * (
-        8 + 12 / ranks
-    )  # weights and gradients, and a shard of AdamW's moments and of the EMA
+    # Bytes of a trained weight: 4 for it, 4 for its gradient, and 12 for AdamW's moments and the EMA.
+    state = trained * (8 + 12 / ranks)
+    if (
+        args.shard
+    ):  # beside the shards, the layers outside the blocks are whole, and some blocks are in transit
+        shards = min(args.shard_size or ranks, ranks)
+        state = 20 * trained / shards + 8 * (total - in_blocks) + 16 * in_blocks / sizes.depth
+        frozen = frozen if offload else frozen / shards
 
     frames, height, width = shape
     tokens = batch_size * math.ceil(frames / grid.frames) * height * width / grid.side**2 / args.sp_size

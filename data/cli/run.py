@@ -37,6 +37,7 @@ from models.runtime.distributed import (
 from models.runtime.downloads import describe_download, read_headers
 from models.runtime.ema import EMA
 from models.runtime.pretrained import absolute_name, check_exists
+from models.runtime.sharding import uneven_passes
 from models.runtime.stopping import StopSignal, check_weights
 from models.runtime.weights import fingerprint, replacing
 from models.vae.base import Autoencoder, check_size, keep_autoencoder
@@ -312,7 +313,7 @@ class Run(Generic[A]):
         """Collect this rank's scores by name. Their means over all ranks are logged. A failure costs no steps."""
         scores: dict[str, list[Tensor]] = defaultdict(list)
         totals = None
-        with warn_on_failure("validation"):
+        with uneven_passes(self.ema.model, self.group), warn_on_failure("validation"):
             yield scores
             joined = {name: torch.cat(values).cpu().double() for name, values in scores.items()}
             totals = {name: (values.sum().item(), len(values)) for name, values in joined.items()}

@@ -36,14 +36,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from models.runtime import adapters
 from models.runtime.config import Layer, flattened, plain, require
 from models.runtime.console import InputError, list_some, pluralize, print0
 from models.runtime.ema import EMA
 from models.runtime.migrate import FORMAT, check_format, upgrade_model, upgrade_state
+from models.runtime.sharding import copy_like, full_tensor
 from models.runtime.weights import (
     StateDict,
     compact_cpu_copy,
@@ -60,23 +59,6 @@ KEEP_NEWEST = 3  # checkpoints that stay, besides those that --keep-every has ke
 IGNORED_ON_RESUME = {"sampling", "source", "latent_scale", "built_in", "frame_masks", "network"}
 # The content of a model.pt. One that has been read also has a "name", by which messages call it.
 Checkpoint = dict[str, Any]
-
-
-# These two serve forks that use fully_shard (docs/forking.md). Ordinary tensors pass through unchanged.
-
-
-def full_tensor(tensor: Tensor) -> Tensor:
-    """All-gather a DTensor. Every rank that holds a slice of it must call this."""
-    if isinstance(tensor, DTensor):
-        return tensor.detach().full_tensor()  # type: ignore[attr-defined]
-    return tensor
-
-
-def shard_like(tensor: Tensor, parameter: Tensor) -> Tensor:
-    """This rank's slice of a tensor that every rank has read. Scalars, such as Adam's step, stay whole."""
-    if not isinstance(parameter, DTensor) or tensor.shape != parameter.shape:
-        return tensor
-    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
 # Reading. `out` is a run folder, and `checkpoint` is one of its checkpoints/step-N folders.
@@ -264,7 +246,11 @@ def save_checkpoint(
         if ema.owners[name] == rank:
             shard[name] = compact_cpu_copy(entry)
     state_dict = {} if metadata["config"].get("base") else ema.model.state_dict()
-    frozen = {key: full_tensor(value) for key, value in state_dict.items() if key not in ema.owners}
+    frozen = {}
+    for key in (key for key in state_dict if key not in ema.owners):
+        whole = full_tensor(state_dict[key])
+        if rank == 0:
+            frozen[key] = whole.cpu()
     shard_file = partial / f"shard-{rank}.pt"
     write_file(shard_file, shard)
     with ThreadPoolExecutor(1) as background:  # The shard is flushed while rank 0 assembles model.pt.
@@ -399,7 +385,7 @@ def load_optimizer(checkpoint: Path, optimizer: torch.optim.Optimizer, ema: EMA)
     for index, parameter in enumerate(params):
         name = names[id(parameter)]
         entry = {key: value for key, value in entries[name].items() if key != "weight"}
-        entry = {key: shard_like(value.clone(), parameter) for key, value in entry.items()}
+        entry = {key: copy_like(value, parameter) for key, value in entry.items()}
         ema.averages[name].copy_(entry.pop("ema"))
         state[index] = entry
     # Load into the local optimiser: ZeRO's load_state_dict keeps a second copy of the moments on the device.

@@ -24,7 +24,7 @@ class EMA:
         world_size = dist.get_world_size()
         names_by_rank: list[list[str]] = [[] for _ in range(world_size)]
         dist.all_gather_object(names_by_rank, list(self.owned))
-        # `owners` says which rank saves each parameter. Under fully_shard, every rank has a slice of every
+        # `owners` says which rank saves each parameter. Under --shard, every rank has a slice of every
         # parameter (`shared`), so the ranks take turns.
         self.shared = all(names == names_by_rank[0] for names in names_by_rank)
         if self.shared:

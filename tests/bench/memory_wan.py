@@ -125,6 +125,35 @@ def training(name, limit_gb, lora_rank=32, cached=True, offload=False, shape=SHA
         return phases | worst | {"dry_run_gb": round(estimate, 1)}
 
 
+def sharded_training(name, limit_gb, ranks=8):
+    """All weights under --shard, with a cache. FSDP needs a real device, so its shards and buffers count by size.
+
+    One gathered block stands for each in turn, and rank 0's preview is that of all blocks.
+    """
+    with simulated_wan() as cuda:
+        pipe, args = training_pipeline(released_wan(name), lora_rank=0)
+        model, block = pipe.model, pipe.model.blocks[0]
+        total, in_block = (sum(param.numel() for param in part.parameters()) for part in (model, block))
+        model.blocks = type(model.blocks)([block.bfloat16()] * len(model.blocks))
+        pipe.text_encoder = lambda captions: [blank(512, 4096)] * len(captions)
+        pipe.text_encoder.max_length, pipe.text_encoder.parameters, pipe.text_encoder.to = 512, list, id
+        model.to(DEVICE)
+        _state = torch.empty(5, total // ranks, device=DEVICE)  # weights, gradients, two moments and the EMA
+        # In bf16, the block ahead and the buffer of its all-gather. In float32, two buffers of reduce-scatter.
+        _buffers = torch.empty(2 + 2 + 4 + 4, in_block, dtype=torch.uint8, device=DEVICE)
+        spec = BatchSpec([0], SHAPE, seed=0, step=1, positions=range(1), place=(0, 0))
+        moments = blank(1, *pipe.vae.moments_shape(*SHAPE))
+        batch = {"spec": spec, "text": ["x"], "fps": torch.ones(1), "moments": moments, "features": [blank(512, 4096)]}
+        forward_and_backward(pipe, batch, args)
+        step = figures(cuda, ranks, limit_gb)
+        cuda.reset_peak()
+        with autocast(DEVICE, "bf16"), moved_to(pipe.vae, DEVICE):
+            list(pipe.generate(["x"], range(1), 0, pipe.config.sampling_with({"steps": 3})))
+        preview_gb = figures(cuda, ranks, limit_gb)["with_allowance_gb"]
+        estimate = expected_gb(pipe.config, replace(args, cache=Path("cache"), shard=True), SHAPE, 1, False, ranks)
+        return step | {"preview_gb": preview_gb, "dry_run_gb": round(estimate, 1)}
+
+
 def sampling(name, limit_gb, offload=False):
     with simulated_wan() as cuda:
         start = released_wan(name)
@@ -144,6 +173,7 @@ def memory(folder):
         "5B LoRA, 121 frames of 704x1280, offloaded": training("5B", 24, shape=native, offload=True),
         "14B LoRA": training("14B", 60),
         "14B LoRA, offloaded": training("14B", 18, offload=True),
+        "14B all weights, sharded over 8 ranks": sharded_training("14B", 80),
         "A14B LoRA": training("A14B", 62),
         "A14B LoRA, offloaded": training("A14B", 18, offload=True),
         "I2V-A14B LoRA, offloaded": training("I2V-A14B", 18, offload=True),

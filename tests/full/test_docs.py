@@ -5,16 +5,13 @@ import shlex
 import shutil
 
 import pytest
-import torch
 from PIL import Image
 
-from models.runtime.checkpoint import read_model, read_shards
 from tests import wan22_files
 from tests.episodes import episode_folder
 from tests.footage import gif_folder, people_folder, read_frames
 from tests.launch import ROOT, logged, refuse, run
 from tests.recipes import fork, python_blocks
-from tests.reference import error
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "CHANGELOG.md", ROOT / "tests/README.md"]
 TRAIN = "--preset tiny --decay-steps 0 --size 16 --batch-size 2 --workers 0 --sample-every 0 --val-every 0"
@@ -157,22 +154,3 @@ def test_a_new_condition(tmp_path, trained):
     same_noise = "a, b = (generate(['a card'], extra={'radius': torch.tensor([r])}) for r in (2.0, 8.0))"
     (tmp_path / "use.py").write_text(f"{lines}\n{same_noise}\nassert not torch.equal(a, b)")
     run(tmp_path / "use.py", before=f"import os, sys; os.chdir({str(tmp_path)!r}); sys.path.insert(0, os.getcwd())")
-
-
-def test_fully_shard(tmp_path):
-    """Two steps sharded, two with DDP and two sharded again equal six with DDP."""
-    script, plain, mixed = fork("`fully_shard`", tmp_path), tmp_path / "plain", tmp_path / "mixed"
-    (tmp_path / "prompts.txt").write_text("a red square")
-    flags = [*SMALL, "--val-data", gif_folder(tmp_path / "val", clips=2), "--batch-size", 16]
-    flags += ["--grad-accum", 2, "--val-every", 5, "--sample-every", 5, "--prompts", tmp_path / "prompts.txt"]
-    run("train_dit.py", "--out", plain, *flags, "--steps", 6, ranks=2)
-    script = script.rename(tmp_path / "train_dit.py")  # a run belongs to its script's name
-    for steps, each in ((2, script), (4, "train_dit.py"), (6, script)):
-        run(each, "--out", mixed, *flags, "--steps", steps, ranks=2)
-    for key in ("loss", "grad_norm", "val_loss"):
-        assert logged(mixed, key)[-2:] == pytest.approx(logged(plain, key)[-2:], rel=1e-4)
-    got, want = (read_shards(out / "checkpoints/step-6") for out in (mixed, plain))
-    for part in ("weight", "ema", "exp_avg", "exp_avg_sq", "step"):
-        assert error(*(torch.cat([s[name][part].flatten() for name in want]) for s in (got, want))) < 1e-3
-    torch.testing.assert_close(*(read_model(out)["model"]["fps_embedder.mlp.0.weight"] for out in (mixed, plain)))
-    run("sample.py", "--ckpt", mixed, "--out", tmp_path / "made", "--prompt", "a red square", "--steps", 2)

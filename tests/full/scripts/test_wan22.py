@@ -61,7 +61,7 @@ def test_one_expert_is_on_the_device_at_a_time_and_neither_beside_the_vae(layout
     present = []
 
     def note(*_):
-        present.append([name for name, host in pipe.experts.hosts.items() if host.loaded])
+        present.append([name for name, [host] in pipe.experts.hosts.items() if host.loaded])
 
     for module in (*pipe.experts.networks.values(), pipe.vae.conv2):
         module.register_forward_hook(note)
