@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from data import episodes, previews, shapes
 from data.cli import examples, flags, memory, originals, sources
-from data.cli.flags import flag, setting
+from data.cli.flags import flag
 from data.cli.launch import Launch, read_launch
 from data.cli.run import Run
 from data.loader import Batch, DataShard
@@ -64,7 +65,7 @@ class Args(flags.TextToVideoArgs, flags.ClipArgs, flags.CacheArgs, flags.TrainAr
     shard: bool = flag(False, "shard weights and gradients too (FSDP), in place of DDP", replaces=("shard_size",))
     shard_size: Positive | None = flag(None, "with --shard, the ranks that hold each copy of the model (default: all)")
     world_size: Positive | None = flag(None, "with --dry-run, the number of ranks to plan for", saved=False)
-    previews: Positive = setting(8)  # clips in a preview
+    previews: Positive = flags.setting(8)  # clips in a preview
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -206,13 +207,14 @@ def main(launch: Launch[Args]) -> None:
     pipe.to(device, precision, encoders=not args.cache, offload=args.offload, mesh=mesh)
 
     params = [param for param in model.parameters() if param.requires_grad]
-    adam = dict(lr=args.lr, weight_decay=args.weight_decay, fused=None if device.type == "npu" else True)
-    adam |= dict(betas=args.adam.betas, eps=args.adam.eps)
+    adam: dict[str, Any] = dict(lr=args.lr, betas=args.adam.betas, eps=args.adam.eps)
+    adam |= dict(weight_decay=args.weight_decay, fused=None if device.type == "npu" else True)
     dist.barrier(cpu_group)  # ranks finish loading at different times, and a step has the short timeout
     if args.shard:
         # `fully_shard` has left this rank a slice of each weight, and averages the same slice of its gradient.
-        ddp = model
-        optimizer = local_optimizer = torch.optim.AdamW(params, **adam)
+        ddp: Any = model
+        optimizer: Any = torch.optim.AdamW(params, **adam)
+        local_optimizer = optimizer
     else:
         # DDP averages gradients over all ranks. ZeRO shards the AdamW moments.
         groups = parameter_groups(model, args.muon)

@@ -154,7 +154,7 @@ def main(launch: Launch[Args]) -> None:
 
     # Data: pairs of photos of one person, with their pose maps. --epochs becomes a number of steps.
     data = shard_data(
-        lambda: scan_people(
+        lambda _: scan_people(
             args.data, args.val_data, args.size, args.batch_size, config.pose_map, run.index,
             thorough=args.dry_run, pose_frame=args.pose_frame, encoding=args.encoding,
         ),

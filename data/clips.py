@@ -16,6 +16,7 @@ from data.formats.actions import ActionFile
 from data.formats.manifest import SEGMENT_COLUMNS, Layout, find_path
 from data.formats.media import Resize, probe, read_window
 from data.formats.probe import Probe, Stride, UnreadableError
+from data.formats.tars import File, Member
 from models.runtime.config import Size
 from models.stdit import STILL_FPS
 
@@ -26,7 +27,7 @@ ZOOMS = (1, 1.5, 2)
 class Source:
     """Where a dataset's files come from, and how they become samples."""
 
-    path: Path | None  # a folder or a manifest; None is the built-in dataset
+    path: Path | None  # a folder, a manifest or shards; None is the built-in dataset
     buckets: list[Bucket]
     layout: Layout = Layout()
     stride: Stride = Stride()
@@ -49,18 +50,26 @@ class Source:
         return f"{self.stride_key()} {resize} {self.first_frames}"
 
 
-def file_stamp(path: Path) -> list[int]:
-    """[size, modification time], which changes when the file does, or any frame in a folder."""
+def file_stamp(path: File) -> list[int]:
+    """[size, modification time], which changes when the file does, or anything directly in a folder."""
     try:
-        stats = [entry.stat() for entry in os.scandir(path)] if path.is_dir() else []
-        stats.append(path.stat())
+        stat = path.stat()
+        size, time = stat.st_size, stat.st_mtime_ns
+        for entry in os.scandir(str(path)) if path.is_dir() else ():
+            if entry.is_file() or entry.is_dir():  # and not a broken link
+                size += entry.stat().st_size
+                time += entry.stat().st_mtime_ns
     except (OSError, ValueError):
         return []
-    return [sum(stat.st_size for stat in stats), sum(stat.st_mtime_ns for stat in stats)]
+    return [size, time]
+
+
+def record_file(record: Record) -> File:
+    return Member(*record["member"]) if "member" in record else find_path(Path(record["path"]))
 
 
 @functools.lru_cache(maxsize=256)
-def cached_probe(path: Path) -> Probe:
+def cached_probe(path: File) -> Probe:
     return probe(path)
 
 
@@ -74,7 +83,7 @@ def listed_probe(record: Record) -> Probe:
 
 def record_probe(record: Record) -> Probe:
     """If the scan trusted the manifest's sizes and did not open the file, that happens now."""
-    return listed_probe(record) if "probe" in record else cached_probe(find_path(Path(record["path"])))
+    return listed_probe(record) if "probe" in record else cached_probe(record_file(record))
 
 
 def segment_key(fields: dict[str, Any]) -> str:
@@ -131,7 +140,7 @@ class ClipDataset(Dataset):
     def key(self, i: int) -> str:
         record = self.record(i)
         path = record["path"]
-        stamp = record["probe"]["stamp"] if "probe" in record else file_stamp(find_path(Path(path)))
+        stamp = record["probe"]["stamp"] if "probe" in record else file_stamp(record_file(record))
         key = f"{path!a} {stamp} {self.source.pixels_key()}{segment_key(record.get('probe', {}))}"
         return " ".join([key, *listed_probe(record).corrections])
 
@@ -180,7 +189,7 @@ class ClipDataset(Dataset):
             indices = [number - info.first_frame for number in frames]
             if (i, size) in self.kept:
                 return self.kept[i, size][indices]
-            return read_window(find_path(Path(record["path"])), info, indices, size, self.source.resize)
+            return read_window(record_file(record), info, indices, size, self.source.resize)
 
     def probe(self, i: int) -> Probe:
         record = self.record(i)

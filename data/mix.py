@@ -36,10 +36,10 @@ from data.formats.parsers import read_settings, read_settings_text, unique_dict
 from data.formats.probe import DEFAULT_FPS
 from data.loader import VAL_SAMPLES, DataShard
 from data.plan import describe_plan
+from data.pool import Pool
 from data.scan import HOLD_OUT_FROM, scan
 from models.runtime.config import Amount, Config, Count, Positive, bad_value, require, without_none
 from models.runtime.console import InputError, import_extra, list_some, print0
-from models.runtime.distributed import broadcast_object
 from models.runtime.rng import make_generator
 from models.runtime.weights import fingerprint
 from models.stdit import STILL_FPS
@@ -227,7 +227,7 @@ class Mix:
     ) -> DataShard:
         """This data-parallel rank's shard.
 
-        Every rank calls this. Rank 0 scans the files, broadcasts the result in `group` and prints the plan.
+        Every rank calls this. The ranks of `group` scan the files together, and rank 0 prints the plan.
         """
         assignments = self.shares(ranks)
         sources = {number: part.source for number, part in enumerate(self.parts) if not part.target}
@@ -235,8 +235,9 @@ class Mix:
             raise InputError(
                 "--val-data has no use when every dataset is a class: those validate on their own items"
             )
-        scanned = scan(list(sources.values()), val_path, index, thorough) if dist.get_rank() == 0 else None
-        splits = dict(zip(sources, broadcast_object(scanned, group), strict=True))
+        pool = Pool(group)
+        scanned = pool.lead(lambda: scan(list(sources.values()), val_path, index, thorough, pool=pool))
+        splits = dict(zip(sources, scanned, strict=True))
         if dist.get_rank() == 0:
             readers = Counter(assignment.dataset for assignment in assignments)
             for number, (train_set, val_set) in splits.items():

@@ -10,6 +10,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +27,8 @@ from data.formats.manifest import Row, find_path, walk_folders
 from data.formats.media import MEDIA_SUFFIXES, as_unreadable
 from data.formats.probe import UnreadableError
 from data.keypoints import SUFFIXES, Frame, read_keypoints, read_pairs
-from data.scan import HOLD_OUT_FROM, Scan, is_same_path, manifest_record, open_scan
+from data.records import Scan, manifest_record, open_scan
+from data.scan import HOLD_OUT_FROM, is_same_path
 from models.pose_map import PoseMap
 from models.runtime.config import Size
 from models.runtime.console import InputError, import_extra, progress_bar
@@ -55,7 +57,7 @@ def open_lmdb(folder: Path) -> Any:
         raise InputError(f"{folder} is not a readable LMDB: {error}") from None
 
 
-def open_photo(name: str, path: Path, lmdb: Path | None) -> Image.Image:
+def open_photo(name: str, path: Path, lmdb: Path | None) -> AbstractContextManager[Image.Image]:
     """Open a photo from the LMDB if there is one, else from its file. The pixels are not decoded yet."""
     if not lmdb:
         if not path.is_file():

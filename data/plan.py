@@ -10,21 +10,22 @@ import torch.distributed as dist
 from data.buckets import MIN_PROBABILITY, bucket_probabilities
 from data.dataset import Dataset
 from data.loader import DataShard, Epoch, describe_batch
+from data.pool import Pool
 from models.runtime.console import InputError, pluralize, print0
-from models.runtime.distributed import broadcast_object
 from models.text_encoder import TextEncoder
 
 
 def shard_data(
-    open_splits: Callable[[], tuple[Dataset, Dataset]],
+    open_splits: Callable[[Pool], tuple[Dataset, Dataset]],
     rank: int,
     ranks: int,
     accumulate: int,
     seed: int,
     group: dist.ProcessGroup,
 ) -> DataShard:
-    """The shard of data-parallel `rank`. Every rank calls this, but only global rank 0 opens the data."""
-    train, val = broadcast_object(open_splits() if dist.get_rank() == 0 else None, group)
+    """The shard of data-parallel `rank`. Every rank calls this. Global rank 0 opens the data, with their help."""
+    pool = Pool(group)
+    train, val = pool.lead(lambda: open_splits(pool))
     print0(describe_plan(train, val, seed, ranks, accumulate))
     return DataShard(train, val, rank, ranks, accumulate)
 

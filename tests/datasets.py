@@ -1,6 +1,8 @@
 """Writing folders, manifests and mix files, and reading them as a trainer does."""
 
+import io
 import json
+import tarfile
 from pathlib import Path
 
 from data.buckets import single_size_buckets
@@ -50,6 +52,18 @@ def make(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return folder
+
+
+def write_shard(path, members, mode="w"):
+    """`members` is {name: content}, or pairs if names repeat."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode) as tar:
+        for name, content in members.items() if isinstance(members, dict) else members:
+            content = content.encode() if isinstance(content, str) else content
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            tar.addfile(info, io.BytesIO(content))
+    return path
 
 
 def manifest(folder, *rows):

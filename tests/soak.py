@@ -27,6 +27,7 @@ def commands(folder):
     dit = found["train_dit.py"]
     run(*dit, "--steps", 2)
     found["pixel, with Muon"] = [*dit, "--preset", "pixel"]
+    found["sharded"] = [*dit, "--shard"]
     found["LoRA"] = [*dit, "--init", folder / "base", "--lora-rank", 2]
 
     wan_files.pipeline().save_pretrained(folder / "wan")

@@ -191,7 +191,7 @@ class DataArgs(Config):
     """data"""
 
     data: Path | None = flag(
-        None, "clips and stills: a folder or a manifest (default: the built-in moving shapes)", replaces=("mix",))
+        None, "a folder, a manifest or tar shards (default: the built-in moving shapes)", replaces=("mix",))
     size: Size = flag((32, 32), "resolution in pixels, as N or HxW", replaces=("buckets",))
     encoding: Encoding | None = flag(None, "encoding of text files that are not Unicode, such as cp1252 or gbk")
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, get_args
 
 from data.cli.flags import Parser, TrainArgs, as_typed, checked, flag_name, merge_flags
+from data.formats.tars import has_shards
 from models.runtime.checkpoint import newest_state
 from models.runtime.config import Layer, Name, field_types, plain, require
 from models.runtime.console import InputError, import_extra, pluralize, print0
@@ -111,7 +112,9 @@ def _places(name: str, state: Layer, run: Path) -> list[Path]:
 
 def locate(name: str, state: Layer, run: Path) -> str:
     """A saved path as it reads from here. A name that leads to nothing, such as a hub name, stays as it is."""
-    place = next((place for place in _places(name, state, run) if place.exists()), None)
+    place = next(
+        (place for place in _places(name, state, run) if place.exists() or has_shards(place)), None
+    )
     return str(place) if place and place != Path(name).resolve() else name
 
 
@@ -193,7 +196,7 @@ def _check_inputs_exist(saved: Layer, merged: Layer, typed: Layer) -> None:
     for name in saved.keys() - typed.keys() - {"cache", "flags_from"}:
         value = merged[name]
         for path in value if isinstance(value, tuple) else [value]:
-            if isinstance(path, Path) and not path.exists():
+            if isinstance(path, Path) and not (path.exists() or has_shards(path)):
                 raise InputError(
                     f"the run was launched with {flag_name(name)} {path}, not found from here: "
                     "give the present path"

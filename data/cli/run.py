@@ -75,6 +75,7 @@ class Run(Generic[A]):
         if self.checkpoint:
             name = "dry-run.jsonl" if self.args.dry_run else ".scan.jsonl"
         if dist.get_rank() == 0:
+            (self.out / ".scan.jsonl").unlink(missing_ok=True)  # which a killed launch left
             at_exit.callback((self.out / ".scan.jsonl").unlink, missing_ok=True)
             if not self.checkpoint:
                 shutil.rmtree(self.out / "problems", ignore_errors=True)
@@ -252,9 +253,9 @@ class Run(Generic[A]):
                 (self.checkpoint / "keep").touch()
                 print0(f"{self.checkpoint}, the last on the old data, is kept for good")
             shutil.rmtree(self.index.problems, ignore_errors=True)
-            if self.index.file.exists():  # the built-in data has no index
+            if self.index.file.exists():  # built-in data has no index, and unchanged data keeps its own
                 with replacing(self.out / "data.jsonl") as partial:
-                    shutil.copyfile(self.index.file, partial)
+                    shutil.copy2(self.index.file, partial)  # with its time, by which data.npz knows it
         return cursor
 
     def due(self, every: int) -> bool:

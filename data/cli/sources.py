@@ -26,13 +26,13 @@ from models.text_to_video import DiTConfig, TextToVideo
 
 
 def open_clips(source: Source, args: Any, run: Run, dp_rank: int, dp_size: int) -> DataShard:
-    """Rank 0 scans the files, and each of the `dp_size` data-parallel ranks gets its shard."""
+    """The ranks scan the files, and each of the `dp_size` data-parallel ranks gets its shard."""
     if source.path and source.stride.fps:
         print0(f"clips are read at {source.stride.fps:g} frames a second")
     if source.stride.fps and source.stride.interval > 1:
         print0("--fps is given, so --frame-interval has no effect")
     return shard_data(
-        lambda: scan([source], args.val_data, run.index, thorough=args.dry_run)[0],
+        lambda pool: scan([source], args.val_data, run.index, thorough=args.dry_run, pool=pool)[0],
         dp_rank,
         dp_size,
         args.grad_accum,

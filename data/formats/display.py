@@ -2,7 +2,6 @@
 
 import functools
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -74,7 +73,7 @@ def tone_map(transfer: int) -> ImageFilter.Color3DLUT:
     return ImageFilter.Color3DLUT(LUT_SIZE, table.ravel())
 
 
-def to_image(path: Path, picture: Any, converter: Any) -> Image.Image:
+def to_image(path: object, picture: Any, converter: Any) -> Image.Image:
     """The picture as RGB. The conversion takes the colour matrix, range and transfer from its own tags."""
     av = import_extra("av", "video", "reading video")
     alpha = picture.format.has_palette or any(part.is_alpha for part in picture.format.components)

@@ -4,12 +4,14 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
 
 from data.formats.probe import MATTE, MAX_PIXELS, Probe, UnreadableError, check_pixels, variable_frame_times
+from data.formats.tars import File
 
 STILL_SUFFIXES = set(".png .jpg .jpeg .jfif .webp .bmp .tif .tiff .avif .ppm .pgm".split())
 # Only these formats are tried. Pillow reads some others, such as EPS, by running another program.
@@ -29,18 +31,21 @@ def has_unknown_white(image: Image.Image) -> bool:
     return False
 
 
-def open_picture(path: Path) -> Image.Image:
+@contextmanager
+def open_picture(path: File) -> Iterator[Image.Image]:
     Image.init()
-    try:
-        image = Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])
-    except Image.DecompressionBombError:
-        raise UnreadableError(path, f"above the limit of {MAX_PIXELS:,} pixels in a frame") from None
-    check_pixels(path, image.height, image.width)
-    if has_unknown_white(image):
-        raise UnreadableError(
-            path, "its pixels have no standard range: save it with 8 or 16 bits, or as floats to 1"
-        )
-    return image
+    with path.open("rb") as file:
+        try:
+            image = Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+        except Image.DecompressionBombError:
+            raise UnreadableError(path, f"above the limit of {MAX_PIXELS:,} pixels in a frame") from None
+        except Image.UnidentifiedImageError:
+            raise UnreadableError(path, "cannot be read: cannot identify image file") from None
+        check_pixels(path, image.height, image.width)
+        if has_unknown_white(image):
+            reason = "its pixels have no standard range: save it with 8 or 16 bits, or as floats to 1"
+            raise UnreadableError(path, reason)
+        yield image
 
 
 def iter_frames(image: Image.Image) -> Iterable[Image.Image]:
@@ -66,7 +71,7 @@ def to_display_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def probe_picture(path: Path) -> Probe:
+def probe_picture(path: File) -> Probe:
     """Decodes every frame, because no header gives the frame count or the delays."""
     delays: list[float] = []  # in seconds
     with open_picture(path) as image:
@@ -86,7 +91,7 @@ def probe_picture(path: Path) -> Probe:
     return Probe(len(delays), height, width, fps, times=variable_frame_times(start_times, fps))
 
 
-def picture_frames(path: Path, wanted: set[int]) -> Iterator[Image.Image]:
+def picture_frames(path: File, wanted: set[int]) -> Iterator[Image.Image]:
     with open_picture(path) as image:
         for index, frame in zip(range(max(wanted) + 1), iter_frames(image), strict=False):
             if index in wanted:

@@ -1,7 +1,7 @@
 """Listing a dataset's files and captions.
 
-The files come from a manifest (a CSV, JSON or Parquet table), from two lists paired by line, or from a walk
-through a folder. A file's caption is its cell in a caption column, else the text of its sidecar file.
+The files come from a manifest (a CSV, JSON or Parquet table), from two lists paired by line, from a walk
+through a folder, or from tar shards. A file's caption is its cell in a caption column, else its sidecar's text.
 """
 
 import functools
@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,11 +26,15 @@ from data.formats.parsers import (
     column_name,
     iter_lines,
     parquet_rows,
+    parse_json,
     parse_settings,
     read_table,
     read_text,
     shorten,
 )
+from data.formats.probe import UnreadableError
+from data.formats.tars import Member, is_pattern, matching_shards, read_samples
+from data.formats.videos import VIDEO_SUFFIXES
 from models.runtime.console import InputError, MissingExtraError, list_some, print0
 
 PATH_COLUMNS = tuple(
@@ -53,7 +57,10 @@ FILE_LISTS = ("videos.txt", "video.txt", "images.txt")
 CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
 SIDECAR_SUFFIXES = (".txt", ".caption")
 ARCHIVE_SUFFIXES = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".rar")
-PACKED = "packed: unpack it into clips and their captions, as docs/data.md shows"
+PACKED = "packed: unpack it as docs/data.md shows, or decompress it if it is a tar shard"
+BESIDE_FILES = (
+    "packed: a shard among loose files is read only if the data is a pattern, such as 'FOLDER/*.tar'"
+)
 HEAD_ROWS = 100  # a table's columns are judged by its first rows
 CHECKED_ROWS = 10_000  # if so many files have no caption, the dataset is taken to have none
 _URL = re.compile(r"[a-z][a-z0-9+]+://", re.I)
@@ -75,6 +82,8 @@ class Row(NamedTuple):
     cut: tuple[int, ...] = ()  # [first frame, end frame), if the row is a segment of its file
     crop: tuple[int, ...] = ()  # x0, x1, y0, y1, if it is a box
     actions: ActionFile | None = None  # of a LeRobot episode
+    member: Member | None = None  # of a shard, which `path` only names
+    uses_sidecar: bool = False  # its caption is that of a file beside it, or would be if there were one
 
 
 @dataclass(frozen=True)
@@ -159,6 +168,8 @@ def mentions(path: Path, pattern: str) -> bool:
 
 
 def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.strip()
     if isinstance(value, list):  # FastVideo and diffusion-pipe list a clip's captions
         return as_text(value[0]) if value else ""
     if isinstance(value, dict) and "path" in value:  # Hugging Face's {"bytes": None, "path": ...}
@@ -179,7 +190,6 @@ def as_caption(cell: Any) -> str:
     return text
 
 
-@functools.lru_cache(maxsize=4096)
 def as_number(text: str, whole: bool) -> float | None:
     """Parse a size or frame rate. None means that it is unclear, and must be probed from the file."""
     if whole and re.search(r"[.,][0-9]{3}", text):  # 24.000 may mean 24 or 24000
@@ -189,6 +199,11 @@ def as_number(text: str, whole: bool) -> float | None:
     except ValueError:
         return None
     return number if 0 < number < 2**31 else None
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def stated_sizes(*cells: str) -> tuple[float | None, ...]:
+    return tuple(as_number(cell, column != "fps") for column, cell in zip(SIZE_COLUMNS, cells, strict=True))
 
 
 def parse_ranges(column: str, cell: Any) -> tuple[int, ...]:
@@ -216,11 +231,10 @@ def make_row(name: str, base: str, caption: str, cells: dict[str, Any] | None = 
     path = os.path.normpath(name if name.startswith("/") else f"{base}/{name}")
     if cells is None:
         return Row(name, path, caption)
-    stated = tuple(as_number(str(cells.get(column)), column != "fps") for column in SIZE_COLUMNS)
+    stated = stated_sizes(*map(str, map(cells.get, SIZE_COLUMNS)))
     try:
-        cut, crop = (
-            parse_ranges(column, cells[column]) if column in cells else () for column in SEGMENT_COLUMNS
-        )
+        cut = parse_ranges("cut", cells["cut"]) if "cut" in cells else ()
+        crop = parse_ranges("crop", cells["crop"]) if "crop" in cells else ()
     except InputError as error:
         return Row(name, path, caption, stated, str(error), cells)
     return Row(name, path, caption, stated, "" if name else "its row names no file", cells, cut, crop)
@@ -262,6 +276,13 @@ def table_cells(path: Path, layout: Layout) -> Iterator[dict[str, Any]]:
     return read_table(path, {*KNOWN_COLUMNS, *layout.caption_columns}, layout.encoding)
 
 
+def first_cell(cells: dict[str, Any], columns: tuple[str, ...], read: Callable[[Any], str]) -> str:
+    for column in columns:
+        if column in cells and (text := read(cells[column])):
+            return text
+    return ""
+
+
 def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
     base = os.path.abspath(layout.root or path.parent)
     is_fastvideo = path.name == "videos2caption.json"  # its paths leave out the folder videos/
@@ -270,13 +291,11 @@ def table_rows(path: Path, layout: Layout) -> Iterator[Row]:
     path_columns = find_path_columns(path, head)
     caption_columns = layout.caption_columns
     for cells in itertools.chain(head, table):
-        names = (as_text(cells[column]) for column in path_columns if column in cells)
-        name = next(filter(None, names), "")
+        name = first_cell(cells, path_columns, as_text)
         if is_fastvideo and os.path.isfile(f"{base}/videos/{name}"):
             name = f"videos/{name}"
-        captions = (as_caption(cells[column]) for column in caption_columns if column in cells)
         try:
-            caption = next(filter(None, captions), "")
+            caption = first_cell(cells, caption_columns, as_caption)
         except InputError as error:
             if layout.captions:
                 raise InputError(f"{path}, row of {shorten(name)}: {error}") from None
@@ -419,7 +438,7 @@ def folder_rows(top: Path, layout: Layout) -> Iterator[Row]:
     for error in walk_errors:
         yield Row(error.filename, error.filename, "", problem=f"cannot be read: {error.strerror}")
     for path in archives:
-        yield file_row(path)._replace(problem=PACKED)
+        yield file_row(path)._replace(problem=BESIDE_FILES if suffix_of(path) == ".tar" else PACKED)
     if possible_frame_folders:
         examples = list_some(possible_frame_folders, 3)
         print0(f"read as stills, but --frame-folders would read each as one clip: {examples}")
@@ -429,6 +448,65 @@ def lerobot_rows(root: Path, layout: Layout) -> Iterator[Row]:
     for video, cut, tasks, actions in lerobot_episodes(root, layout.camera):
         columns = {"id": f"episode_{actions.episode:06}"}
         yield Row(columns["id"], str(video), as_text(tasks), columns=columns, cut=cut, actions=actions)
+
+
+# Shards.
+
+
+def find_shards(path: Path) -> list[Path]:
+    """The shards of a pattern, a tar file or a folder. One that has been unpacked in place is read as a folder."""
+    if is_pattern(path):
+        return matching_shards(path)
+    shards = [path] if suffix_of(path) == ".tar" and path.is_file() else []
+    loose = 0
+    for folder, files in walk_folders(path, []):
+        shards += [folder / name for name in files if suffix_of(name) == ".tar"]
+        loose += sum(suffix_of(name) in MEDIA_SUFFIXES for name in files)
+        if loose > len(shards) + CHECKED_ROWS:
+            break
+    return shards if len(shards) > loose else []
+
+
+def sample_row(members: dict[str, Member], layout: Layout) -> Row:
+    """Its file is its video, else its picture. Names with a second dot, such as a.depth.mp4, come last."""
+    ranks = {
+        member: ("." not in extension, suffix_of(member.name) in VIDEO_SUFFIXES)
+        for extension, member in members.items()
+        if suffix_of(member.name) in MEDIA_SUFFIXES
+    }
+    best = [member for member, rank in ranks.items() if rank == max(ranks.values())]
+    file = (best or list(members.values()))[0]
+    row = Row(file.name, str(file), "", member=file)
+    if len(best) != 1:
+        names = list_some(members, 8)
+        return row._replace(problem=f"not one clip or still: the members of its sample end in {names}")
+    if "json" in members:
+        try:
+            content = parse_json(read_text(members["json"], encoding=layout.encoding), "its .json")
+            fields = content if isinstance(content, dict) else {"text": content}
+            cells = {column_name(key): cell for key, cell in fields.items()}
+            caption = first_cell(cells, layout.caption_columns, as_caption)
+        except InputError as error:
+            return row._replace(problem=f"its metadata cannot be read: {error}")
+        row = make_row(file.suffix, "", caption, cells)._replace(name=row.name, path=row.path, member=file)
+    # The .json of a downloader often has a whole video's description, so the .txt outranks a column found by name.
+    texts = {fold_case(os.path.basename(member.name)): member for member in members.values()}
+    texts |= {"": members["txt"]} if "txt" in members else {}
+    sidecars = [texts[name] for name in (*sidecar_names(os.path.basename(file.name)), "") if name in texts]
+    if sidecars and not (layout.caption_column and row.caption):
+        own = with_caption(row, sidecars[0], layout)
+        return own._replace(caption=own.caption or row.caption)
+    return row
+
+
+def shard_rows(layout: Layout, top: str, shard: Path) -> list[Row]:
+    """A row for each sample, named by its shard's path from `top`. A bad shard is one skipped row."""
+    name = os.path.relpath(shard, top)
+    try:
+        rows = [sample_row(members, layout) for members in read_samples(shard)]
+    except UnreadableError as error:
+        return [Row(name, str(shard), "", problem=error.reason)]
+    return [row._replace(name=f"{name}/{row.name}") for row in rows]
 
 
 # Captions.
@@ -445,7 +523,8 @@ def with_sidecars(rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
     find_folder = functools.cache(lambda parent: find_path(Path(parent)))
     texts_in = functools.cache(text_files)  # so that each folder is listed once
     for row in rows:
-        if not row.caption and not row.problem:
+        if not (row.caption or row.problem or row.member):
+            row = row._replace(uses_sidecar=True)
             parent, name = os.path.split(row.path)
             is_folder = suffix_of(name) not in MEDIA_SUFFIXES and os.path.isdir(row.path)
             folder = find_folder(parent)
@@ -457,7 +536,7 @@ def with_sidecars(rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
         yield row
 
 
-def with_caption(row: Row, sidecar: Path, layout: Layout) -> Row:
+def with_caption(row: Row, sidecar: Path | Member, layout: Layout) -> Row:
     try:
         return row._replace(caption=read_text(sidecar, encoding=layout.encoding).strip())
     except EncodingError:
@@ -523,10 +602,12 @@ def check_captions(path: Path, rows: list[Row], layout: Layout) -> None:
             )
 
 
-def read_manifest(path: Path, layout: Layout = Layout()) -> Iterator[Row]:
-    """The rows of a folder, a LeRobot dataset, a table, a list of files or a single clip."""
+def read_manifest(
+    path: Path, layout: Layout = Layout(), map_shards: Callable[..., Any] = map
+) -> Iterator[Row]:
+    """The rows of a folder, shards, a LeRobot dataset, a table, a list of files or a single clip."""
     path = Path(os.path.abspath(path))
-    if not path.exists():
+    if not (path.exists() or is_pattern(path)):
         raise InputError(
             f"{path}: no such file or folder. Give a folder of clips, or a manifest such as a CSV"
         )
@@ -534,7 +615,11 @@ def read_manifest(path: Path, layout: Layout = Layout()) -> Iterator[Row]:
         raise InputError(f"--root {layout.root}: no such folder")
     if (path / LEROBOT_INFO).is_file():
         return lerobot_rows(path, layout)
-    if path.is_dir():
+    rows: Iterator[Row]
+    if shards := find_shards(path):
+        top = os.path.commonpath([shard.parent for shard in shards])
+        rows = itertools.chain.from_iterable(map_shards(functools.partial(shard_rows, layout, top), shards))
+    elif path.is_dir():
         rows = folder_rows(path, layout)
     elif is_media(path):
         rows = iter([Row(path.name, str(path), "")])

@@ -16,6 +16,7 @@ from PIL import Image
 
 from data.formats.images import STILL_SUFFIXES, folder_frames, picture_frames, probe_folder, probe_picture
 from data.formats.probe import Probe, UnreadableError
+from data.formats.tars import File
 from data.formats.videos import VIDEO_SUFFIXES, probe_video, video_frames
 from models.runtime.console import InputError
 
@@ -28,7 +29,7 @@ VIDEO_SIGNATURE = re.compile(
 )
 
 
-def media_kind(path: Path) -> str | None:
+def media_kind(path: File) -> str | None:
     """One of "folder", "picture", "video" and None, judged by the file's first bytes."""
     if path.is_dir():
         return "folder"
@@ -45,7 +46,7 @@ def media_kind(path: Path) -> str | None:
 
 
 @contextmanager
-def as_unreadable(path: Path) -> Iterator[None]:
+def as_unreadable(path: File) -> Iterator[None]:
     """Turn a decoder's exception into an UnreadableError that names the file."""
     try:
         yield
@@ -58,11 +59,11 @@ def as_unreadable(path: Path) -> Iterator[None]:
         raise UnreadableError(path, f"cannot be read: {reason.strip()}") from None
 
 
-def probe(path: Path, thorough: bool = False) -> Probe:
+def probe(path: File, thorough: bool = False) -> Probe:
     """Count the frames and find the size. With `thorough`, decode the whole file."""
     with as_unreadable(path):
         match media_kind(path):
-            case "folder":
+            case "folder" if isinstance(path, Path):
                 return probe_folder(path, thorough)
             case "picture":
                 return probe_picture(path)
@@ -106,7 +107,7 @@ class Resize:
 
 
 def read_window(
-    path: Path,
+    path: File,
     known: Probe,
     numbers: Sequence[int],
     size: tuple[int, int] | None = None,
@@ -124,7 +125,7 @@ def read_window(
     count = 0
     with as_unreadable(path):
         match media_kind(path):
-            case "folder":
+            case "folder" if isinstance(path, Path):
                 images = folder_frames(path, set(wanted))
             case "picture":
                 images = picture_frames(path, set(wanted))

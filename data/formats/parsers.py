@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from data.formats.tars import File
 from models.runtime.console import InputError, import_extra, list_some
 
 MAX_CAPTION = 20_000  # characters
@@ -35,7 +36,7 @@ def shorten(value: object, limit: int = 80) -> str:
     return text.replace("\n", " ")
 
 
-def is_text(path: Path, encoding: str) -> bool:
+def is_text(path: File, encoding: str) -> bool:
     try:
         with path.open(encoding=encoding) as file:
             return all("\0" not in chunk for chunk in iter(lambda: file.read(1 << 20), ""))
@@ -43,7 +44,7 @@ def is_text(path: Path, encoding: str) -> bool:
         return False
 
 
-def open_text(path: Path, limit: int, encoding: str | None) -> TextIO:
+def open_text(path: File, limit: int, encoding: str | None) -> contextlib.AbstractContextManager[TextIO]:
     """Open a file of at most `limit` bytes as UTF-8, -16 or -32 or, if it is none of them, in `encoding`."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")
@@ -60,7 +61,7 @@ def open_text(path: Path, limit: int, encoding: str | None) -> TextIO:
     )
 
 
-def read_text(path: Path, limit: int = MAX_SETTINGS_BYTES, encoding: str | None = None) -> str:
+def read_text(path: File, limit: int = MAX_SETTINGS_BYTES, encoding: str | None = None) -> str:
     with open_text(path, limit, encoding) as file:
         return file.read()
 
@@ -241,9 +242,10 @@ def delimited_rows(path: Path, known: Collection[str], encoding: str | None) -> 
                     f"{path}, line {line}: {len(cells)} cells under {width} column names. "
                     f"Put quotes around a caption that contains {separator!r}"
                 )
-            has_content = FENCE.sub("", "".join(cells)).strip(" \t-:")  # Markdown rules off its header
-            if has_content and cells != raw_header:  # concatenated files repeat their header
-                yield dict(zip(header, cells + [""] * (width - len(cells)), strict=False))
+            text = "".join(cells).strip(" \t-:")  # Markdown rules off its header
+            is_fence = text.startswith("```") and FENCE.fullmatch(text)
+            if text and not is_fence and cells != raw_header:  # concatenated files repeat their header
+                yield dict(itertools.zip_longest(header, cells[:width], fillvalue=""))
             row_line = line + 1
     except csv.Error as error:
         advice = 'Close each quote, and write one inside a cell as ""'

@@ -11,7 +11,6 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -28,6 +27,7 @@ from data.formats.probe import (
     check_pixels,
     variable_frame_times,
 )
+from data.formats.tars import File, Member
 from models.runtime.console import MissingExtraError, import_extra
 
 MIN_AV_VERSION = 17  # earlier ones convert BT.709 video with BT.601's colours
@@ -39,7 +39,7 @@ OPTIONS = {
     "format_whitelist": (
         "mov,matroska,avi,mpegts,mpeg,asf,flv,ogg,mxf,yuv4mpegpipe,ivf,nut,h264,hevc,m4v,mpegvideo"
     ),
-    "protocol_whitelist": "file",
+    "protocol_whitelist": "file,subfile",
 }
 ONE_FRAME_A_PACKET = {"h264", "hevc", "vp9", "av1", "mpeg2video", "mjpeg", "prores", "dnxhd", "ffv1"}
 PROGRAM_STREAM = "mpeg"  # .mpg stores few timestamps. FFmpeg guesses the others, at times wrongly
@@ -68,10 +68,13 @@ def import_av(purpose: str) -> ModuleType:
 
 
 @contextmanager
-def open_video(path: Path) -> Iterator[Any]:
+def open_video(path: File) -> Iterator[Any]:
     """Open a file's first video stream that is not cover art."""
     av = import_av(f"reading {path.name}")
-    filename = str(path.absolute())
+    if isinstance(path, Member):
+        filename = f"subfile,,start,{path.offset},end,{path.offset + path.size},,:{path.shard}"
+    else:
+        filename = str(path.absolute())
     with av.open(filename, container_options=dict(OPTIONS), metadata_errors="ignore") as container:
         cover_art = av.stream.Disposition.attached_pic
         streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
@@ -131,7 +134,7 @@ def decode(stream: Any, hold: bool) -> Iterator[Frame]:
 
 
 def decode_from(
-    path: Path, keyframes: list[tuple[int, int]], first: int, hold: bool
+    path: File, keyframes: list[tuple[int, int]], first: int, hold: bool
 ) -> Iterator[tuple[int, Frame]]:
     """Yield (index, frame) from the last keyframe up to frame `first`, or from 0 if seeking misses it."""
     earlier = [(index, pts) for index, pts in keyframes if index <= first][-SEEK_TRIES:]
@@ -170,7 +173,7 @@ def seekable_keyframes(stamps: Timestamps) -> list[tuple[int, int]]:
     return list(last_in_block.values())
 
 
-def timestamps_from_packets(path: Path) -> tuple[Timestamps, list[Frame]]:
+def timestamps_from_packets(path: File) -> tuple[Timestamps, list[Frame]]:
     """The frames' timestamps from packet headers, and the last frame. The middle of the file is not decoded.
 
     Both lists are empty unless decoding the start and the end of the file confirms the timestamps.
@@ -267,7 +270,7 @@ def frame_corrections(frame: Frame, first: Frame) -> set[str]:
     return {name for name, is_needed in needed.items() if is_needed}
 
 
-def probe_video(path: Path, thorough: bool) -> Probe:
+def probe_video(path: File, thorough: bool) -> Probe:
     """Decodes every frame only if `thorough` is set or the packets' timestamps cannot be trusted."""
     av = import_av(f"reading {path.name}")
     packet_stamps, tail = timestamps_from_packets(path)
@@ -347,7 +350,7 @@ def with_neighbours(frames: Iterator[tuple[int, Frame]]) -> Iterator[tuple[int, 
     yield index, before, frame, frame
 
 
-def show(path: Path, probe: Probe, frame: Frame, converter: Any) -> Image.Image:
+def show(path: File, probe: Probe, frame: Frame, converter: Any) -> Image.Image:
     """The frame as an upright RGB image. One of another shape than the first gets bars, as in a player."""
     image = to_image(path, frame.picture, converter)
     if probe.border:
@@ -364,7 +367,7 @@ def show(path: Path, probe: Probe, frame: Frame, converter: Any) -> Image.Image:
     return image
 
 
-def video_frames(path: Path, probe: Probe, wanted: set[int]) -> Iterator[Image.Image]:
+def video_frames(path: File, probe: Probe, wanted: set[int]) -> Iterator[Image.Image]:
     """Yield the frames whose indices are `wanted`, in order, as a player shows them."""
     converter = import_av("reading video").video.reformatter.VideoReformatter()
     for first, last in runs_between_seeks(sorted(wanted), [index for index, _ in probe.keyframes]):

@@ -19,20 +19,28 @@ from torch.distributed.tensor import DTensor
 from models.runtime.config import require
 from models.runtime.distributed import autocast_dtype, cast_frozen
 
-# 2.7 refuses frozen bf16 weights beside trained ones, and its gloo sums gradients where it should average them.
-OLDEST_TORCH = (2, 8)
-
 
 def device_mesh(device: torch.device, shard_size: int | None, timeout: timedelta) -> DeviceMesh:
     """Each row of `shard_size` consecutive ranks shards one copy of the model. The columns average gradients."""
-    require(torch.__version__ >= OLDEST_TORCH, "--shard needs torch {}.{} or later".format(*OLDEST_TORCH))
+    require(
+        torch.__version__ >= "2.8", "--shard needs torch 2.8 or later, for frozen weights of another dtype"
+    )
     world_size = dist.get_world_size()
     shard_size = min(shard_size or world_size, world_size)
     require(world_size % shard_size == 0, f"--shard-size must divide the number of ranks, {world_size}")
     ranks = torch.arange(world_size).view(-1, shard_size)
     column, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist(), timeout)
     row, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout)
-    return DeviceMesh.from_group([column, row], device.type, ranks, mesh_dim_names=("replicate", "shard"))
+    mesh = DeviceMesh.from_group([column, row], device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+    # The gloo of some releases silently sums, so try a layer whose gradient is 1 on every rank.
+    layer: Any = fully_shard(nn.Linear(1, shard_size, bias=False), mesh=mesh)
+    torch.autograd.backward(layer(torch.ones(1, 1, device=device)).sum())
+    message = (
+        f"--shard: on {device.type}, this torch sums gradients where it should average them: upgrade it"
+    )
+    require(round(full_tensor(layer.weight.grad).mean().item()) == 1, message)
+    return mesh
 
 
 def shard_network(model: Any, mesh: DeviceMesh, precision: str, scales: dict[str, float]) -> None:

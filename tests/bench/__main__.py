@@ -30,6 +30,8 @@ CASES = {
     "vae": steps.vae,
     "window": files.window,
     "manifest": files.manifest,
+    "shards": files.shards,
+    "shared-scan": files.shared_scan,
     "second-start": files.second_start,
     "workers": files.workers,
     "cache": files.cache,

@@ -12,6 +12,7 @@ import time
 import av
 import torch
 import torch.distributed as dist
+from PIL import Image
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from data.buckets import single_size_buckets
@@ -20,10 +21,12 @@ from data.dataset import Index
 from data.formats.media import probe, read_window
 from data.loader import batch_specs, load_batches
 from data.plan import describe_plan
+from data.pool import Pool
 from data.scan import scan
 from models.runtime.checkpoint import save_checkpoint
 from models.runtime.ema import EMA
 from tests.bench.measure import in_a_new_process, memory_mb, seconds, working_mb
+from tests.datasets import make, scanned, write_shard
 from tests.footage import gif_folder, noisy_frames, write_video
 from tests.launch import REAL, logged, run
 from tests.runs import on_call
@@ -73,7 +76,56 @@ def manifest(folder):
             file.writelines(f'clips/{n}.mp4,"{n}{", a cat" * 28}",{20 + n % 300},720,1280,25\n' for n in range(rows))
         found[rows] = in_a_new_process(get_ready, folder / "m.csv", folder / str(rows))
     (small, _), (large, peak) = found.values()
-    return {"seconds": large, "peak_mb": peak, "time_ratio": large / small}
+    again, _ = in_a_new_process(get_ready, folder / "m.csv", folder / str(rows))
+    return {"seconds": large, "peak_mb": peak, "time_ratio": large / small, "second_launch_seconds": again}
+
+
+def shards(folder):
+    """Windows of 360p clips from a shard and from loose files. Then the scan of 12 and 120 shards of 1,000 stills."""
+    clip = write_video(folder / "clip.mp4", noisy_frames(100, 360, 640), options={"g": "50", "preset": "veryfast"})
+    files = {f"{n}.{end}": content for n in range(8) for end, content in (("mp4", clip.read_bytes()), ("txt", "a"))}
+    sources = make(folder / "loose", files), write_shard(folder / "0.tar", files)
+    sets = [scanned(path, folder / f"out{index}")[0] for index, path in enumerate(sources)]
+    reads = [lambda each=each: [each.window(row, (16, 128, 128), row / 8) for row in range(8)] for each in sets]
+    loose, packed = seconds(*reads, repeats=9)
+
+    Image.new("RGB", (32, 32)).save(folder / "still.png")
+    still = (folder / "still.png").read_bytes()
+    shard = write_shard(
+        folder / "1.tar", {f"{n}.{end}": x for n in range(1000) for end, x in (("png", still), ("txt", "a"))}
+    )
+    found = []
+    for count in (12, 120):
+        (folder / str(count)).mkdir()
+        for number in range(count):
+            os.link(shard, folder / f"{count}/{number}.tar")
+        found.append(in_a_new_process(get_ready, folder / str(count), folder / f"out-{count}"))
+    (few, few_mb), (many, many_mb) = found
+    again, _ = in_a_new_process(get_ready, folder / "120", folder / "out-120")
+    scaling = {"scan_seconds": many, "time_ratio": many / few, "few_mb": few_mb, "many_mb": many_mb}
+    return {"window_ratio": packed / loose, "second_launch_seconds": again} | scaling
+
+
+def scanning_rank(rank, ranks, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store{ranks}", rank=rank, world_size=ranks)
+    pool, began = Pool(dist.group.WORLD), time.perf_counter()
+    pool.threads = 1
+    index = Index(folder / "data.jsonl", folder / "problems")
+    pool.lead(lambda: scan([Source(folder / "data", BUCKETS)], None, index, thorough=False, pool=pool))
+    (folder / f"seconds{ranks}").write_text(str(time.perf_counter() - began))
+
+
+def shared_scan(folder):
+    """400 clips of 360p: on one rank and on two, with a thread each, and on one rank with a thread for each core."""
+    clip = write_video(folder / "clip.mp4", noisy_frames(50, 360, 640), options={"g": "25", "preset": "veryfast"})
+    (folder / "data").mkdir()
+    for index in range(400):
+        os.link(clip, folder / "data" / f"{index}.mp4")
+    for ranks in (1, 2):
+        torch.multiprocessing.spawn(scanning_rank, (ranks, folder), ranks)
+    one, two = (float((folder / f"seconds{ranks}").read_text()) for ranks in (1, 2))
+    threaded, _ = get_ready(folder / "data", folder / "out")
+    return {"seconds": one, "two_ranks_speed_up": one / two, "threads_speed_up": one / threaded}
 
 
 def second_start(folder):

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from models.runtime.checkpoint import list_checkpoints
 from tests.launch import ROOT, free_port, wait_for_step
 from tests.runs import assert_same_run, processes_of
@@ -13,13 +15,14 @@ from tests.runs import assert_same_run, processes_of
 QUIET = ["--log-every", 1, "--sample-every", 0, "--warmup-steps", 0, "--workers", 0, "--val-every", 0]
 
 
-def test_two_nodes_train_are_killed_and_resume(clips, tmp_path):
+@pytest.mark.parametrize("shard", [[], ["--shard", "--shard-size", 2, "--preset", "tiny"]], ids=["ddp", "sharded"])
+def test_two_nodes_train_are_killed_and_resume(clips, tmp_path, shard):
     def launch(out):
         port = free_port()
         agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--nproc_per_node", 2]
         agent += ["--master_addr", "127.0.0.1", "--master_port", port]
         flags = ["--data", clips, "--out", out, "--size", 16, "--frames", 3, *QUIET, "--batch-size", 2, "--sp-size", 2]
-        flags += ["--steps", 40, "--save-every", 4]
+        flags += ["--steps", 40, "--save-every", 4, *shard]
         commands = ([*agent, "--node_rank", node, "train_dit.py", *flags] for node in (0, 1))
         return [subprocess.Popen([str(part) for part in command], cwd=ROOT) for command in commands]
 

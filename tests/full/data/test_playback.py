@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from data import scan as scanning
+from data import records as scanning
 from data.clips import file_stamp
 from data.formats.media import probe, read_window
 from data.formats.probe import Stride, UnreadableError

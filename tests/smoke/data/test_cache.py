@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from data import scan as scanning
+from data import records as scanning
 from data.cache import Cache, CachedDataset, check_cache
 from data.clips import AugmentedDataset
 from data.formats.media import Resize

@@ -50,7 +50,7 @@ def test_only_the_segments_that_share_frames_are_left_out(tmp_path, monkeypatch)
     val_data = manifest(tmp_path, {"path": "clip0x.gif", "cut": [3, 6]}).rename(tmp_path / "val.json")
     rows = [{"path": "clip0x.gif", "cut": cut} for cut in ([0, 3], [2, 4])]
     rows += [{"path": f"clip{k}x.gif", "num_frames": 6, "height": 48, "width": 64} for k in range(2)]
-    monkeypatch.setattr(scanning, "TRUST_ABOVE", 0)
+    monkeypatch.setattr("data.records.TRUST_ABOVE", 0)
     train, _ = split(manifest(tmp_path, *rows), val_data, tmp_path / "out")
     assert [path.name for path in paths(train)] == ["clip0x.gif", "clip1x.gif"]
     assert train.sizes[:, 0].tolist() == [3, 6]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from data import scan as scanning
+from data import records as scanning
 from data.buckets import parse_buckets, read_buckets, single_size_buckets
 from data.clips import Source
 from data.dataset import Index
