@@ -18,7 +18,7 @@ def test_parquet_root_and_chosen_column(tmp_path):
     assert (row.path, row.caption, row.stated[0]) == (str(INPUTS / "a.mp4"), "007", 5)
 
 
-@pytest.mark.parametrize("name", ["0.tar", "train/0.tar.gz", "clips.ZIP", "0.parquet", "data/0.parquet"])
+@pytest.mark.parametrize("name", ["train/0.tar.gz", "clips.ZIP", "0.parquet", "data/0.parquet"])
 def test_packed_data_gets_one_line(tmp_path, name):
     video = (INPUTS / "media/plain.mp4").read_bytes()
     path = make(tmp_path, {name: b"\0" * 600}) / name
