@@ -8,7 +8,7 @@ from pathlib import Path
 def main() -> None:
     folder = Path(__file__).resolve().parent
     scripts = {path.stem: path for path in sorted(folder.glob("[a-z]*.py"))}
-    scripts |= {name: folder / "data" / "cli" / f"{name}.py" for name in ("report", "export")}
+    scripts |= {name: folder / "data" / "cli" / f"{name}.py" for name in ("split", "report", "export")}
     name = sys.argv[1].removesuffix(".py") if len(sys.argv) > 1 else ""
     if name not in scripts:
         asked = name in ("-h", "--help")

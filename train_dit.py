@@ -66,6 +66,7 @@ class Args(flags.TextToVideoArgs, flags.ClipArgs, flags.CacheArgs, flags.TrainAr
     shard_size: Positive | None = flag(None, "with --shard, the ranks that hold each copy of the model (default: all)")
     world_size: Positive | None = flag(None, "with --dry-run, the number of ranks to plan for", saved=False)
     previews: Positive = flags.setting(8)  # clips in a preview
+    preview_steps: Positive = flags.setting(1000)  # the most denoising steps of each
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -124,7 +125,8 @@ def validate(pipe: TextToVideo, args: Args, run: Run) -> None:
 @warn_on_failure("the preview")
 def preview(pipe: TextToVideo, prompts: list[str], data: DataShard, args: Args, run: Run) -> None:
     """Generate a clip for each prompt. The report shows it beside a training clip that has this caption."""
-    sampling = pipe.config.sampling
+    sampling = replace(pipe.config.sampling, steps=min(pipe.config.sampling.steps, args.preview_steps))
+    pipe = replace(pipe, config=replace(pipe.config, sampling=sampling))
     batch_size = min(bucket.batch_size for bucket in data.train.buckets)
     clips = pipe.previews(prompts, args.seed, batch_size, loop_syntax=bool(args.prompts))
     truths = previews.true_clips(data.train, prompts, (sampling.frames, *sampling.size))
@@ -233,8 +235,22 @@ def main(launch: Launch[Args]) -> None:
     throwaway_loss.backward()
     optimizer.zero_grad(set_to_none=False)  # new gradients would be allocated beside DDP's buckets
 
+    def evaluate() -> None:
+        """All ranks swap the EMA weights in, and use the model without its DDP wrapper."""
+        if run.due(args.val_every):
+            with ema.eval_mode(), autocast:
+                validate(pipe, args, run)
+        if run.due(args.sample_every):
+            with ema.eval_mode(), autocast, sharding.uneven_passes(model, cpu_group):  # the others wait
+                if rank == 0:
+                    preview(pipe, prompts, data, args, run)
+
     # `run.steps` restores a resumed optimiser, EMA and scaler, opens the log, and loads each step's batches.
-    for step, batches in run.steps(data, local_optimizer, ema, scaler):
+    args = run.space_checkpoints(params, uses_lora)
+    steps = run.steps(data, local_optimizer, ema, scaler)
+    if args.init and run.step == 0:
+        evaluate()  # the untouched weights, with which a fine-tune is compared
+    for step, batches in steps:
         # Forward and backward. DDP all-reduces the gradients during the last backward pass only.
         seed_dropout(args.seed, step, dp_rank, device)  # for any use of torch's own generator
         local_loss = torch.zeros((), device=device)
@@ -270,15 +286,7 @@ def main(launch: Launch[Args]) -> None:
             with torch.no_grad(), autocast:
                 trial_losses = compute_loss(model, trial_batch, pipe, args)
             run.save(pipe.metadata(), trial_losses)
-
-        # Evaluate the EMA weights. All ranks swap them in, and use the model without its DDP wrapper.
-        if run.due(args.val_every):
-            with ema.eval_mode(), autocast:
-                validate(pipe, args, run)
-        if run.due(args.sample_every):
-            with ema.eval_mode(), autocast, sharding.uneven_passes(model, cpu_group):  # the others wait
-                if rank == 0:
-                    preview(pipe, prompts, data, args, run)
+        evaluate()
 
     run.finish(examples.sample_dit(run.out, pipe.config, prompts, data.val, NETWORK))
 

@@ -157,6 +157,7 @@ def main(launch: Launch[Args]) -> None:
         lambda _: scan_people(
             args.data, args.val_data, args.size, args.batch_size, config.pose_map, run.index,
             thorough=args.dry_run, pose_frame=args.pose_frame, encoding=args.encoding,
+            hold_out_small=args.hold_out_small,
         ),
         rank, world_size, args.grad_accum, args.seed, cpu_group,
     )  # fmt: skip

@@ -46,14 +46,19 @@ class Bucket:
         return self.min_area > 0
 
 
-def single_size_buckets(size: Size, frames: int, batch_size: int, pad: bool = False) -> list[Bucket]:
+def single_size_buckets(
+    size: Size, frames: int, batch_size: int, pad: bool = False, turns: bool = False
+) -> list[Bucket]:
     """The buckets of a run without a bucket file: every clip that is long enough, and stills, at one size.
 
-    With `pad`, every file is taken, and a short one repeats its last frame.
+    With `pad`, every file is taken, and a short one repeats its last frame. With `turns`, a clip of the other
+    orientation has its height and width swapped.
     """
     height, width = size
     name = f"{height}x{width}"
-    sizes = ((height / width, size),)
+    sizes: tuple[tuple[float, Size], ...] = ((height / width, size),)
+    if turns and height != width:
+        sizes += ((width / height, (width, height)),)
     if frames == 1 or pad:
         return [Bucket(name, frames, batch_size, sizes, lengths=(0, math.inf))]
     return [

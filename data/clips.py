@@ -36,6 +36,7 @@ class Source:
     max_files: int | None = None
     cached: bool = False  # the scan then opens every file, because cache keys depend on its probe
     actions: bool = False  # every clip needs them, and its samples have them
+    hold_out_small: bool = False  # hold out whole takes if there are too few files
     by_window: bool = False  # a file has a row for each window that it takes to cover it
     # Functions of a manifest row: a text to replace its caption, and (first frame, end frame, text) spans.
     prompt: Callable[[dict[str, Any]], str] | None = None

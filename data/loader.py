@@ -197,12 +197,12 @@ class DataShard:
             stream=self.stream,
         )
 
-    def val_specs(self, batch_size: int | None = None) -> list[BatchSpec]:
+    def val_specs(self, batch_size: int | None = None, samples: int = VAL_SAMPLES) -> list[BatchSpec]:
         """All validation batches of this dataset. The caller takes its rank's slice."""
         buckets = [
             replace(bucket, batch_size=batch_size or bucket.batch_size) for bucket in self.val.buckets
         ]
-        return fixed_batch_specs(self.val.sizes, buckets, VAL_SAMPLES)
+        return fixed_batch_specs(self.val.sizes, buckets, samples)
 
     def trial_batch(self) -> Batch:
         """The first validation batch, for passes that are not steps."""

@@ -369,8 +369,8 @@ def parse_mix_dataset(
             "--buckets has a batch size for each bucket, so batch_size has no place in dataloader_kwargs"
         )
         require(setting.dataset_target or not first.from_file, message)
-        _, size = first.sizes[0]
-        default = replace(default, buckets=single_size_buckets(size, first.frames, loader.batch_size))
+        buckets = [replace(bucket, batch_size=loader.batch_size) for bucket in default.buckets]
+        default = replace(default, buckets=buckets)
 
     functions: dict[str, Any] = dict.fromkeys(PROMPT_KEYS)
     for key in PROMPT_KEYS:

@@ -28,7 +28,7 @@ from data.formats.media import MEDIA_SUFFIXES, as_unreadable
 from data.formats.probe import UnreadableError
 from data.keypoints import SUFFIXES, Frame, read_keypoints, read_pairs
 from data.records import Scan, manifest_record, open_scan
-from data.scan import HOLD_OUT_FROM, is_same_path
+from data.scan import HOLD_OUT_FROM, MIN_TAKES, is_same_path
 from models.pose_map import PoseMap
 from models.runtime.config import Size
 from models.runtime.console import InputError, import_extra, progress_bar
@@ -214,14 +214,15 @@ def probe_photo(
         return record | {"status": "skipped", "reason": error.reason}, None
 
 
-def held_out_photos(people: PeopleDataset) -> set[int]:
+def held_out_photos(people: PeopleDataset, hold_out_small: bool) -> set[int]:
     """The indices of the target photos that are for validation.
 
     Whole folders are held out, chosen by a hash of their names, so that nobody is in both splits.
     """
     targets = {target: people.photos[target].name for target, _ in people.rows}
     folders = {os.path.dirname(name) for name in targets.values()}
-    if len(targets) < HOLD_OUT_FROM or len(folders) < 2:
+    can_spare = len(targets) >= HOLD_OUT_FROM or (hold_out_small and len(folders) >= MIN_TAKES)
+    if not can_spare or len(folders) < 2:
         return set()
     count = min(max(len(folders) // 25, 1), 16)  # 4 % of the people, but from 1 to 16
     held_out = sorted(folders, key=lambda folder: hashlib.sha256(os.fsencode(folder)).digest())[:count]
@@ -334,6 +335,7 @@ def scan_people(
     thorough: bool,
     pose_frame: Frame | None = None,
     encoding: str | None = None,
+    hold_out_small: bool = False,
 ) -> tuple[PeopleDataset | FiguresDataset, PeopleDataset | FiguresDataset]:
     """The training and validation datasets. Without `root`, training uses the built-in stick figures.
 
@@ -357,7 +359,7 @@ def scan_people(
             validation = val.files()
         if root:
             people, offsets = list_people(root, "train_pairs.txt", validation, scanner, *settings)
-            held_out = held_out_photos(people) if hold_out and not val_root else set()
+            held_out = held_out_photos(people, hold_out_small) if hold_out and not val_root else set()
             scanner.mark_as_validation([offsets[photo] for photo in held_out])
             train = people.subset({target for target, _ in people.rows} - held_out)
             if not val_root:

@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
+import numpy as np
 import torch.distributed as dist
 
-from data.buckets import MIN_PROBABILITY, bucket_probabilities
+from data.buckets import MIN_PROBABILITY, bucket_probabilities, reachable_shapes
+from data.clips import ClipDataset
 from data.dataset import Dataset
 from data.loader import DataShard, Epoch, describe_batch
 from data.pool import Pool
@@ -42,6 +44,8 @@ def describe_plan(train: Dataset, val: Dataset, seed: int, ranks: int, accumulat
         if amount == "1":
             noun = re.sub(r"s\b", "", noun, count=1)
         lines.append(f"  bucket {bucket.resolution}: {amount} {noun}, batch size {bucket.batch_size}")
+    if isinstance(train, ClipDataset):
+        lines += describe_resizing(train)
     steps = max(1, len(Epoch(train.sizes, train.buckets, seed, epoch=0)) // (ranks * accumulate))
     global_batch = describe_batch(train, ranks * accumulate)
     sharding = pluralize(ranks, "rank")
@@ -50,6 +54,20 @@ def describe_plan(train: Dataset, val: Dataset, seed: int, ranks: int, accumulat
     lines.append(f"global batch {global_batch} ({sharding}), {pluralize(steps, 'step')} per epoch")
     val_set = "training files" if val.sizes is train.sizes else f"{len(val.sizes):,} held-out samples"
     return "\n".join([*lines, f"validation on {val_set}"])
+
+
+def describe_resizing(clips: ClipDataset) -> list[str]:
+    """How many files or segments are turned, and how many lose much to the size of any bucket that they reach."""
+    found: dict[str, list[np.ndarray]] = defaultdict(list)
+    for bucket, (_, height, width), rows in reachable_shapes(clips.sizes, clips.buckets):
+        scales = (height, width) / clips.sizes[rows, 1:]  # the larger one makes the clip cover the size
+        is_turned = not bucket.from_file and (height, width) != bucket.sizes[0][1]
+        found[f"in their own orientation, at {height}x{width}"].append(rows if is_turned else rows[:0])
+        found["enlarged more than twice"].append(rows[scales.max(1) > 2])
+        if not clips.source.resize.stretch:
+            found["cropped by more than a third"].append(rows[3 * scales.min(1) < 2 * scales.max(1) - 1e-9])
+    counts = {what: len(np.unique(clips.offsets[np.concatenate(rows)])) for what, rows in found.items()}
+    return [f"  {what}: {pluralize(count, 'file')}" for what, count in counts.items() if count]
 
 
 def describe_captions(datasets: list[Dataset], encoder: TextEncoder) -> str:

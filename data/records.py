@@ -26,6 +26,7 @@ from data.clips import (
     file_stamp,
     listed_probe,
     record_file,
+    segment_key,
 )
 from data.dataset import Index, Record
 from data.formats.actions import ActionFile, check_actions
@@ -84,7 +85,7 @@ class ScanSummary:
             limit = 2 * MAX_FILES_NAMED if self.kinds[kind] == 1 else MAX_FILES_NAMED
             if len(self.named) < limit:
                 self.named.append(
-                    f"  {record['status']} {shorten(record['path'], 300)}: {record['reason']}"
+                    f"  {record['status']} {shorten(record['path'], 300)}{segment_key(record)}: {record['reason']}"
                 )
 
     def __str__(self) -> str:
@@ -316,10 +317,8 @@ def why_no_bucket(record: Record, usable: int, source: Source) -> str:
         return f"no bucket for {'stills' if usable == 1 else 'clips'}: add one of that length to --buckets"
     if not fitting:
         advice = "lower the lengths in --buckets" if buckets[0].from_file else "lower --frames"
-        if source.stride.interval > 1:
+        if source.stride.interval > 1 and not source.stride.fps:
             advice += " or --frame-interval"
-        if source.stride.fps:
-            advice += ", or raise --fps"
         return f"too short: it gives {max(usable, 1)} frames and {min(lengths)} are needed; {advice}"
     if record["height"] * record["width"] < min(bucket.min_area for bucket in fitting):
         size = f"{record['height']}x{record['width']}"

@@ -23,7 +23,8 @@ from models.runtime.weights import replacing
 class Table(NamedTuple):
     """What training needs of a source's scan."""
 
-    rows: np.ndarray  # int64 (N, 5), for each usable row: its offset in the index, T, H, W, its name's hash
+    # int64 (N, 7), for each usable row: its offset in the index, its cut, T, H, W, and its name's hash.
+    rows: np.ndarray
     fingerprint: str
     fps: float
     fits_in_memory: bool

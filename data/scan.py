@@ -26,8 +26,8 @@ from data.remembered import Table, read_tables, write_tables
 from data.shapes import ShapesDataset, SteeredShapes
 from models.runtime.console import InputError, list_some, pluralize, print0
 
-HOLD_OUT_FROM = 50  # a dataset with fewer files validates on its training files
-HOLD_OUT_EPISODES_FROM = 10  # with actions, whose previews are worth little on episodes that were learned
+HOLD_OUT_FROM = 50  # files, below which takes are held out
+MIN_TAKES = 10  # a dataset with fewer validates on its training files
 # Each loading process keeps a dataset in memory if it fits in MEMORY_BYTES at training size, unless it has
 # so many pixels that decoding them all would take minutes.
 MEMORY_BYTES = 256 << 20
@@ -93,8 +93,9 @@ def scan_source(source: Source, scanner: Scan, validation: Footage, is_val: bool
             is_segment = (row.cut or row.crop) and not row.actions
             name = first_names.setdefault(record["path"], row.name) if is_segment else row.name
             name_hash = hashlib.blake2b(name.encode("utf-8", "surrogatepass"), digest_size=8).digest()
-            packed += struct.pack("<4q8s", offset, *size, name_hash)
-            digest.update(packed[-32:] + record["caption"].encode("utf-8", "surrogatepass"))  # no offset
+            packed += struct.pack("<6q8s", offset, *(row.cut or (0, 1 << 62)), *size, name_hash)
+            caption = record["caption"].encode("utf-8", "surrogatepass")
+            digest.update(packed[-32:] + caption)  # with the size and the hash
             if "probe" in record:
                 digest.update(segment_key(record["probe"]).encode())
                 variable_rate += "times" in record["probe"]
@@ -110,7 +111,7 @@ def scan_source(source: Source, scanner: Scan, validation: Footage, is_val: bool
     areas = {bucket.resolution: max(h * w for _, (h, w) in bucket.sizes) for bucket in source.buckets}
     total_bytes = 3 * total_frames * sum(areas.values())
     return Table(
-        rows=np.frombuffer(packed, "<i8").reshape(-1, 5),
+        rows=np.frombuffer(packed, "<i8").reshape(-1, 7),
         fingerprint=digest.hexdigest()[:16],
         fps=source.stride.rate(fps_counts.most_common(1)[0][0] if fps_counts else DEFAULT_FPS),
         fits_in_memory=total_bytes <= MEMORY_BYTES and total_pixels <= MEMORY_DECODED_PIXELS,
@@ -121,19 +122,41 @@ def scan_source(source: Source, scanner: Scan, validation: Footage, is_val: bool
     )
 
 
+def take_hashes(table: Table) -> np.ndarray:
+    """A hash of each row's take, which is a file or segment together with all that share frames with it."""
+    hashes = np.empty(len(table.rows), np.int64)
+    file = take = take_end = 0
+    for row in np.lexsort((table.rows[:, 1], table.rows[:, 6])):
+        _, first, end, _, _, _, name = table.rows[row].tolist()
+        if name != file or first >= take_end:
+            file, take_end = name, end
+            take = name ^ (first * 0x9E3779B97F4A7C15 % 2**63)  # the golden ratio scatters the first frames
+        take_end = max(take_end, end)
+        hashes[row] = take
+    return hashes
+
+
 def held_out_rows(table: Table, source: Source) -> np.ndarray:
-    """True on the rows of the files with the lowest hashes: one in 25, and at most 64."""
-    hashes = table.rows[:, 4]
-    sorted_hashes = np.unique(hashes)
-    if len(sorted_hashes) < (HOLD_OUT_EPISODES_FROM if source.actions else HOLD_OUT_FROM):
-        return np.zeros(len(hashes), bool)
-    return hashes < sorted_hashes[np.clip(len(sorted_hashes) // 25, 1, 64)]
+    """True on the rows of the files with the lowest hashes: one in 25, and at most 64.
+
+    A small dataset gives up takes in the same way, but none that is over a fifth of its frames.
+    """
+    hashes = table.rows[:, 6]
+    candidates = np.unique(hashes)
+    if len(candidates) < HOLD_OUT_FROM:
+        hashes = take_hashes(table)
+        candidates, takes = np.unique(hashes, return_inverse=True)
+        if not source.hold_out_small or len(candidates) < MIN_TAKES:
+            return np.zeros(len(hashes), bool)
+        frames = np.bincount(takes, table.rows[:, 3])
+        candidates = candidates[frames <= frames.sum() / 5]
+    return np.isin(hashes, candidates[: np.clip(len(candidates) // 25, 1, 64)])
 
 
 def clip_dataset(table: Table, rows: np.ndarray, source: Source, index: Index) -> ClipDataset:
     memory = MEMORY_BYTES if table.fits_in_memory else 0
     return ClipDataset(
-        rows[:, 1:4], source.buckets, table.fingerprint, table.fps, source, index, rows[:, 0], memory
+        rows[:, 3:6], source.buckets, table.fingerprint, table.fps, source, index, rows[:, 0], memory
     )
 
 
@@ -146,7 +169,7 @@ def split_source(
         return shapes("train", 16384, source.buckets), shapes("val", 64, source.buckets)
     is_val = held_out_rows(table, source) & hold_out
     count = round(len(is_val) * table.scale) - is_val.sum()
-    train = clip_dataset(table, np.resize(table.rows[~is_val], (count, 5)), source, index)
+    train = clip_dataset(table, np.resize(table.rows[~is_val], (count, 7)), source, index)
     return train, clip_dataset(table, table.rows[is_val], source, index) if is_val.any() else train
 
 

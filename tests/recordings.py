@@ -41,3 +41,17 @@ def record(path, shots, crf=23):
     ends = np.cumsum([len(shot) for shot in shots]).tolist()
     write_video(path, [frame for shot in shots for frame in shot], options={"crf": str(crf), "preset": "veryfast"})
     return [[end - len(shot), end] for shot, end in zip(shots, ends, strict=True)]
+
+
+def compare(found, expected):
+    """Counts of true shots that were found within a frame, and the largest error of their borders.
+
+    Both are lists of (cut, box, fades), where `fades` are the frames at each end that may be trimmed.
+    """
+    matched, worst = 0, 0
+    for (first, end), box, (fade_in, fade_out) in expected:
+        for (got_first, got_end), got_box in found:
+            if -1 <= got_first - first <= 1 + fade_in and -1 <= end - got_end <= 1 + fade_out:
+                matched += 1
+                worst = max(worst, *np.abs(np.subtract(got_box, box)).tolist())
+    return matched, worst

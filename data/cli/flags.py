@@ -163,6 +163,8 @@ class TrainArgs(StepArgs):
     flags_from: Path | None = flag(None, "run whose flags and settings are a new run's defaults")
     dry_run: bool = flag(False, "check the data and the model and print the plan, but do not train", saved=False)
     val_data: Path | None = flag(None, "data like --data, for validation only (default: a few files of --data)")
+    val_samples: Positive = setting(64)
+    hold_out_small: bool = setting(True)  # also hold something out of a dataset of fewer than 50 files
     workers: Workers = flag(0, "data loader processes for each rank")
 
     steps: Positive = flag(1000, "optimiser steps in all; more continue a finished run", replaces=("epochs",))
@@ -178,10 +180,13 @@ class TrainArgs(StepArgs):
         0.99, "decay of the EMA weights in model.pt; early steps use step / (step + 9) if that is lower")
 
     log_every: Count = flag(10, "steps between lines of metrics.jsonl")
-    val_every: Count = flag(500, "steps between validations")
-    sample_every: Count = flag(1500, "steps between previews")
+    val_every: Count = flag(500, "steps between validations (default: 500, or a tenth of a train_dit.py --init)")
+    sample_every: Count = flag(
+        1500, "steps between previews (default: the preset's or 1500, or a tenth of a train_dit.py --init)")
     save_every: Count = flag(500, "steps between checkpoints; the last step is always saved")
-    keep_every: Count = flag(0, "steps between checkpoints that are kept for good; the newest three always stay")
+    keep_every: Count = flag(
+        0, "steps between checkpoints that are kept for good; the newest three always stay "
+           "(default: 0, or a tenth of a train_dit.py --init with LoRA or a small model)")
     wandb: bool = flag(False, "also log to Weights & Biases")
     profile: bool = flag(False, "write a profiler trace of three early steps to trace.json", saved=False)
 
@@ -192,7 +197,7 @@ class DataArgs(Config):
 
     data: Path | None = flag(
         None, "a folder, a manifest or tar shards (default: the built-in moving shapes)", replaces=("mix",))
-    size: Size = flag((32, 32), "resolution in pixels, as N or HxW", replaces=("buckets",))
+    size: Size = flag((32, 32), "resolution in pixels, as N or HxW", replaces=("buckets", "both_orientations"))
     encoding: Encoding | None = flag(None, "encoding of text files that are not Unicode, such as cp1252 or gbk")
 
 
@@ -251,6 +256,7 @@ class TextToVideoArgs(OffloadArgs):
     other_expert: Name | None = flag(None, OTHER_EXPERT_HELP)
     lora_rank: Count = flag(0, "freeze the weights of --init and train LoRA adapters of this rank; 0 trains all")
     sp_size: Positive = flag(1, "sequence parallelism: the number of ranks that split each clip's tokens")
+    both_orientations: bool = setting(False)  # portrait clips train at --size turned upright, or the reverse
     frozen: tuple[str, ...] = setting(())  # submodules of the network that are not trained
     muon: Amount = setting(0.0)  # Muon trains the matrices at this multiple of --lr; 0 leaves them to AdamW
 

@@ -67,7 +67,9 @@ def _discard_logs_after(out: Path, step: int) -> None:
     """A resumed run repeats the steps after its checkpoint, and will log them again."""
     metrics = out / "metrics.jsonl"
     with replacing(metrics) as partial, partial.open("w") as file:
-        file.writelines(json.dumps(line) + "\n" for line in read_jsonl(metrics) if line["step"] <= step)
+        file.writelines(
+            json.dumps(line) + "\n" for line in read_jsonl(metrics) if step and line["step"] <= step
+        )
     for folder in [*out.glob("samples/step-*"), *out.glob("launches/step-*")]:
         number = folder.name.removeprefix("step-")
         if number.isdecimal() and int(number) > step:

@@ -16,15 +16,17 @@ from urllib.parse import quote
 import numpy as np
 
 from data.cli.flags import Parser, as_typed, flag_name
+from data.clips import segment_key
 from data.formats.parsers import read_jsonl
 from data.formats.writer import numbered
-from models.runtime.checkpoint import newest_state
+from models.runtime.checkpoint import list_checkpoints, newest_state
 from models.runtime.config import flattened, plain
 from models.runtime.console import InputError, print0, short_errors
 from models.runtime.weights import replacing
 
 MAX_POINTS = 300  # in a chart of up to three curves
-MAX_PREVIEWS = 8  # steps whose previews are shown
+MAX_PREVIEWS = 12  # steps whose previews are shown
+MAX_PROMPTS = 8  # that are shown across those steps
 MAX_ROWS = 200  # clips in a gallery, or skipped files
 LEARNING_TITLES = {
     "loss": "Training loss", "val_loss": "Validation loss", "val_psnr": "Validation PSNR, dB",
@@ -51,7 +53,7 @@ img { width: 100%; image-rendering: pixelated; border-radius: 6px; display: bloc
 .clips figure div { display: grid; grid-auto-flow: column; grid-auto-columns: 1fr; gap: 2px }
 svg { width: 100% } svg text { font-size: 11px; fill: var(--soft) } svg line { stroke: var(--faint) }
 polyline { fill: none; stroke: currentColor; stroke-width: 1.8; stroke-linejoin: round } circle { fill: currentColor }
-table { border-collapse: collapse; width: 100% } summary { cursor: pointer; margin: .6rem 0 }
+table { border-collapse: collapse; width: 100% }
 td, th { text-align: left; vertical-align: top; padding: .25rem 1rem .25rem 0; \
 border-top: 1px solid var(--faint) }
 th { font-weight: normal; width: 40% } .settings { columns: 20rem; column-gap: 2rem } \
@@ -59,6 +61,9 @@ tr { break-inside: avoid }
 .settings th { width: 55% }
 .legend span { display: inline-block; margin-right: .8rem; font-size: 13px; overflow-wrap: anywhere }
 .grid { overflow-x: auto } .grid th { width: auto; min-width: 8rem } .grid td { min-width: 4rem }
+.shot { margin-bottom: 1rem } .shot img { width: auto; max-width: 100% } .left-out img { opacity: .4 }
+.across table { table-layout: fixed; min-width: 40rem }
+.across td, .across th { padding: .3rem; font-size: 13px } .best { background: #10b98133 }
 """
 Curve = list[tuple[float, float]]
 
@@ -177,7 +182,7 @@ def skipped_files(out: Path) -> str:
     rejected = read_jsonl(out / "data.jsonl", containing=b'"status": "skipped"')
     failed = (record for path in sorted(out.glob("problems/*")) for record in read_jsonl(path))
     records = itertools.islice(itertools.chain(rejected, failed), MAX_ROWS + 1)
-    rows = [(record["path"], record["reason"]) for record in records]
+    rows = [(record["path"] + segment_key(record), record["reason"]) for record in records]
     body = table(rows[:MAX_ROWS]) if rows else "<p>None.</p>"
     if len(rows) > MAX_ROWS:
         body += f"<p>These are the first {MAX_ROWS}; data.jsonl has all.</p>"
@@ -189,7 +194,7 @@ def page(title: str, summary: str, body: str) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
         f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{STYLE}</style>'
-        f"<h1>{escape(title)}</h1><p>{escape(without_folders(summary))}</p>{body}</html>"
+        f"<h1>{escape(title)}</h1><p>{escape(without_folders(summary))}</p>{body}"
     )
 
 
@@ -200,25 +205,53 @@ def write_page(out: Path, summary: str, body: str, settings: dict[str, Any]) -> 
         partial.write_text(page(out.resolve().name, summary, body), encoding="utf-8", errors="replace")
 
 
-def _previews_section(out: Path) -> str:
-    """The previews of at most MAX_PREVIEWS evenly spaced steps. The newest comes first, and is unfolded."""
-    indexes = [index for path in out.glob("samples/step-*/index.jsonl") for index in read_jsonl(path)]
-    if not indexes:
+def _checkpoints_section(
+    out: Path, previews: dict[int, Any], losses: dict[int, float], held_out: bool
+) -> str:
+    """A column for each of some evenly spaced steps, with its loss and adapter, and a row for each prompt."""
+    saved = list_checkpoints(out)
+    steps = sorted({*previews, *saved})
+    if len(steps) < 2:
         return ""
-    indexes.sort(key=lambda index: -index["step"])
-    positions = np.linspace(0, len(indexes) - 1, min(len(indexes), MAX_PREVIEWS))
-    section = "<h2>Previews</h2>"
-    if any("true" in clip for clip in indexes[0]["clips"]):
-        section += (
-            "<p>Each sample is on the left, and a training clip with the same caption is on the right.</p>"
-        )
-    for position in np.unique(positions.round().astype(int)):
-        index = indexes[position]
-        tag = "<details open>" if position == 0 else "<details>"
-        note = f": {escape(index['note'])}" if index["note"] else ""
-        clips = gallery(f"samples/step-{index['step']}", index["clips"])
-        section += f"{tag}<summary>Step {index['step']:,}{note}</summary>{clips}</details>"
-    return section
+    usable = [step for step in losses if step in saved or step == 0]
+    best = min(usable, key=losses.__getitem__) if held_out and usable else None
+    positions = np.linspace(0, len(steps) - 1, MAX_PREVIEWS).round().astype(int)
+    steps = sorted({steps[position] for position in positions} | ({best} if best is not None else set()))
+
+    def row(cells: dict[int, str], title: str = "") -> str:
+        heading = f'<tr><th colspan="{len(steps)}">{escape(title[:300])}' if title else ""
+        tags = {step: '<td class="best">' if step == best else "<td>" for step in steps}
+        return heading + "<tr>" + "".join(tag + cells.get(step, "") for step, tag in tags.items())
+
+    heads = {}
+    for step in steps:
+        adapters = [file.relative_to(out).as_posix() for file in out.glob(f"checkpoints/step-{step}/lora*")]
+        lines = [f"<strong>{f'Step {step:,}' if step else 'Base'}</strong>"]
+        lines += [f"loss {losses[step]:.4g}"] if step in losses else []
+        lines += [escape(previews[step]["note"])] if step in previews and previews[step]["note"] else []
+        heads[step] = "<br>".join(lines + [f'<a href="{quote(file)}">adapter</a>' for file in adapters])
+    prompts: dict[tuple[int, str], dict[int, str]] = {}
+    for step in sorted(previews.keys() & steps):
+        for position, clip in enumerate(previews[step]["clips"][:MAX_PROMPTS]):
+            file = quote(f"samples/step-{step}/{clip['file']}")
+            prompts.setdefault((position, clip["caption"]), {})[step] = (
+                f'<a href="{file}"><img src="{file}" alt=""></a>'
+            )
+    body = row(heads) + "".join(row(cells, caption) for (_, caption), cells in prompts.items())
+    name = f"checkpoints/step-{best}" if best else "the base, before any training"
+    verdict = "" if best is None else f"<p>The lowest held-out loss is that of <mark>{name}</mark>.</p>"
+    return f'<h2>Checkpoints</h2>{verdict}<div class="grid across"><table>{body}</table></div>'
+
+
+def _previews_section(previews: dict[int, Any]) -> str:
+    """All of the newest previews."""
+    if not previews:
+        return ""
+    index = previews[max(previews)]
+    text = f"Step {index['step']:,}" + (f": {escape(index['note'])}." if index["note"] else ".")
+    if any("true" in clip for clip in index["clips"]):
+        text += " Each sample is on the left, and a true clip with the same caption is on the right."
+    return f"<h2>Previews</h2><p>{text}</p>" + gallery(f"samples/step-{index['step']}", index["clips"])
 
 
 def _validation_mark(out: Path) -> str:
@@ -262,7 +295,14 @@ def write_report(out: Path, settings: dict[str, Any]) -> None:
             headline[SPEED_TITLES[name]] = float(np.median([value for _, value in curves[name][-100:]]))
 
     learning = [name for name in {**titles, **curves} if name in curves and name not in SPEED_TITLES]
-    body = tiles(headline) + _previews_section(out)
+    indexes = (index for path in out.glob("samples/step-*/index.jsonl") for index in read_jsonl(path))
+    previews = {index["step"]: index for index in indexes}
+    losses = {int(at): loss for at, loss in curves.get("val_loss_fixed") or curves.get("val_loss", [])}
+    body = (
+        tiles(headline)
+        + _checkpoints_section(out, previews, losses, not mark)
+        + _previews_section(previews)
+    )
     figures = [chart(titles.get(name, name), curves[name]) for name in learning]
     body += charts("Learning", [*figures, chart("Validation loss by timestep" + mark, by_timestep)])
     body += charts("Speed", (chart(title, curves.get(name, [])) for name, title in SPEED_TITLES.items()))

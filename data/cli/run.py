@@ -3,6 +3,7 @@
 `Run` keeps the books, and decides nothing about the model. models/runtime/checkpoint.py lists the files.
 """
 
+import math
 import os
 import shutil
 import time
@@ -43,6 +44,7 @@ from models.runtime.weights import fingerprint, replacing
 from models.vae.base import Autoencoder, check_size, keep_autoencoder
 
 MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 to find its scale
+MAX_KEPT_PARAMETERS = 400_000_000  # ten checkpoints of so many take 64 GB
 
 
 class Run(Generic[A]):
@@ -195,10 +197,22 @@ class Run(Generic[A]):
             keep_autoencoder(vae, self.out)
         return will_train
 
+    def space_checkpoints(self, trained: list[Any], uses_lora: bool) -> A:
+        """The flags, by which a new fine-tune validates, previews and keeps about ten checkpoints unless told to."""
+        if self.args.init and not self.checkpoint:
+            names = {"val_every", "sample_every"}
+            if uses_lora or sum(parameter.numel() for parameter in trained) <= MAX_KEPT_PARAMETERS:
+                names.add("keep_every")
+            intervals: Layer = dict.fromkeys(
+                names - self.launch.chosen, max(10, math.ceil(self.args.steps / 10))
+            )
+            self.args = replace(self.args, **intervals)
+        return self.args
+
     def steps(
         self, data: DataShard, optimizer: torch.optim.Optimizer, ema: EMA, scaler: torch.amp.GradScaler
     ) -> Iterator[tuple[int, list[Batch]]]:
-        """Restore the optimiser, the EMA and the scaler. Then yield each step, from 1, with its batches."""
+        """Restore the optimiser, EMA and scaler, and open the log. Returns each step, from 1, and its batches."""
         args = self.args
         self.data = data
         self.optimizer = optimizer
@@ -210,8 +224,10 @@ class Run(Generic[A]):
         settings = self.state["flags"] | self.state["machine"]
         self.log = RunLog(self.out, self.step, args.steps, settings, args.wandb, args.profile)
         self.signal = StopSignal()
-        step_batches = self.signal.watch(loader, args.grad_accum)
+        return self._each_step(self.signal.watch(loader, args.grad_accum))
 
+    def _each_step(self, step_batches: Iterator[list[Batch]]) -> Iterator[tuple[int, list[Batch]]]:
+        args = self.args
         self.skipped = 0  # the latest steps in a row whose gradient was not finite
         self.is_last_step = False
         while not self.is_last_step:
@@ -305,8 +321,8 @@ class Run(Generic[A]):
         self.has_saved = True
 
     def val_batches(self, batch_size: int | None = None) -> Iterator[Batch]:
-        """This rank's share of about 64 validation samples, whose random draws are the same every time."""
-        specs = self.data.val_specs(batch_size)[self.data.rank :: self.data.ranks]
+        """This rank's share of the validation samples, whose random draws are the same every time."""
+        specs = self.data.val_specs(batch_size, self.args.val_samples)[self.data.rank :: self.data.ranks]
         return self.data.val_batches(specs, self.args.workers, self.device)
 
     @contextmanager

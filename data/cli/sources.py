@@ -27,6 +27,7 @@ from models.text_to_video import DiTConfig, TextToVideo
 
 def open_clips(source: Source, args: Any, run: Run, dp_rank: int, dp_size: int) -> DataShard:
     """The ranks scan the files, and each of the `dp_size` data-parallel ranks gets its shard."""
+    source = replace(source, hold_out_small=args.hold_out_small)
     if source.path and source.stride.fps:
         print0(f"clips are read at {source.stride.fps:g} frames a second")
     if source.stride.fps and source.stride.interval > 1:
@@ -51,7 +52,7 @@ def open_captioned_clips(args: Any, config: DiTConfig, run: Run, dp_rank: int, d
         require(
             parse_mask_ratios(args.masks) == {"image_head": 1}, f"{FROM_FIRST_FRAME}: leave out --masks"
         )
-    buckets = single_size_buckets(args.size, args.frames, args.batch_size)
+    buckets = single_size_buckets(args.size, args.frames, args.batch_size, turns=args.both_orientations)
     if args.buckets:
         if typed.keys() & {"size", "frames", "batch_size"}:
             message = f"the run's --buckets {args.buckets} has its own batch sizes: edit it, or give --buckets none"
@@ -62,6 +63,7 @@ def open_captioned_clips(args: Any, config: DiTConfig, run: Run, dp_rank: int, d
     source = replace(source, cached=bool(args.cache), by_window=args.by_window, actions=args.use_actions)
 
     if args.mix:
+        source = replace(source, hold_out_small=args.hold_out_small)
         mix = read_mix(args.mix, source, config.grid, may_import="mix" in typed)
         print0(mix.table(dp_size, args.sp_size))
         data = mix.open(

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -91,7 +91,7 @@ def probe_picture(path: File) -> Probe:
     return Probe(len(delays), height, width, fps, times=variable_frame_times(start_times, fps))
 
 
-def picture_frames(path: File, wanted: set[int]) -> Iterator[Image.Image]:
+def picture_frames(path: File, wanted: Collection[int]) -> Iterator[Image.Image]:
     with open_picture(path) as image:
         for index, frame in zip(range(max(wanted) + 1), iter_frames(image), strict=False):
             if index in wanted:
@@ -131,7 +131,7 @@ def probe_folder(folder: Path, thorough: bool) -> Probe:
     return Probe(len(files), first.height, first.width)
 
 
-def folder_frames(folder: Path, wanted: set[int]) -> Iterator[Image.Image]:
+def folder_frames(folder: Path, wanted: Collection[int]) -> Iterator[Image.Image]:
     for index, file in enumerate(frame_files(folder)):
         if index in wanted:
             yield from picture_frames(file, {0})

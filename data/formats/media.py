@@ -4,7 +4,7 @@ This is the entry point for decoding. It picks images.py or videos.py by the fil
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,6 +106,27 @@ class Resize:
         return pixels.round().to(torch.uint8).permute(1, 2, 0).numpy()
 
 
+def decode_frames(path: File, known: Probe, wanted: Collection[int]) -> Iterator[Image.Image]:
+    """The frames that have these numbers in the file, in order and uncropped."""
+    match media_kind(path):
+        case "folder" if isinstance(path, Path):
+            images = folder_frames(path, wanted)
+        case "picture":
+            images = picture_frames(path, wanted)
+        case "video":
+            images = video_frames(path, known, wanted)
+        case _:
+            raise UnreadableError(path, "it is gone, or no longer a picture or video")
+    height, width = known.uncropped or (known.height, known.width)
+    for image in images:
+        # The sizes differ if the pixels are not square, or if the resolution changes in mid-clip.
+        yield (
+            image
+            if image.size == (width, height)
+            else image.resize((width, height), Image.Resampling.BICUBIC)
+        )
+
+
 def read_window(
     path: File,
     known: Probe,
@@ -120,23 +141,10 @@ def read_window(
     """
     indices = [known.first_frame + number for number in numbers]
     wanted = sorted(set(indices))
-    height, width = known.uncropped or (known.height, known.width)
     frames = np.empty((len(wanted), *(size or (known.height, known.width)), 3), np.uint8)
     count = 0
     with as_unreadable(path):
-        match media_kind(path):
-            case "folder" if isinstance(path, Path):
-                images = folder_frames(path, set(wanted))
-            case "picture":
-                images = picture_frames(path, set(wanted))
-            case "video":
-                images = video_frames(path, known, set(wanted))
-            case _:
-                raise UnreadableError(path, "it is gone, or no longer a picture or video")
-        for count, image in enumerate(images, 1):
-            # The sizes differ if the pixels are not square, or if the resolution changes in mid-clip.
-            if image.size != (width, height):
-                image = image.resize((width, height), Image.Resampling.BICUBIC)
+        for count, image in enumerate(decode_frames(path, known, set(wanted)), 1):
             if known.crop:
                 x0, x1, y0, y1 = known.crop
                 image = image.crop((x0, y0, x1, y1))

@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -367,7 +367,7 @@ def show(path: File, probe: Probe, frame: Frame, converter: Any) -> Image.Image:
     return image
 
 
-def video_frames(path: File, probe: Probe, wanted: set[int]) -> Iterator[Image.Image]:
+def video_frames(path: File, probe: Probe, wanted: Collection[int]) -> Iterator[Image.Image]:
     """Yield the frames whose indices are `wanted`, in order, as a player shows them."""
     converter = import_av("reading video").video.reformatter.VideoReformatter()
     for first, last in runs_between_seeks(sorted(wanted), [index for index, _ in probe.keyframes]):

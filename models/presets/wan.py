@@ -44,7 +44,8 @@ WAN: Layer = dict(
         lora_prefix="diffusion_model.",  # as ComfyUI expects
     ),
     flags=dict(size=(480, 832), frames=81, fps=16.0, steps=2000, batch_size=1, lr=1e-5, warmup_steps=100,
-               workers=4, grad_checkpoint=True, adam=dict(betas=(0.9, 0.999)), previews=2),
+               workers=4, grad_checkpoint=True, adam=dict(betas=(0.9, 0.999)), both_orientations=True,
+               val_samples=16, previews=2, preview_steps=20),
     lora_flags=dict(lr=1e-4),
 )
 WAN_5B = merge(WAN, dict(  # Wan 2.2's TI2V-5B

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import files, memory, memory_wan, scale, steps, traffic, wan
+from tests.bench import files, memory, memory_wan, scale, shots, steps, traffic, wan
 
 CASES = {
     "dit-train": lambda folder: steps.training_cost(*steps.dit_workload()),
@@ -32,6 +32,8 @@ CASES = {
     "manifest": files.manifest,
     "shards": files.shards,
     "shared-scan": files.shared_scan,
+    "shots": shots.accuracy,
+    "split": shots.growth,
     "second-start": files.second_start,
     "workers": files.workers,
     "cache": files.cache,

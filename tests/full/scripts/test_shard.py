@@ -14,9 +14,8 @@ from tests.launch import Job, logged, refuse, run
 from tests.reference import error
 from tests.runs import KILL, POISON, QUIET, assert_equal, assert_same_run, at_steps
 
-# Three batches of validation, of which only the first runs at fixed timesteps: so ranks have uneven work.
-FEW_PASSES = "import data.loader; data.loader.VAL_SAMPLES = 6\n"
-WATCHED = ["--val-every", 2, "--sample-every", 2, "--set", "previews=1", "sampling.steps=2"]
+# Three batches of validation give the ranks uneven work.
+WATCHED = ["--val-every", 2, "--sample-every", 2, "--set", "val_samples=6", "previews=1", "sampling.steps=2"]
 STDIT = ["--preset", "tiny", "--size", 16, "--frames", 3, *QUIET, "--set", "model.depth=1"]
 WAN = ["--size", "16x32", "--frames", 5, "--workers", 0, "--fps", 10, *QUIET]
 
@@ -38,7 +37,7 @@ def assert_close_runs(sharded, plain, tolerance=1e-4):
 def compare(folder, flags, ranks, shard=(), tolerance=1e-4):
     sharded, plain = folder / "sharded", folder / "plain"
     for out, own in ((sharded, ["--shard", *shard]), (plain, [])):
-        output = run("train_dit.py", *flags, *WATCHED, "--steps", 2, *own, "--out", out, ranks=ranks, before=FEW_PASSES)
+        output = run("train_dit.py", *flags, *WATCHED, "--steps", 2, *own, "--out", out, ranks=ranks)
         assert "warning" not in output.lower()
     assert_close_runs(sharded, plain, tolerance)
     ours, theirs = (sorted(out.glob("samples/step-2/0*")) for out in (sharded, plain))
@@ -108,7 +107,7 @@ stdit.Block.__init__ = lambda self, config: (init(self, config), blocks.append(s
 
 def test_one_block_is_whole_at_a_time_and_autocast_has_nothing_to_copy(tmp_path):
     flags = [*STDIT, "--set", "model.depth=2", *WATCHED, "--steps", 1, "--precision", "bf16", "--grad-checkpoint"]
-    output = run("train_dit.py", *flags, "--shard", "--out", tmp_path, before=FEW_PASSES + COUNT_GATHERED)
+    output = run("train_dit.py", *flags, "--shard", "--out", tmp_path, before=COUNT_GATHERED)
     assert {line[line.index("gathered") :] for line in output.splitlines() if "gathered" in line} == {
         "gathered 1 torch.bfloat16"
     }
@@ -123,7 +122,7 @@ def test_a_failure_on_one_rank_costs_no_step(tmp_path):
     fail += f"    if is_due: {failure}\n    return plain(self, x)\ns.MLP.forward = forward\n"
     flags = ["train_dit.py", *STDIT, "--batch-size", 3, "--steps", 4, "--shard"]
     poison = at_steps([3], POISON, [1])
-    output = run(*flags, *WATCHED, "--out", tmp_path / "failing", ranks=2, before=FEW_PASSES + poison + fail)
+    output = run(*flags, *WATCHED, "--out", tmp_path / "failing", ranks=2, before=poison + fail)
     assert "validation failed" in output and "the preview failed" in output and "step 3: the gradient is not" in output
     run(*flags, "--out", tmp_path / "quiet", ranks=2, before=poison)
     assert_same_run(tmp_path / "failing", tmp_path / "quiet")

@@ -11,6 +11,7 @@ import torch
 from data import scan as scanning
 from data.buckets import single_size_buckets
 from data.clips import Source
+from data.formats.writer import write_clip
 from data.loader import DataShard
 from data.mix import UserDataset
 from data.people import scan_people
@@ -18,7 +19,7 @@ from data.plan import describe_plan
 from models.pose_map import PoseMap
 from models.runtime.console import InputError
 from tests.datasets import index_in, manifest
-from tests.footage import gif_folder, people_folder
+from tests.footage import gif_folder, noisy_frames, people_folder
 from tests.launch import lines
 
 
@@ -120,3 +121,45 @@ def test_no_dataset_of_a_mix_trains_on_what_another_holds_out(tmp_path):
     (train, val), (more_train, more_val) = scanning.scan(sources, None, index_in(tmp_path), False)
     held_out = {*paths(val), *paths(more_val)}
     assert {*paths(train), *paths(more_train)} == set(data.rglob("*.png")) - held_out
+
+
+def small_split(data, out, **options):
+    source = Source(data, single_size_buckets((16, 16), 2, 2), **options)
+    [(train, val)] = scanning.scan([source], None, index_in(out), False)
+    return [[each.record(row) for row in range(len(each.sizes))] for each in (train, val)]
+
+
+def test_a_small_dataset_holds_out_what_it_can_spare(tmp_path):
+    train, val = small_split(gif_folder(tmp_path / "d", clips=9), tmp_path, hold_out_small=True)
+    assert train == val
+    train, val = small_split(gif_folder(tmp_path / "d", clips=10), tmp_path, hold_out_small=True)
+    assert (len(train), len(val)) == (9, 1) and val[0]["split"] == "valid"
+    assert len(small_split(tmp_path / "d", tmp_path)[0]) == 10, "a stored run keeps its split"
+    write_clip(Path(val[0]["path"]), np.stack(noisy_frames(14)), 10)  # now over a fifth of the frames
+    assert small_split(tmp_path / "d", tmp_path, hold_out_small=True)[1][0]["path"] != val[0]["path"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_held_out_segments_share_no_frame_with_those_that_train(tmp_path, seed):
+    write_clip(tmp_path / "a.gif", np.stack(noisy_frames(120, 16, 16)), 10)
+    rng = np.random.default_rng(seed)
+    firsts = [8 * block + int(rng.integers(4)) for block in range(15) for _ in range(3)]
+    rows = [
+        {"path": "a.gif", "cut": [first, first + int(rng.integers(2, 5))]} for first in rng.permutation(firsts).tolist()
+    ]
+    splits = small_split(manifest(tmp_path, *rows), tmp_path / "out", hold_out_small=True)
+    train, val = ({frame for record in each for frame in range(*record["cut"])} for each in splits)
+    assert val and not train & val and sum(map(len, splits)) == 45
+
+
+def test_the_plan_counts_what_resizing_costs(tmp_path):
+    for name, size in {"wide": (20, 40), "upright": (40, 20), "small": (7, 14), "square": (32, 32)}.items():
+        write_clip(tmp_path / f"d/{name}.gif", np.zeros((4, *size, 3), np.uint8), 10)
+    plans = []
+    for turns in (False, True):
+        source = Source(tmp_path / "d", single_size_buckets((16, 32), 2, 1, turns=turns), by_window=True)
+        [(train, val)] = scanning.scan([source], None, index_in(tmp_path), False)
+        plans.append(describe_plan(train, val, 0, 1, 1))
+    assert all("enlarged more than twice: 1 file" in plan for plan in plans)
+    assert "by more than a third: 2 files" in plans[0] and "orientation" not in plans[0]
+    assert "by more than a third: 1 file" in plans[1] and "orientation, at 32x16: 1 file" in plans[1]
