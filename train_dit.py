@@ -200,7 +200,8 @@ def main(launch: Launch[Args]) -> None:
     pipe.group = sp_group
     pipe.freeze_submodules(args.frozen)
     grad_checkpoint = args.grad_checkpoint and not args.offload  # --offload checkpoints the blocks itself
-    tune_blocks(model.blocks(), grad_checkpoint, args.compile, dynamic=True)  # captions vary in length
+    keep = args.keeps_attention(args.shard)
+    tune_blocks(model.blocks(), grad_checkpoint, args.compile, dynamic=True, keep_attention=keep)  # as captions vary
     print0(f"preset {args.preset}: {describe_parameters(model)}, on {device.type} in {precision}")
     if not run.should_train(pipe.config, pipe.vae):
         return

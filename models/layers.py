@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from models.kept_attention import compiled_contexts, eager_contexts, keeping, spends_memory
+
 T = TypeVar("T")
 MIN_CHECKPOINT_NUMEL = 1 << 20  # recomputing a smaller tensor saves too little memory to repay the time
 # Flash attention's backward pass rounds each sequence up to 128 tokens, in a float32 workspace. For the
@@ -44,7 +46,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropo
         mask = mask[:, None, None]
         if q.device.type == "npu":  # Ascend's kernel does not broadcast a mask over the queries
             mask = mask.expand(-1, -1, num_queries, -1)
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=dropout).transpose(1, 2)
+    with contextlib.nullcontext() if dropout else keeping():  # a replay would skip its draws
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=dropout).transpose(1, 2)
 
 
 def sinusoidal_embedding(values: Tensor, width: int, sine_first: bool = False) -> Tensor:
@@ -147,7 +150,7 @@ def maybe_checkpoint(function: Callable[..., T], *inputs: Any) -> T:
     Under torch.compile this is a plain call, because the compiler chooses what to recompute.
     """
     eager_training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    if eager_training and inputs[0].numel() >= MIN_CHECKPOINT_NUMEL:
+    if eager_training and inputs[0].numel() >= MIN_CHECKPOINT_NUMEL and not spends_memory():
         return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
     return function(*inputs)
 
@@ -158,10 +161,11 @@ def enable_grad_checkpointing(block: nn.Module) -> None:
 
     # torch.compile needs a Python frame here. It would skip a functools.partial, and compile nothing.
     def forward(self: nn.Module, *inputs: Any, **options: Any) -> Any:
-        plain = type(self).forward
-        return checkpoint(
-            plain, self, *inputs, use_reentrant=False, preserve_rng_state=has_dropout, **options
-        )
+        options |= dict(use_reentrant=False, preserve_rng_state=has_dropout)
+        if getattr(self, "keeps_attention", False):
+            is_compiling = torch.compiler.is_compiling()
+            options["context_fn"] = compiled_contexts if is_compiling else eager_contexts
+        return checkpoint(type(self).forward, self, *inputs, **options)
 
     block.forward = types.MethodType(forward, block)
 
@@ -197,10 +201,17 @@ def compile_block(block: nn.Module, dynamic: bool | None = None) -> None:
 
 
 def tune_blocks(
-    blocks: list[nn.Module], grad_checkpoint: bool, compile: bool, dynamic: bool | None
+    blocks: list[nn.Module],
+    grad_checkpoint: bool,
+    compile: bool,
+    dynamic: bool | None,
+    keep_attention: bool = False,
 ) -> None:
     """--grad-checkpoint and --compile. `dynamic` lets inputs of many shapes share a graph."""
     for block in blocks:
+        vars(block)["keeps_attention"] = (
+            keep_attention  # for --offload too, which does its own checkpointing
+        )
         if grad_checkpoint:
             enable_grad_checkpointing(block)
         if compile:

@@ -7,14 +7,16 @@ backward pass. Without it, Wan's blocks load once, and leave only for its encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from models import layers
+from models.kept_attention import eager_contexts
 from models.runtime.distributed import autocast_dtype, cast_frozen
 from models.runtime.sharding import shard_network
 
@@ -60,7 +62,7 @@ class HostWeights:
                     matrices.append(Matrix(layer, weight.data, scales.get(keys[layer])))
                     stored[keys[layer]] = weight.data
             forward = self.loading(block, block.forward)
-            block.forward = checkpointed_on_host(forward) if stream else forward
+            block.forward = checkpointed_on_host(block, forward) if stream else forward
 
         def restore(_: nn.Module, state_dict: dict[str, Tensor], prefix: str, __: object) -> None:
             state_dict.update({prefix + key: weight for key, weight in stored.items()})
@@ -93,8 +95,11 @@ class HostWeights:
                 matrix.narrowed = None
 
 
-def checkpointed_on_host(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def checkpointed_on_host(block: nn.Module, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Gradient checkpointing that keeps the largest input on the host. It runs outside any compiled call."""
+
+    keeps_attention = getattr(block, "keeps_attention", False)
+    contexts: Any = partial(eager_contexts, on_host=True) if keeps_attention else noop_context_fn
 
     def checkpointed(x: Tensor, *inputs: Any, **options: Any) -> Tensor:
         if not torch.is_grad_enabled():
@@ -106,7 +111,7 @@ def checkpointed_on_host(forward: Callable[..., Tensor]) -> Callable[..., Tensor
             return tensor.detach().cpu() if tensor.numel() >= large else tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor.to(device)):
-            return checkpoint(forward, x, *inputs, use_reentrant=False, **options)
+            return checkpoint(forward, x, *inputs, use_reentrant=False, context_fn=contexts, **options)
 
     return checkpointed
 

@@ -31,7 +31,7 @@ TRAINERS = {
         use=lambda out: ["sample.py", "--ckpt", out, "--image", ROOT / "tests/inputs/media/cmyk.jpg", "--pose", POSE],
     ),
     "train_vae.py": dict(
-        small=["--size", 16, "--frames", 2],
+        small=["--size", 16, "--frames", 2, "--set", "hold_out_small=False"],
         other_model=["--preset", "small"],
         use=lambda out: ["eval_vae.py", "--vae", out],
     ),

@@ -255,10 +255,16 @@ class TextToVideoArgs(OffloadArgs):
         None, "which expert of Wan 2.2's A14B to train: that of high or of low noise (default: the one a file names)")
     other_expert: Name | None = flag(None, OTHER_EXPERT_HELP)
     lora_rank: Count = flag(0, "freeze the weights of --init and train LoRA adapters of this rank; 0 trains all")
+    keep_attention: bool | None = flag(
+        None, "when checkpointing, keep the output of long attention, which is faster and takes more memory "
+              "(default: on, except with --shard and no --offload)")
     sp_size: Positive = flag(1, "sequence parallelism: the number of ranks that split each clip's tokens")
     both_orientations: bool = setting(False)  # portrait clips train at --size turned upright, or the reverse
     frozen: tuple[str, ...] = setting(())  # submodules of the network that are not trained
     muon: Amount = setting(0.0)  # Muon trains the matrices at this multiple of --lr; 0 leaves them to AdamW
+
+    def keeps_attention(self, shard: bool = False) -> bool:
+        return (self.offload or not shard) if self.keep_attention is None else self.keep_attention
 
     def default_preset(self, own_data: bool) -> str:
         """tiny's patch autoencoder suits the built-in shapes, but would draw footage as blocks of colour."""

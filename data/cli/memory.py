@@ -1,6 +1,7 @@
 """What a dry run says of a Wan's GPU memory. The formula is fitted to the memory model in tests/bench."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,7 +44,10 @@ def expected_gb(
 
     frames, height, width = shape
     tokens = batch_size * math.ceil(frames / grid.frames) * height * width / grid.side**2 / args.sp_size
-    block_inputs = 0 if offload else 2 * sizes.depth * sizes.hidden_size
+    kept = (
+        0 if offload else 1 + replace(args, offload=False).keeps_attention(args.shard)
+    )  # tensors of each block
+    block_inputs = 2 * kept * sizes.depth * sizes.hidden_size
     one_block = (46 if sizes.frame_timesteps else 38) * sizes.hidden_size + 3 * sizes.ffn_dim
     tensors = frozen + state + tokens * (block_inputs + one_block) + (0 if args.cache else ENCODERS_BYTES)
     return 1.1 * tensors / 1e9 + (3 if ranks > 1 else 1)

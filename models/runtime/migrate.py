@@ -78,7 +78,7 @@ def _recipe_of_1(task: str, preset: str, is_wan: bool) -> Layer:
     recipe: Layer = {"adam": {"betas": betas, "eps": 1e-15 if preset == "xl" else 1e-8}}
     recipe |= {"val_samples": 64, "hold_out_small": False}
     if task == "dit":
-        recipe |= {"both_orientations": False, "preview_steps": 1000}
+        recipe |= {"both_orientations": False, "keep_attention": False, "preview_steps": 1000}
         frozen = {"xl": ["y_embedder"], "small": [], "base": [], "wan": [], "wan-tiny": []}
         recipe["frozen"] = [] if is_wan else frozen.get(preset, ["fps_embedder"])
         recipe["muon"] = 5.0 if preset in ("pixel", "wan-tiny") else 0.0

@@ -11,6 +11,7 @@ from tests.bench import files, memory, memory_wan, scale, shots, steps, traffic,
 
 CASES = {
     "dit-train": lambda folder: steps.training_cost(*steps.dit_workload()),
+    "dit-long": lambda folder: steps.cost(steps.training(*steps.long_dit_workload())),
     "dit-sample": lambda folder: steps.cost(steps.dit_sampling("fp32")),
     "mar-train": lambda folder: steps.training_cost(*steps.mar_workload()),
     "mar-sample": lambda folder: steps.cost(steps.mar_sampling()),
@@ -21,6 +22,8 @@ CASES = {
     "pose-switches": lambda folder: steps.switches(steps.pose_workload),
     "traffic": lambda folder: {"rows": {name: traffic.count(*each()) for name, each in steps.WORKLOADS.items()}},
     "wan-train": wan.training,
+    "wan-long": wan.long_training,
+    "wan-long-compiled": lambda folder: wan.long_training(folder, compiled=True),
     "wan-sample": wan.sampling,
     "growth": steps.growth,
     "xl": steps.xl,

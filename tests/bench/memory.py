@@ -7,7 +7,7 @@ import contextlib
 import gc
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -88,14 +88,15 @@ def simulated_gpu():
         yield stack.enter_context(SimulatedCuda())
 
 
-def training_pipeline(start, lora_rank, offload=False):
+def training_pipeline(start, lora_rank, offload=False, shard=False):
     """The pipeline and the flags of `train_dit.py --init`, as that script makes them, still on the host."""
     preset = choose_preset(None, start, uses_lora=bool(lora_rank))
     args = train_dit.Args.of(flags.merge_flags(train_dit.Args, preset["flags"], {"lora_rank": lora_rank}))
     config = DiTConfig.merged(preset["config"], start, args.config_layer(), args.set)
     pipe = TextToVideo.build(config, start, precision="bf16", seed=args.seed, previews=True)
     pipe.freeze_submodules(args.frozen)
-    tune_blocks(pipe.model.blocks(), args.grad_checkpoint and not offload, compile=False, dynamic=None)
+    keep = replace(args, offload=offload).keeps_attention(shard)
+    tune_blocks(pipe.model.blocks(), args.grad_checkpoint and not offload, False, None, keep)
     return pipe, args
 
 

@@ -131,7 +131,7 @@ def sharded_training(name, limit_gb, ranks=8):
     One gathered block stands for each in turn, and rank 0's preview is that of all blocks.
     """
     with simulated_wan() as cuda:
-        pipe, args = training_pipeline(released_wan(name), lora_rank=0)
+        pipe, args = training_pipeline(released_wan(name), lora_rank=0, shard=True)
         model, block = pipe.model, pipe.model.blocks[0]
         total, in_block = (sum(param.numel() for param in part.parameters()) for part in (model, block))
         model.blocks = type(model.blocks)([block.bfloat16()] * len(model.blocks))

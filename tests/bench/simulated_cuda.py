@@ -240,6 +240,9 @@ class SimulatedCuda(LiveBytes):
     def run(self, op, args, kwargs):
         if op is aten._local_scalar_dense.default and args[0].is_meta:
             return blank(dtype=args[0].dtype).item()
+        if op.overloadpacket is aten.to:  # which is not decomposed yet if another dispatch mode calls it
+            device = kwargs.get("device") or args[1]
+            return self.run(aten._to_copy.default, args[:1], {"device": device})
         if op in (aten._to_copy.default, aten.clone.default):
             [source] = args
             to_host = kwargs.get("device", source.device) != DEVICE

@@ -69,7 +69,8 @@ def training_cost(model, loss):
 
 
 def switched(model, loss, grad_checkpoint=False, compiled=False):
-    tune_blocks(model.blocks(), grad_checkpoint, compiled, dynamic=False if isinstance(model, PoseUNet) else None)
+    dynamic = False if isinstance(model, PoseUNet) else None
+    tune_blocks(model.blocks(), grad_checkpoint, compiled, dynamic, keep_attention=isinstance(model, STDiT3))
     return model, loss
 
 
@@ -99,6 +100,11 @@ def dit_workload(config=DIT, batch=2, frames=8, side=32, lengths=(20, 60), devic
         return flow.loss(output, x, noise, t, x_mask).mean()
 
     return model, loss
+
+
+def long_dit_workload():
+    """Checkpointed, on one clip of 4 frames with 1,600 tokens each, as at 480p."""
+    return switched(*dit_workload(DIT, 1, 4, 80, (60,), precision="bf16"), grad_checkpoint=True)
 
 
 def dit_sampling(precision, steps=3):

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 from models.conditioning import guided_predictor
 from models.diffusion import RectifiedFlow, unipc
+from models.layers import tune_blocks
 from models.lora import add_lora
 from models.runtime.distributed import autocast, cast_frozen, freeze, keep_freed_memory
 from tests.bench.measure import race, saved_bytes
@@ -26,13 +27,16 @@ def both_models():
     return ours, diffusers.WanTransformer3DModel(**sizes, text_dim=512).to(DTYPE).requires_grad_(False)
 
 
-def training(folder):
+def training(folder, x=X, checkpointed=False, compiled=False):
     """Forward, backward and AdamW. Both sides have weights in the working precision, and float32 adapters."""
     import peft
 
     ours, theirs = both_models()
     add_lora(ours, ours.blocks(), RANK, {})
     cast_frozen(ours, PRECISION)
+    tune_blocks(ours.blocks(), checkpointed, compiled, dynamic=True, keep_attention=True)
+    if checkpointed:
+        theirs.enable_gradient_checkpointing()
     layers = r"blocks.*\.(to_[qkv]|to_out\.0|net\.0\.proj|net\.2)"
     theirs.add_adapter(peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=layers))
     for parameter in theirs.parameters():
@@ -42,15 +46,22 @@ def training(folder):
     def loss(model):
         t = torch.tensor([500.0])
         with autocast(CPU, PRECISION):
-            output = model(X, t, Y[:1]) if model is ours else model(X.to(DTYPE), t, PADDED[:1]).sample
-        return (output - X).square().mean()
+            output = model(x, t, Y[:1]) if model is ours else model(x.to(DTYPE), t, PADDED[:1]).sample
+        return (output - x).square().mean()
 
     def step_of(model):
         optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4, fused=True)
         return lambda: (loss(model).backward(), optimizer.step(), optimizer.zero_grad())
 
+    if checkpointed:
+        return race(step_of(ours), step_of(theirs), repeats=7) | {"precision": PRECISION}
     saved = {"saved_mb": saved_bytes(ours, loss) / 1e6, "their_saved_mb": saved_bytes(theirs, loss) / 1e6}
     return race(step_of(ours), step_of(theirs)) | saved | {"precision": PRECISION}
+
+
+def long_training(folder, compiled=False):
+    """The step that people run: checkpointed, on 8,100 tokens."""
+    return training(folder, torch.randn(1, 16, 9, 60, 60), checkpointed=True, compiled=compiled)
 
 
 @torch.no_grad()

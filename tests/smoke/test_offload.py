@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from models import offload
 from models.layers import tune_blocks
@@ -83,3 +84,29 @@ def test_gradients_are_unchanged(name, precision, rank, loaded):
     torch.testing.assert_close(gradients(streamed, precision), expected, rtol=0, atol=0)
     torch.testing.assert_close(streamed.state_dict(), plain.state_dict(), rtol=0, atol=0)
     assert max(loaded, default=0) == max(map(len, host.matrices.values())) and bool(loaded) == bool(rank)
+
+
+class CountAttention(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.keys = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
+            self.keys.append(args[1].shape[2])
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+@pytest.mark.parametrize("name, tokens, precision", [("stdit", 16, "fp32"), ("wan", 48, "bf16")])
+def test_kept_attention_runs_once_and_changes_no_gradient(name, tokens, precision, offloaded, loaded, monkeypatch):
+    monkeypatch.setattr("models.kept_attention.MIN_KEYS", 16)
+    found = []
+    for keep in (False, True):
+        model = adapted(name, rank=2)
+        tune_blocks(model.blocks(), not offloaded, compile=False, dynamic=None, keep_attention=keep)
+        offload.place(model, CPU, precision, offloaded)
+        with CountAttention() as counter:
+            found.append(gradients(model, precision))
+        assert counter.keys.count(tokens) == 3 * (3 if keep else 5)  # 3 blocks; 2 passes with gradients, 1 without
+    torch.testing.assert_close(*found, rtol=0, atol=0)

@@ -40,6 +40,7 @@ def test_four_ranks_mix_two_datasets_in_groups_of_two(clips, tmp_path):
 def test_a_weight_scales_its_datasets_gradient(trained, clips, tmp_path):
     """With weights 2 and 0, two ranks have the gradient of the first dataset alone."""
     flags = ["train_dit.py", *SMALL, "--frames", 2, "--init", trained, "--steps", 1, "--val-every", 1]
+    flags += ["--set", "hold_out_small=False"]
     mix = write_mix(
         tmp_path,
         [0, 1],

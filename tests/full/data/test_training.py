@@ -25,7 +25,7 @@ def test_damaged_files_are_each_named_once(tmp_path):
 
 def test_a_dry_run_prints_the_plan_and_builds_nothing(clips, tmp_path):
     output = run("train_dit.py", "--data", clips, "--out", tmp_path, *SMALL, "--grad-accum", 2, "--dry-run")
-    for part in ("13 files used, 0 skipped", "9 clips of 4 frames", "4 stills", "global batch 4", "3 steps per epoch"):
+    for part in ("13 files used, 0 skipped", "8 clips of 4 frames", "4 stills", "global batch 4", "3 steps per epoch"):
         assert part in output
     assert sorted(os.listdir(tmp_path)) == ["data.jsonl", "run.lock"]
 

@@ -1,5 +1,6 @@
 """What matters on a GPU or NPU, as far as a CPU can show it. `python -m tests.gpu` does the rest."""
 
+import functools
 import re
 
 import pytest
@@ -7,12 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from data.cli.generate import load_text_to_video
-from models.layers import attention, enable_grad_checkpointing
+from models.layers import attention, enable_grad_checkpointing, tune_blocks
 from models.presets.dit import TINY
 from models.runtime.checkpoint import read_model
 from models.runtime.weights import fingerprint
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import T5Encoder, batch_features
+from models.wan import Wan, WanConfig
 from tests.launch import logged, run
 from tests.npu import with_npu
 from tests.runs import QUIET, assert_equal, at_steps, on_call
@@ -134,3 +136,22 @@ def test_an_fp16_search_skips_bad_steps(tmp_path):
         "models.runtime.ema.EMA.update", range(99), check
     )
     run("bench_buckets.py", tmp_path / "in.json", "-o", tmp_path / "out.json", "--precision", "fp16", before=before)
+
+
+def test_a_compiled_block_keeps_its_long_attention(monkeypatch):
+    monkeypatch.setattr("models.kept_attention.MIN_KEYS", 16)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager", fullgraph=True))
+    found = []
+    for keep in (False, True):
+        torch.manual_seed(0)
+        model = Wan(WanConfig(hidden_size=32, depth=1, num_heads=2, ffn_dim=24, caption_channels=8))
+        torch.nn.init.normal_(model.head.head.weight)
+        tune_blocks(model.blocks(), grad_checkpoint=True, compile=keep, dynamic=True, keep_attention=keep)
+        inputs = torch.randn(1, 16, 3, 8, 8), torch.ones(1), torch.randn(1, 5, 8)
+        model(*inputs).square().mean().backward()
+        loss = model(*inputs).square().mean()
+        with torch.profiler.profile() as profile:
+            found.append(torch.autograd.grad(loss, list(model.parameters())))
+        calls = [event.name for event in profile.events()].count("aten::_scaled_dot_product_flash_attention_for_cpu")
+        assert calls == (1 if keep else 2), "the attention to the caption always runs again"
+    torch.testing.assert_close(*found)

@@ -173,7 +173,7 @@ def test_the_loss_at_fixed_timesteps_does_not_depend_on_the_recipe(trained, tmp_
     recipe = ["rflow.shift=0.3", "rflow.sample_method=uniform", "rflow.loss_power=0.5"]
     run("train_dit.py", "--out", tmp_path / "a", *flags)
     run("train_dit.py", "--out", tmp_path / "b", *flags, "--set", *recipe)
-    [a], [b] = (lines(tmp_path / name / "metrics.jsonl") for name in "ab")
+    [_, a], [_, b] = (lines(tmp_path / name / "metrics.jsonl") for name in "ab")
     levels = [f"val_loss_t{t}" for t in (100, 300, 500, 700, 900)]
     assert a["val_loss"] != b["val_loss"] and [a[key] for key in levels] == [b[key] for key in levels]
     assert len({a[key] for key in levels}) == 5

@@ -75,7 +75,7 @@ def test_5b_trains_both_uses_and_diffusers_loads_its_adapter(layouts, clips, tmp
     output = run("train_dit.py", *flags, "--fps", 10, "--out", out, ranks=2)
     state = json.loads((out / "checkpoints/step-4/state.json").read_text())
     assert state["flags"]["masks"] == "image_head=0.5" and state["config"]["rflow"]["shift"] == 5
-    assert "warning" not in output and len(list(out.glob("samples/step-4/*predicted*"))) == 2
+    assert "warning" not in output and len(list(out.glob("samples/step-4/*predicted*"))) == 1
     assert_diffusers_agrees("5b", {None: out}, base, tmp_path)
 
 

@@ -33,7 +33,8 @@ def test_lerobot(tmp_path, version):
     root = lerobot_folder(tmp_path / "set", version, LENGTHS, cameras=("top", "wrist"))
     with pytest.raises(InputError, match="--camera: observation.images.top"):
         scanned(root, tmp_path, actions=True)
-    train, val, _ = scanned(root, tmp_path, actions=True, layout=Layout(camera="top"), stride=Stride(2))
+    options = {"layout": Layout(camera="top"), "stride": Stride(2), "hold_out_small": True}
+    train, val, _ = scanned(root, tmp_path, actions=True, **options)
     assert (len(train.sizes), len(val.sizes)) == (10, 1) and train.action_layout() == (0, 2)
     for draw in range(30):
         sample = train.sample(draw % 10, (4, 16, 16), make_generator(0, "test", draw))
