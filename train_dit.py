@@ -293,6 +293,6 @@ def main(launch: Launch[Args]) -> None:
 
 
 if __name__ == "__main__":
-    with short_errors("Try --grad-checkpoint, --offload, --shard, or less --batch-size, --size or --frames"):
+    with short_errors("Try --grad-checkpoint, --no-keep-attention, --offload, --shard, or less --batch-size or --size"):
         main(read_launch(Args, __doc__, PRESETS, originals.open_sora_training))
         dist.destroy_process_group()

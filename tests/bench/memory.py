@@ -88,10 +88,11 @@ def simulated_gpu():
         yield stack.enter_context(SimulatedCuda())
 
 
-def training_pipeline(start, lora_rank, offload=False, shard=False):
+def training_pipeline(start, lora_rank, offload=False, shard=False, keep_attention=None):
     """The pipeline and the flags of `train_dit.py --init`, as that script makes them, still on the host."""
     preset = choose_preset(None, start, uses_lora=bool(lora_rank))
-    args = train_dit.Args.of(flags.merge_flags(train_dit.Args, preset["flags"], {"lora_rank": lora_rank}))
+    typed = {"lora_rank": lora_rank, "keep_attention": keep_attention}
+    args = train_dit.Args.of(flags.merge_flags(train_dit.Args, preset["flags"], typed))
     config = DiTConfig.merged(preset["config"], start, args.config_layer(), args.set)
     pipe = TextToVideo.build(config, start, precision="bf16", seed=args.seed, previews=True)
     pipe.freeze_submodules(args.frozen)

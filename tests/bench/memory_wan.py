@@ -83,10 +83,10 @@ def first_frame(config, size):
     return [([torch.empty(1, 3, 1, *size, device=DEVICE)], [Paste()])] if config.frame_masks else None
 
 
-def training(name, limit_gb, lora_rank=32, cached=True, offload=False, shape=SHAPE):
+def training(name, limit_gb, lora_rank=32, cached=True, offload=False, shape=SHAPE, keep_attention=None):
     """The peaks of the phases of a run: filling the cache, a step and a preview."""
     with simulated_wan() as cuda:
-        pipe, args = training_pipeline(released_wan(name), lora_rank, offload)
+        pipe, args = training_pipeline(released_wan(name), lora_rank, offload, keep_attention=keep_attention)
         vae, text_encoder = pipe.vae, pipe.text_encoder
         spec = BatchSpec([0], shape, seed=0, step=1, positions=range(1), place=(0, 0))
         batch = {"spec": spec, "text": ["x"], "fps": torch.ones(1)}
@@ -165,16 +165,19 @@ def sampling(name, limit_gb, offload=False):
 def memory(folder):
     native = (121, 704, 1280)
     rows = {
-        "1.3B LoRA": training("1.3B", 14),
+        "1.3B LoRA": training("1.3B", 16),
+        "1.3B LoRA, attention not kept": training("1.3B", 14, keep_attention=False),
         "1.3B LoRA without a cache": training("1.3B", 32, cached=False),
         "1.3B all weights": training("1.3B", 48, lora_rank=0),
-        "5B LoRA, 49 frames": training("5B", 17, shape=(49, 480, 832)),
+        "5B LoRA, 49 frames": training("5B", 18, shape=(49, 480, 832)),
+        "5B LoRA, 49 frames, attention not kept": training("5B", 17, shape=(49, 480, 832), keep_attention=False),
         "5B LoRA, 121 frames of 704x1280": training("5B", 32, shape=native),
         "5B LoRA, 121 frames of 704x1280, offloaded": training("5B", 24, shape=native, offload=True),
-        "14B LoRA": training("14B", 60),
+        "14B LoRA": training("14B", 80),
+        "14B LoRA, attention not kept": training("14B", 60, keep_attention=False),
         "14B LoRA, offloaded": training("14B", 18, offload=True),
         "14B all weights, sharded over 8 ranks": sharded_training("14B", 80),
-        "A14B LoRA": training("A14B", 62),
+        "A14B LoRA": training("A14B", 80),
         "A14B LoRA, offloaded": training("A14B", 18, offload=True),
         "I2V-A14B LoRA, offloaded": training("I2V-A14B", 18, offload=True),
         "1.3B sampling": sampling("1.3B", 16),

@@ -30,6 +30,8 @@ CHECKS = {
     "cases-bf16": Check(cases.bf16),
     **{f"train-{name}": Check(partial(scripts.train, trainer=each)) for name, each in scripts.TRAINERS.items()},
     **{f"compile-{name}": Check(partial(scripts.compiled, trainer=each)) for name, each in scripts.TRAINERS.items()},
+    "train-sharded": Check(partial(scripts.train, trainer=scripts.SHARDED)),
+    "kept-attention": Check(xl.kept_attention),
     "compile-stills": Check(partial(scripts.compiled, trainer=scripts.STILLS)),
     "learn-dit": Check(learning.dit),
     "learn-mar": Check(learning.mar),

@@ -53,6 +53,7 @@ TRAINERS = {
 }
 # Stills need graphs of their own, and one process could not compile them all in time.
 STILLS = TRAINERS["dit"]._replace(buckets={"48x48": {"1": [1, 3]}})
+SHARDED = TRAINERS["dit"]._replace(flags=["--shard", "--grad-checkpoint"])
 
 
 def short_run(context, trainer, name, *flags, **options):

@@ -5,7 +5,12 @@ from dataclasses import replace
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from models.kept_attention import is_long_attention
+from models.layers import tune_blocks
+from models.runtime.distributed import autocast
 from models.stdit import STDiT3, STDiTConfig
 from models.vae.kl import KLAutoencoder, KLConfig
 from models.vae.video import TemporalConfig, VideoAutoencoder, VideoConfig
@@ -13,6 +18,7 @@ from models.vae.wan import WanAutoencoder, WanVAEConfig
 from models.wan import Wan, WanConfig
 from tests.bench.measure import seconds
 from tests.gpu.context import record
+from tests.reference import error
 
 TOY_DIT = STDiTConfig(hidden_size=32, depth=1, num_heads=2, caption_channels=16)
 TOY_KL = KLConfig(widths=(32, 32, 64, 64), res_blocks=1)
@@ -125,6 +131,36 @@ def wan_steps(context, config, variants):
     for more in variants:
         context.search(bucket, *flags, *more, "--lora-rank", 32, "--cache", "--warmup-steps", 1, "--active-steps", 2)
     return context.trials()
+
+
+def kept_attention(context):
+    """Each fused kernel runs once in a checkpointed block, and gives the gradients of running twice."""
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+    config = WanConfig(hidden_size=128, num_heads=1, depth=1, ffn_dim=32, caption_channels=8)
+    device = torch.device(context.device)
+    for backend in backends[:1] if context.toy else backends:
+        gradients = []
+        for keep in (False, True):
+            torch.manual_seed(0)
+            model = Wan(config).to(device)
+            nn.init.normal_(model.head.head.weight)
+            tune_blocks(model.blocks(), grad_checkpoint=True, compile=False, dynamic=None, keep_attention=keep)
+            inputs = (torch.randn(shape, device=device) for shape in ((1, 16, 1, 64, 64), (1,), (1, 5, 8)))
+            with sdpa_kernel([backend, SDPBackend.MATH]), Kernels() as kernels:
+                with autocast(device, "bf16"):
+                    loss = model(*inputs).square().mean()
+                gradients.append(torch.autograd.grad(loss, model.blocks()[0].self_attn.q.weight)[0].cpu())
+            assert kernels.calls == (1 if keep else 2), f"{backend.name} ran {kernels.calls} times"
+        record(**{backend.name.lower(): (difference := error(*gradients))})
+        assert difference < 0.01, f"{backend.name} gives other gradients"
+
+
+class Kernels(TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls += is_long_attention(op, args) and "backward" not in op.__name__
+        return op(*args, **kwargs or {})
 
 
 def wan_lora(context):

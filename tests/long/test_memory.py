@@ -20,7 +20,11 @@ def test_lora_and_sampling_fit_in_24_gb(case):
 
 @pytest.mark.parametrize(
     "name, limit, options",
-    [("I2V-A14B", 18, dict(offload=True)), ("5B", 17, dict(shape=(49, 480, 832))), ("14B", 60, {})],
+    [
+        ("I2V-A14B", 18, dict(offload=True)),
+        ("5B", 17, dict(shape=(49, 480, 832), keep_attention=False)),
+        ("14B", 80, {}),
+    ],
 )
 def test_wan_fits_with_its_previews_and_a_dry_run_knows_its_step(name, limit, options):
     row = memory_wan.training(name, limit, **options)
