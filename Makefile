@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo install lint test test-full test-long learn bench gpu
 
 demo: .venv/core
-	$(BIN)/python train_dit.py --preset pixel --out runs/demo
+	$(BIN)/python train_dit.py --preset pixel --steps 1400 --decay-steps 700 --out runs/demo
 	$(BIN)/python sample.py --ckpt runs/demo --out runs/demo/generated --batch-size 8
 	@echo "report: runs/demo/report.html"
 

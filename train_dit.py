@@ -201,7 +201,7 @@ def main(launch: Launch[Args]) -> None:
     pipe.freeze_submodules(args.frozen)
     grad_checkpoint = args.grad_checkpoint and not args.offload  # --offload checkpoints the blocks itself
     keep = args.keeps_attention(args.shard)
-    tune_blocks(model.blocks(), grad_checkpoint, args.compile, dynamic=True, keep_attention=keep)  # as captions vary
+    tune_blocks(model.blocks(), grad_checkpoint, args.compile, dynamic=True, keep_attention=keep)
     print0(f"preset {args.preset}: {describe_parameters(model)}, on {device.type} in {precision}")
     if not run.should_train(pipe.config, pipe.vae):
         return
@@ -246,8 +246,8 @@ def main(launch: Launch[Args]) -> None:
                 if rank == 0:
                     preview(pipe, prompts, data, args, run)
 
-    # `run.steps` restores a resumed optimiser, EMA and scaler, opens the log, and loads each step's batches.
     args = run.space_checkpoints(params, uses_lora)
+    # `run.steps` restores a resumed optimiser, EMA and scaler, opens the log, and loads each step's batches.
     steps = run.steps(data, local_optimizer, ema, scaler)
     if args.init and run.step == 0:
         evaluate()  # the untouched weights, with which a fine-tune is compared

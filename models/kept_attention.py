@@ -5,9 +5,9 @@ forward pass keeps what the fused kernel returns, and the recomputation takes th
 """
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -47,13 +47,17 @@ class Keeper(TorchDispatchMode):
         return results
 
 
-@contextmanager
-def _using(keeper: Keeper) -> Iterator[None]:
-    token = _keeper.set(keeper)
-    try:
-        yield
-    finally:
-        _keeper.reset(token)
+@dataclass
+class Using:
+    """Lets `attention` find a keeper. Unlike a generator's context, it can be entered for each backward pass."""
+
+    keeper: Keeper
+
+    def __enter__(self) -> None:
+        self.token = _keeper.set(self.keeper)
+
+    def __exit__(self, *_: object) -> None:
+        _keeper.reset(self.token)
 
 
 def keeping() -> Context:
@@ -70,7 +74,7 @@ def spends_memory() -> bool:
 def eager_contexts(on_host: bool = False) -> tuple[Context, Context]:
     """`checkpoint`'s `context_fn`: the contexts of a block's forward pass and of its recomputation."""
     kept: deque[Any] = deque()
-    return _using(Keeper(kept, False, on_host)), _using(Keeper(kept, True, on_host))
+    return Using(Keeper(kept, False, on_host)), Using(Keeper(kept, True, on_host))
 
 
 def compiled_contexts() -> tuple[Context, Context]:

@@ -57,8 +57,13 @@ def evaluate(name, out, *flags):
 
 
 def demo():
-    """What `make demo` runs, on two seeds."""
-    scores = [trained_score(f"pixel-{seed}", "--preset", "pixel", "--seed", seed) for seed in (0, 1)]
+    """What `make demo` runs, on two seeds. Each score is the mean over three sampling seeds."""
+    scores = []
+    for seed in (0, 1):
+        out, flags = RUNS / f"demo-{seed}", ["--preset", "pixel", "--steps", 1400, "--decay-steps", 700]
+        seconds = script("train_dit.py", *flags, "--seed", seed, "--out", out)
+        draws = [shapes.score(generate(out, shapes.CAPTIONS, "--seed", n), shapes.CAPTIONS) for n in (4321, 1, 2)]
+        scores.append({key: sum(draw[key] for draw in draws) / 3 for key in draws[0]} | {"seconds": seconds})
     return all(map(is_good_demo, scores)), scores
 
 

@@ -110,3 +110,12 @@ def test_kept_attention_runs_once_and_changes_no_gradient(name, tokens, precisio
             found.append(gradients(model, precision))
         assert counter.keys.count(tokens) == 3 * (3 if keep else 5)  # 3 blocks; 2 passes with gradients, 1 without
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_kept_attention_allows_a_second_backward_pass(monkeypatch):
+    monkeypatch.setattr("models.kept_attention.MIN_KEYS", 16)
+    model = adapted("wan", rank=0)
+    tune_blocks(model.blocks(), grad_checkpoint=True, compile=False, dynamic=None, keep_attention=True)
+    loss = model(torch.randn(1, 4, 3, 8, 8), torch.ones(1), torch.randn(1, 5, 8)).square().mean()
+    first, second = (torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
