@@ -237,9 +237,7 @@ def main(original: Layer, typed: Layer) -> None:
     pipe.freeze_submodules(args.frozen)
     grad_checkpoint = args.grad_checkpoint and not args.offload  # --offload checkpoints the blocks itself
     keep = args.keeps_attention()
-    tune_blocks(
-        model.blocks(), grad_checkpoint, args.compile, dynamic=True, keep_attention=keep
-    )  # as captions vary
+    tune_blocks(model.blocks(), grad_checkpoint, args.compile, dynamic=True, keep_attention=keep)
     print0(f"preset {args.preset}: {describe_parameters(model)}, on {device.type} in {precision}")
     pipe.to(device, precision, encoders=not args.cache, offload=args.offload)
     max_tokens = pipe.text_encoder.max_length
