@@ -27,7 +27,6 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from data.buckets import Shape
 from data.cli import flags, originals
 from data.cli.bucket_search import (
     Entry,
@@ -44,21 +43,22 @@ from data.cli.bucket_search import (
     search_batch_sizes,
     write_entries,
 )
-from data.cli.flags import flag, setting
-from data.loader import Batch, BatchSpec
-from models.diffusion import parse_mask_ratios, sample_frame_masks
+from data.cli.parser import Parser, flag, merge_flags, setting
+from data.loader import Batch
+from data.sampler import BatchSpec
+from models.dit_config import DiTConfig
 from models.forks import import_network
+from models.frame_masks import parse_mask_ratios, sample_frame_masks
 from models.layers import describe_parameters, tune_blocks
 from models.presets.dit import choose_preset, read_dit
-from models.presets.wan import with_moved_base
 from models.runtime import distributed
-from models.runtime.config import Amount, Count, Layer, Positive, number, plain, require
-from models.runtime.console import InputError, is_out_of_memory, pluralize, print0, short_errors
+from models.runtime.config import Amount, Count, Layer, Positive, Shape, number, plain
+from models.runtime.console import InputError, is_out_of_memory, pluralize, print0, require, short_errors
 from models.runtime.ema import EMA
 from models.runtime.muon import MuonAdamW, parameter_groups
 from models.runtime.rng import BatchRNG
 from models.sequence_parallel import FakeProcessGroup
-from models.text_to_video import DiTConfig, TextToVideo
+from models.text_to_video import TextToVideo
 from models.vae.base import check_size
 
 
@@ -188,7 +188,7 @@ def print_results(results: list[tuple[Entry, int | None, dict[int, Trial]]], out
 
 def main(original: Layer, typed: Layer) -> None:
     """`original` holds the flags that an Open-Sora config gives."""
-    given = flags.merge_flags(Args, original, typed)
+    given = merge_flags(Args, original, typed)
     source = given.pop("buckets")
     args = Args.of(given)
     is_new_file = args.output.resolve() != source.resolve() and not args.output.is_dir()
@@ -216,10 +216,10 @@ def main(original: Layer, typed: Layer) -> None:
     entries = read_entries(source, args.batch_size_start, args.batch_size_end, args.guesses)
     base = choose_base(entries, args.base_resolution, args.base_frames)
     with distributed.rank_zero_first(cpu_group):
-        start = with_moved_base(read_dit(args.init, expert=args.expert), args.base) if args.init else None
+        start = read_dit(args.init, expert=args.expert, base=args.base) if args.init else None
     preset = choose_preset(args.preset, start, bool(args.lora_rank), args.default_preset(own_data=True))
     step_flags = preset["flags"].keys() & {"preset", "masks", "grad_checkpoint", "frozen", "muon", "adam"}
-    args = Args.of(flags.merge_flags(Args, {name: preset["flags"][name] for name in step_flags}, given))
+    args = Args.of(merge_flags(Args, {name: preset["flags"][name] for name in step_flags}, given))
     config = DiTConfig.merged(preset["config"], start, args.config_layer(), args.set)
 
     # The pipeline. A patch or pixel autoencoder is fitted to noise, for only its shapes matter.
@@ -331,5 +331,5 @@ if __name__ == "__main__":
     with short_errors(
         "Raise --memory-margin or, if no trial had begun, try --offload, --cache or a smaller --preset"
     ):
-        main(*originals.open_sora_search(flags.Parser(__doc__, Args)))
+        main(*originals.open_sora_search(Parser(__doc__, Args)))
         dist.destroy_process_group()

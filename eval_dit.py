@@ -13,52 +13,43 @@ import math
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from data import episodes
 from data.buckets import single_size_buckets
 from data.cli import evaluation, flags
-from data.cli.eval_outputs import RAW_FOLDER, nearest_gallery, remove_earlier_clips, write_results
-from data.cli.eval_predictions import choose_episodes, name_of, read_namesakes, write_predictions
-from data.cli.flags import flag
-from data.clips import Source
-from data.dataset import Batch, Dataset, Index
+from data.cli.eval_outputs import RAW_FOLDER, nearest_gallery, open_clips, write_results
+from data.cli.eval_predictions import score_predictions
+from data.cli.evaluation import gather, shard
+from data.cli.parser import Parser, flag, flag_name, merge_flags
 from data.footage import (
     Footage,
-    Row,
-    Sample,
+    Scores,
+    StoredClip,
     best_matches,
     choose_rows,
     read_footage,
     read_sample,
     score_file,
 )
-from data.formats.manifest import Layout
 from data.formats.writer import clip_name, clip_path, write_clip
-from data.loader import FirstWindows
-from data.scan import scan
-from data.shapes import ShapesDataset, SteeredShapes
 from models.diffusion import FIXED_TIMESTEPS, fixed_timestep_objectives
+from models.distances import DinoFeatures, Groups, PixelFeatures, energy_distance
+from models.dit_config import DiTConfig, Sampling
 from models.forks import import_network
 from models.frames_to_video import FramesToVideo
-from models.metrics import DinoFeatures, Groups, PixelFeatures, energy_distance
-from models.presets.dit import network_kind, read_dit
-from models.presets.mar import read_mar
-from models.presets.wan import find_transformer, with_moved_base
-from models.rollout import segment_frames
+from models.presets.dit import network_kind
+from models.presets.generative import read_generative
 from models.runtime import distributed
-from models.runtime.checkpoint import Checkpoint
-from models.runtime.config import Layer, Positive, number, plain, require, without_none
-from models.runtime.console import InputError, print0, progress_bar, short_errors
-from models.runtime.pretrained import detect_task, read_weights
+from models.runtime.checkpoint import Checkpoint, check_task
+from models.runtime.config import Layer, Positive, number, plain, without_none
+from models.runtime.console import InputError, print0, progress_bar, require, short_errors
 from models.runtime.rng import BatchRNG, make_generator
-from models.runtime.weights import fingerprint
 from models.text_encoder import batch_features
-from models.text_to_video import DiTConfig, Sampling, TextToVideo
+from models.text_to_video import TextToVideo
 from models.vae.base import check_finite, check_size, to_video
 
 MODEL_FLAGS = ("network", "vae", "text_encoder", "num_sample", "steps", "guidance", "seed", "precision")
@@ -118,44 +109,35 @@ def read_args(typed: Layer, start: Checkpoint | None) -> Args:
         names = (*evaluation.LAYOUT_FLAGS, "frame_interval", "fps", "antialias")
         trained |= evaluation.trained_with(typed["ckpt"], typed.get("data"), names)
         if typed.get("data") and not {"frame_interval", "fps"} & (trained | typed).keys():
-            print0(
-                f"{typed['ckpt']} is not in a run: give --frame-interval or --fps if it trained with one"
-            )
+            print0("the model is not in a run: give --frame-interval or --fps if it trained with one")
         if not (typed.get("data") or start["config"].get("built_in", start["task"] == "mar")):
             print0("without --data, the true clips are the built-in shapes, which this model did not learn")
-    args = Args.of(flags.merge_flags(Args, trained, typed))
+    args = Args.of(merge_flags(Args, trained, typed))
     require(min(args.size) >= MIN_SIDE, f"the distances need a --size of at least {MIN_SIDE}")
     return args
 
 
-def open_data(args: Args, source: Source, out: Path, index: Index) -> list[Dataset]:
-    """The true clips and then, with --samples, those files, which are read frame for frame."""
-    buckets = source.buckets
-    sources = [source]
-    if args.samples:
-        layout = Layout(frame_folders=args.frame_folders, encoding=args.encoding, captions=False)
-        sources.append(Source(args.samples, buckets, layout))
-    datasets = [dataset for _, dataset in scan(sources, None, index, thorough=False, hold_out=False)]
-    if not args.data:  # clips that no run trains on
-        datasets[0] = (SteeredShapes if source.actions else ShapesDataset)("val", args.max_files, buckets)
-    remove_earlier_clips(out, inputs=[args.data, args.samples])
-    return datasets
-
-
-def shard(items: range | list[int]) -> list[int]:
-    return list(items[dist.get_rank() :: dist.get_world_size()])
-
-
-def gather(local: dict[int, Any]) -> list[Any]:
-    """The values of all ranks, in the order of their keys."""
-    shards = distributed.all_gather_dict(dist.get_rank(), local).values()
-    merged = {key: value for entries in shards for key, value in entries.items()}
-    return [merged[key] for key in sorted(merged)]
+def load_pipeline(args: Args, start: Checkpoint, device: torch.device) -> TextToVideo | FramesToVideo:
+    """The model, whose sampling settings are the flags'."""
+    network, precision = import_network(args.network), str(args.precision)
+    settings = without_none({name: getattr(args, name) for name in ("size", "frames", "steps", "guidance")})
+    if start["task"] == "mar" and args.predict:
+        require(len(settings) == 2, "--steps and --guidance are for train_dit.py's models")
+        return FramesToVideo.load(start, device, precision, network, args.vae, args.offload, **settings)
+    check_task(start, "dit", args.ckpt)
+    config = DiTConfig.of(start["config"])
+    if args.predict:
+        require(config.frame_masks, "--predict needs a model that takes frames: train it with --masks")
+    else:
+        require(config.takes_text_alone, "this model continues frames: give --predict")
+    pipe = TextToVideo.load(start, device, precision, network, **args.load_options())
+    sampling = pipe.config.sampling_with(settings | {"loop_syntax": False})
+    return replace(pipe, config=replace(pipe.config, sampling=sampling))
 
 
 def generate_samples(
     args: Args, pipe: TextToVideo, sampling: Sampling, captions: list[str], out: Path
-) -> dict[int, Sample]:
+) -> dict[int, StoredClip]:
     """This rank's samples. Ranks take whole batches, so even the rounding is that of a single process."""
     starts = shard(range(0, len(captions), args.batch_size))
     samples = {}
@@ -167,15 +149,15 @@ def generate_samples(
             for position, prompt, clip in zip(positions, prompts, clips, strict=True):
                 path = clip_path(out / "samples", clip_name(position, prompt), args.frames)
                 write_clip(path, clip, sampling.fps)
-                samples[position] = Sample.store(out / RAW_FOLDER / str(position), clip, path, prompt)
+                samples[position] = StoredClip.store(out / RAW_FOLDER / str(position), clip, path, prompt)
             bar.update()
     return samples
 
 
-def summarize(sample_groups: Groups, files: list[Row], per_clip: list[Row]) -> Row:
+def summarize(sample_groups: Groups, files: list[Scores], per_clip: list[Scores]) -> Scores:
     true_groups = [file["features"] for file in files]
     second_draw = [features for file in files for features in file["second_draw"]]
-    summary: Row = {}
+    summary: Scores = {}
     for kind in ("frame", "motion"):
         summary[f"{kind}_distance"] = energy_distance(sample_groups, true_groups, kind)
         summary[f"true_{kind}_distance"] = energy_distance([second_draw], true_groups, kind)
@@ -189,149 +171,18 @@ def summarize(sample_groups: Groups, files: list[Row], per_clip: list[Row]) -> R
     return summary | {"clips": len(per_clip), "true_windows": sum(map(len, true_groups))}
 
 
-def load_predictor(args: Args, start: Checkpoint, device: torch.device) -> TextToVideo | FramesToVideo:
-    network, precision = import_network(args.network), str(args.precision)
-    if start["task"] == "mar":
-        require(
-            args.steps is None and args.guidance is None,
-            "--steps and --guidance are for train_dit.py's models",
-        )
-        return FramesToVideo.load(
-            start, device, precision, network, args.vae, args.offload, size=args.size, frames=args.frames
-        )
-    pipe = TextToVideo.load(start, device, precision, network, **args.load_options())
-    require(pipe.config.frame_masks, "--predict needs a model that takes frames: train it with --masks")
-    check_size(args.size, pipe.vae.stride)
-    settings = {name: getattr(args, name) for name in ("size", "frames", "steps", "guidance")}
-    return replace(
-        pipe, config=replace(pipe.config, sampling=pipe.config.sampling_with(without_none(settings)))
-    )
-
-
-def predict_all(pipe: TextToVideo | FramesToVideo, clips: Batch, args: Args) -> np.ndarray:
-    """Ranks take whole batches, as in `generate_samples`."""
-    local = {}
-    starts = shard(range(0, len(clips["text"]), args.batch_size))
-    with progress_bar("predicting", len(starts), unit="batch", delay=1) as bar:
-        for start in starts:
-            batch = {key: values[start : start + args.batch_size] for key, values in clips.items()}
-            with distributed.autocast(pipe.device, str(args.precision)):
-                local[start] = episodes.predict(
-                    pipe, batch, range(start, start + len(batch["text"])), args.seed
-                )
-            bar.update()
-    return np.concatenate(gather(local))
-
-
-def score_predictions(typed: Layer, device: torch.device) -> None:
-    """--predict, for a model of train_dit.py or train_mar.py, or for --samples."""
-    start = None
-    if name := typed.get("ckpt"):
-        with distributed.rank_zero_first():
-            loaded = read_weights(find_transformer(name, typed.get("expert")))
-        is_mar = detect_task(loaded) == "mar"
-        start = read_mar(name, loaded) if is_mar else read_dit(name, loaded, typed.get("expert"))
-        start = with_moved_base(start, typed.get("base"))
-        typed = evaluation.validated_on(name) | typed
-    args = read_args(typed, start)
-    pipe = load_predictor(args, start, device) if start else None
-    given, new = segment_frames(pipe) if pipe else (1, 1)
-    weights = fingerprint(pipe.model.state_dict()) if pipe else None
-
-    # The start of each clip that the run has not trained on.
-    source = args.source(
-        single_size_buckets(args.size, given + new, 1), captions=isinstance(pipe, TextToVideo)
-    )
-    if isinstance(pipe, FramesToVideo):
-        source = replace(source, resize=replace(source.resize, stretch=pipe.config.sampling.stretch))
-    source = replace(source, actions=isinstance(pipe, TextToVideo) and bool(pipe.config.actions))
-    out, index = evaluation.open_folder(args, Path("runs/eval-dit"), str(name or args.samples), [weights])
-    true_set, *sample_sets = distributed.on_rank_zero(lambda: open_data(args, source, out, index))
-    rows, frames, is_held_out = choose_episodes(true_set, given, args.horizon, args.max_files, name)
-    clips = FirstWindows(true_set)[(frames, *args.size), rows]
-    if not clips:
-        raise InputError(f"no file of {args.data} could be read")
-    names = [name_of(true_set, row) for row in clips["row"].tolist()]
-
-    if pipe:
-        predictions = {"model": predict_all(pipe, clips, args)}
-        if source.actions and len(names) > 1:  # each episode gets those of the one before
-            others = {
-                "actions": [clips["actions"][-1], *clips["actions"][:-1]],
-                "frames": clips["frames"].roll(1, 0),
-            }
-            predictions["other_actions"] = predict_all(pipe, clips | others, args)
-    else:
-        predictions = {
-            "model": episodes.true_frames(read_namesakes(sample_sets[0], names, (frames, *args.size)))
-        }
-    if dist.get_rank() == 0:
-        protocol = {
-            "fingerprint": weights,
-            "given_frames": given,
-            "horizon": frames - given,
-            "held_out": is_held_out,
-        }
-        truths = episodes.true_frames(clips)
-        write_predictions(
-            out, evaluation.describe(args) | protocol, names, truths, predictions, true_set.fps
-        )
-
-
-@torch.no_grad()
-def main(typed: Layer) -> None:
-    args = Args.of(typed)
-    if bool(args.ckpt) == bool(args.samples):
-        raise InputError("give either --ckpt, a model to sample, or --samples, a folder of clips")
-    if args.samples and typed.keys() & MODEL_FLAGS:
-        raise InputError(f"these flags need --ckpt: {', '.join(map(flags.flag_name, MODEL_FLAGS))}")
-    for name in typed.keys() & (("num_sample", "windows", "features") if args.predict else ("horizon",)):
-        raise InputError(
-            f"{flags.flag_name(name)} has no meaning {'with' if args.predict else 'without'} --predict"
-        )
-    require(not {"fps", "frame_interval"} <= typed.keys(), "give either --fps or --frame-interval")
-
-    # Device and process group. Ranks exchange only Python objects, so gloo serves on any device.
-    device = distributed.choose_device(args.device)
-    precision = args.precision or distributed.default_precision(device)
-    distributed.tune_backends(tf32=False, cudnn_benchmark=False)  # true float32, and repeatable
-    dist.init_process_group("gloo", timeout=timedelta(days=1), **distributed.rendezvous())
-
-    if args.predict:
-        score_predictions(typed | {"device": device.type, "precision": precision}, device)
-        return
-
-    # The feature extractor and the model.
+def score_samples(args: Args, pipe: TextToVideo | None, device: torch.device) -> None:
+    """Compare clips from text, or those of --samples, with every window of the true files."""
     with distributed.rank_zero_first():
         extract = PixelFeatures() if args.features == "pixels" else DinoFeatures(args.features, device)
-        start = with_moved_base(read_dit(args.ckpt, expert=args.expert), args.base) if args.ckpt else None
-    args = read_args(typed | {"device": device.type, "precision": precision}, start)
-    pipe = None
-    protocol: Row = {"features": extract.name}
-    if start:
-        require(
-            DiTConfig.of(start["config"]).takes_text_alone, "this model continues frames: give --predict"
-        )
-        network = import_network(args.network)
-        pipe = TextToVideo.load(start, device, precision, network, **args.load_options())
-        settings = {name: getattr(args, name) for name in ("size", "frames", "steps", "guidance")}
-        sampling = pipe.config.sampling_with(without_none(settings) | {"loop_syntax": False})
-        stride = pipe.vae.stride
-        check_size(args.size, stride, exact="size" in typed)
-        height, width = (side - side % stride for side in args.size)  # the size that samples are decoded at
-        args = replace(args, size=(height, width))
-        protocol["fingerprint"] = fingerprint(pipe.model.state_dict())
-        protocol["vae_fingerprint"] = pipe.config.vae.fingerprint
-        protocol["text_fingerprint"] = pipe.config.text.fingerprint
-    del start
+    protocol: Scores = {"features": extract.name} | (pipe.fingerprints() if pipe else {})
+    precision = str(args.precision)
 
     # Data.
     name = str(args.ckpt or args.samples)
     out, index = evaluation.open_folder(args, Path("runs/eval-dit"), name, list(protocol.values()))
-    source = args.source(
-        single_size_buckets(args.size, args.frames, args.batch_size), captions=bool(args.ckpt)
-    )
-    true_set, *sample_sets = distributed.on_rank_zero(lambda: open_data(args, source, out, index))
+    buckets = single_size_buckets(args.size, args.frames, args.batch_size)
+    true_set, *sample_sets = open_clips(args, args.source(buckets, captions=bool(pipe)), out, index)
     shape = (args.frames, *args.size)
     rows = choose_rows(true_set, args.frames, "--data", args.max_files)
     protocol["data_fingerprint"] = true_set.fingerprint
@@ -339,9 +190,9 @@ def main(typed: Layer) -> None:
     # Each rank makes or reads its shard of the samples, and then all ranks have them all.
     if pipe:
         num_sample = args.num_sample or min(max(2, math.ceil(64 / len(rows))), 8)
+        sampling = replace(pipe.config.sampling, fps=true_set.fps)
         args = replace(args, num_sample=num_sample, steps=sampling.steps, guidance=sampling.guidance)
         captions = [true_set.caption(row) for row in rows for _ in range(num_sample)]
-        sampling = replace(sampling, fps=true_set.fps)
         protocol["sampling"] = plain(sampling)
         with distributed.autocast(device, precision):
             local_samples = generate_samples(args, pipe, sampling, captions, out)
@@ -358,7 +209,7 @@ def main(typed: Layer) -> None:
     rng = make_generator(0, "second draw")
     second_rows = rng.choice(rows, len(samples))
     second_places = rng.random(len(samples))
-    local_files: dict[int, Row] = {}
+    local_files: dict[int, Scores] = {}
     with progress_bar("scoring", len(shard(rows)), unit="file", delay=1) as bar:
         for row in shard(rows):
             if footage := read_footage(true_set, row, shape):
@@ -386,7 +237,41 @@ def main(typed: Layer) -> None:
     write_results(out, evaluation.describe(args) | protocol, summary, per_clip, files, pairs)
 
 
+@torch.no_grad()
+def main(typed: Layer) -> None:
+    args = Args.of(typed)
+    if bool(args.ckpt) == bool(args.samples):
+        raise InputError("give either --ckpt, a model to sample, or --samples, a folder of clips")
+    if args.samples and typed.keys() & MODEL_FLAGS:
+        raise InputError(f"these flags need --ckpt: {', '.join(map(flag_name, MODEL_FLAGS))}")
+    unused = ("num_sample", "windows", "features") if args.predict else ("horizon",)
+    for name in typed.keys() & unused:
+        raise InputError(f"{flag_name(name)} has no meaning with{'' if args.predict else 'out'} --predict")
+    require(not {"fps", "frame_interval"} <= typed.keys(), "give either --fps or --frame-interval")
+
+    # Device and process group. Ranks exchange only Python objects, so gloo serves on any device.
+    device = distributed.choose_device(args.device)
+    precision = args.precision or distributed.default_precision(device)
+    distributed.tune_backends(tf32=False, cudnn_benchmark=False)  # true float32, and repeatable
+    dist.init_process_group("gloo", timeout=timedelta(days=1), **distributed.rendezvous())
+
+    start = read_generative(args.ckpt, args.expert, args.base) if args.ckpt else None
+    if args.ckpt and args.predict:
+        typed = evaluation.validated_on(args.ckpt) | typed
+    args = read_args(typed | {"device": device.type, "precision": precision}, start)
+    pipe = load_pipeline(args, start, device) if start else None
+    del start
+    if isinstance(pipe, TextToVideo):
+        check_size(args.size, pipe.vae.stride, exact=args.predict or "size" in typed)
+        height, width = (side - side % pipe.vae.stride for side in args.size)  # as samples are decoded
+        args = replace(args, size=(height, width))
+    if args.predict or isinstance(pipe, FramesToVideo):
+        score_predictions(args, pipe)
+    else:
+        score_samples(args, pipe, device)
+
+
 if __name__ == "__main__":
     with short_errors("Try --offload, or a smaller --batch-size, --size or --frames"):
-        main(flags.Parser(__doc__, Args).typed())
+        main(Parser(__doc__, Args).typed())
         dist.destroy_process_group()

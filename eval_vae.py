@@ -21,8 +21,8 @@ import torch.distributed as dist
 
 from data.buckets import single_size_buckets
 from data.cli import evaluation, flags
-from data.cli.flags import flag
-from data.cli.report import chart, charts, gallery, tiles, write_page
+from data.cli.page import chart, charts, gallery, tiles, write_page
+from data.cli.parser import Parser, flag, merge_flags
 from data.formats.writer import clip_path, write_clip
 from data.loader import Batch, FirstWindows
 from data.previews import clips_for_pca
@@ -34,13 +34,14 @@ from models.runtime import distributed
 from models.runtime.checkpoint import Checkpoint
 from models.runtime.config import Count, Layer, Name, Positive, plain
 from models.runtime.console import InputError, print0, progress_bar, short_errors
+from models.runtime.files import replace_text
 from models.runtime.rng import BatchRNG
-from models.runtime.weights import fingerprint, replacing
+from models.runtime.weights import fingerprint
 from models.vae.base import Autoencoder, to_video
 
 OPEN_SORA_SCRIPT_DEFAULTS = {"size": (256, 256), "frames": 16, "frame_interval": 3}
 GALLERY_CLIPS = 4  # the report shows this many of the best clips, and of the worst
-Row = dict[str, Any]  # one clip's scores
+Scores = dict[str, Any]  # one clip's scores
 
 
 # fmt: off
@@ -62,7 +63,7 @@ class Args(flags.ClipArgs, flags.VAELossArgs, flags.DeviceArgs):
 # fmt: on
 
 
-def score_batch(pipe: Reconstruction, batch: Batch, args: Args) -> tuple[list[Row], float]:
+def score_batch(pipe: Reconstruction, batch: Batch, args: Args) -> tuple[list[Scores], float]:
     """A row of scores for each clip, and the seconds that the autoencoder took."""
     device = pipe.device
     video = to_video(batch["video"], device)  # (B, 3, T, H, W) in [-1, 1]
@@ -98,13 +99,10 @@ def read_args(typed: Layer, start: Checkpoint | None) -> Args:
     open_sora = OPEN_SORA_SCRIPT_DEFAULTS if typed.get("data_path") else {}
     if typed.get("data") and open_sora:
         print0("--data is given, so --data-path only selects the defaults of Open-Sora's script")
-    args = Args.of(flags.merge_flags(Args, trained, open_sora, typed, {"data": data}))
-    if args.fps and args.frame_interval > 1:
-        print0("--fps is given, so --frame-interval has no effect")
-    return args
+    return Args.of(merge_flags(Args, trained, open_sora, typed, {"data": data}))
 
 
-def average_rows(rows: list[Row]) -> tuple[dict[str, float], dict[str, list[float]]]:
+def average_rows(rows: list[Scores]) -> tuple[dict[str, float], dict[str, list[float]]]:
     """Each score's mean over all clips, and its mean at each frame position, which leaves stills out."""
     names = [name for name, value in rows[0].items() if isinstance(value, float) and name != "mse"]
     means = {name: math.fsum(row[name] for row in rows) / len(rows) for name in names}
@@ -137,7 +135,7 @@ def describe_protocol(
 
 
 def reconstruction_gallery(
-    args: Args, vae: Autoencoder, windows: FirstWindows, rows: list[Row], title: str, out: Path
+    args: Args, vae: Autoencoder, windows: FirstWindows, rows: list[Scores], title: str, out: Path
 ) -> str:
     """Write these clips beside their reconstructions, and return the HTML that shows them."""
     device = next(vae.parameters()).device
@@ -193,7 +191,7 @@ def main(typed: Layer) -> None:
         print0(f"--precision {args.precision} does not apply to Wan's autoencoder, which is scored in fp32")
 
     # Each rank scores its shard of the clips, and rank 0 goes on with all the rows.
-    local_rows: list[Row] = []
+    local_rows: list[Scores] = []
     local_seconds = 0.0
     began = time.perf_counter()
     with progress_bar("scoring", math.ceil(len(test_set.sizes) / world_size), unit="clip", delay=1) as bar:
@@ -202,11 +200,10 @@ def main(typed: Layer) -> None:
             local_rows += rows
             local_seconds += seconds
             bar.update(len(rows))
-    shards = distributed.all_gather_dict(rank, local_rows).values()
+    rows = evaluation.gather({row["row"]: row for row in local_rows})
     model_seconds = max(distributed.all_gather_dict(rank, local_seconds).values())
     if rank != 0:
         return
-    rows = sorted((row for shard in shards for row in shard), key=lambda row: row["row"])
     if not rows:
         raise InputError(f"no file of {args.data} could be read")
     if broken := [row["path"] for row in rows if not math.isfinite(row["loss"])]:
@@ -227,8 +224,7 @@ def main(typed: Layer) -> None:
     }
     protocol = describe_protocol(args, vae, lpips, test_set.fingerprint)
     results = protocol | summary | {"by_frame": by_frame, "per_clip": rows}
-    with replacing(out / "metrics.json") as partial:
-        partial.write_text(json.dumps(results, indent=1))
+    replace_text(out / "metrics.json", json.dumps(results, indent=1))
     terms = ", ".join(f"{name} {means[name]:.6g}" for name in means if name not in ("loss", "psnr", "ssim"))
     perceptual = f", LPIPS (VGG) {means['lpips']:.4f}" if lpips else ""
     print0(f"test loss: {means['loss']:.6g} ({terms})")
@@ -247,5 +243,5 @@ def main(typed: Layer) -> None:
 
 if __name__ == "__main__":
     with short_errors("Try a smaller --batch-size, --size or --frames"):
-        main(flags.Parser(__doc__, Args).typed())
+        main(Parser(__doc__, Args).typed())
         dist.destroy_process_group()

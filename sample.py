@@ -23,9 +23,8 @@ import torch
 import torch.distributed as dist
 
 from data import shapes
-from data.buckets import named_size
 from data.cli import flags, originals
-from data.cli.flags import flag
+from data.cli.parser import Parser, flag, flag_name
 from data.cli.sample_inputs import (
     Request,
     broadcast_flag,
@@ -39,17 +38,17 @@ from data.cli.sample_inputs import (
 )
 from data.cli.sample_outputs import claim_paths, open_sample, stamps
 from data.formats.videos import import_av
-from data.people import keypoints_beside
+from data.people_scan import keypoints_beside
 from data.previews import read_prompts
+from data.resolutions import named_size
 from models.diffusion import FLOW_SAMPLERS
+from models.dit_config import DiTConfig, Sampling
 from models.forks import import_network
 from models.frames_to_video import FramesToVideo, MARSampling
 from models.pose_transfer import PoseTransfer
 from models.pose_unet import PoseSampling
-from models.presets.dit import Scale, read_dit
-from models.presets.mar import read_mar
-from models.presets.pose import read_pose
-from models.presets.wan import find_transformer, with_moved_base
+from models.presets.dit import Scale
+from models.presets.generative import read_generative
 from models.rollout import rollout
 from models.runtime import distributed
 from models.runtime.checkpoint import Checkpoint
@@ -63,13 +62,12 @@ from models.runtime.config import (
     flattened,
     number,
     plain,
-    require,
     without_none,
 )
-from models.runtime.console import InputError, print0, progress_bar, short_errors
-from models.runtime.pretrained import absolute_name, detect_task, read_weights
+from models.runtime.console import InputError, print0, progress_bar, require, short_errors
+from models.runtime.pretrained import absolute_name
 from models.runtime.weights import fingerprint
-from models.text_to_video import DiTConfig, Sampling, TextToVideo
+from models.text_to_video import TextToVideo
 from models.vae.base import check_size, to_frames, to_video
 from models.wan_image import NEEDS_IMAGE
 
@@ -389,28 +387,19 @@ def main(config: Layer, typed: Layer) -> None:
     distributed.tune_backends(tf32=True, cudnn_benchmark=False)
     dist.init_process_group("gloo", timeout=timedelta(days=1), **distributed.rendezvous())
 
-    name = str(args.ckpt)
-    with distributed.rank_zero_first():
-        loaded = read_weights(find_transformer(name, args.expert))
-    task = detect_task(loaded)
-    if task not in TASK_FLAGS:
-        hint = "; eval_vae.py takes autoencoders" if task == "vae" else ""
-        raise InputError(f"{name} holds no model to sample from{hint}")
+    start = read_generative(str(args.ckpt), args.expert, args.base, args.num_heads)
+    task = start["task"]
     other_tasks_flags = set(" ".join(TASK_FLAGS.values()).split()) - set(TASK_FLAGS[task].split())
     if unused := sorted(other_tasks_flags & given.keys()):
-        raise InputError(f"{flags.flag_name(unused[0])} has no meaning for a model of train_{task}.py")
+        raise InputError(f"{flag_name(unused[0])} has no meaning for a model of train_{task}.py")
 
-    if task == "dit":
-        sample_dit(args, with_moved_base(read_dit(name, loaded, args.expert), args.base), device, precision)
-    elif task == "mar":
-        sample_mar(args, read_mar(name, loaded, args.num_heads), device, precision)
-    else:
-        sample_pose(args, read_pose(name, loaded), device, precision)
+    sample = {"dit": sample_dit, "mar": sample_mar, "pose": sample_pose}[task]
+    sample(args, start, device, precision)
     dist.barrier()
     print0(f"the samples are in {args.out}")
 
 
 if __name__ == "__main__":
-    with short_errors("Try --offload, or a smaller --batch-size, --size or --frames"):
-        main(*originals.open_sora_sampling(flags.Parser(__doc__, Args)))
+    with short_errors("Try a smaller --batch-size or --size, or for a video --offload or fewer --frames"):
+        main(*originals.open_sora_sampling(Parser(__doc__, Args)))
         dist.destroy_process_group()

@@ -26,21 +26,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 from data import episodes, previews, shapes
 from data.cli import examples, flags, memory, originals, sources
-from data.cli.flags import flag
 from data.cli.launch import Launch, read_launch
+from data.cli.parser import flag, setting
 from data.cli.run import Run
 from data.loader import Batch, DataShard
-from models.diffusion import fixed_timestep_objectives, parse_mask_ratios, sample_frame_masks
+from models.diffusion import fixed_timestep_objectives
+from models.dit_config import DiTConfig
+from models.frame_masks import parse_mask_ratios, sample_frame_masks
 from models.layers import describe_parameters, tune_blocks
 from models.presets.dit import PRESETS, choose_preset, read_init
-from models.presets.wan import with_moved_base
 from models.runtime import distributed, sharding
-from models.runtime.config import Name, Positive, require
-from models.runtime.console import print0, short_errors, warn_on_failure
+from models.runtime.config import Name, Positive
+from models.runtime.console import print0, require, short_errors, warn_on_failure
 from models.runtime.ema import EMA
 from models.runtime.muon import MuonAdamW, parameter_groups
 from models.runtime.rng import BatchRNG, seed_dropout
-from models.text_to_video import DiTConfig, TextToVideo
+from models.text_to_video import TextToVideo
 
 # A fork names its subclass of STDiT3 or Wan here. With --init, the weights that it adds start afresh, and
 # sample.py finds it by --network. For a new condition, override STDiT3.embed_conditions(t, fps, **extra), and
@@ -65,8 +66,8 @@ class Args(flags.TextToVideoArgs, flags.ClipArgs, flags.CacheArgs, flags.TrainAr
     shard: bool = flag(False, "shard weights and gradients too (FSDP), in place of DDP", replaces=("shard_size",))
     shard_size: Positive | None = flag(None, "with --shard, the ranks that hold each copy of the model (default: all)")
     world_size: Positive | None = flag(None, "with --dry-run, the number of ranks to plan for", saved=False)
-    previews: Positive = flags.setting(8)  # clips in a preview
-    preview_steps: Positive = flags.setting(1000)  # the most denoising steps of each
+    previews: Positive = setting(8)  # clips in a preview
+    preview_steps: Positive = setting(1000)  # the most denoising steps of each
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -149,9 +150,8 @@ def main(launch: Launch[Args]) -> None:
     cpu_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # for long waits on rank 0
 
     # Sequence parallelism: consecutive ranks split the tokens of one batch, so they are one data-parallel rank.
-    require(
-        not args.world_size or (args.dry_run and world_size == 1), "--world-size is for a lone --dry-run"
-    )
+    is_lone_dry_run = args.dry_run and world_size == 1
+    require(is_lone_dry_run or not args.world_size, "--world-size is for a lone --dry-run")
     world_size = args.world_size or world_size
     require(world_size % args.sp_size == 0, f"--sp-size must divide the number of ranks, {world_size}")
     dp_rank, dp_size = rank // args.sp_size, world_size // args.sp_size
@@ -164,8 +164,7 @@ def main(launch: Launch[Args]) -> None:
     #   args   = Args' defaults < the preset < the saved flags of this run or of --flags-from < the command line
     #   config = (start's, else the preset's) < the data's shape < flags and --set
     run = Run(launch, device, precision, cpu_group)
-    start = run.read_start(partial(read_init, args.expert))
-    start = start and with_moved_base(start, args.base)
+    start = run.read_start(partial(read_init, args.expert), args.base)
     uses_lora = bool(args.lora_rank or args.lora)
     require(start or not uses_lora, "--lora-rank and --lora need --init, the model to adapt")
     default_preset = args.default_preset(own_data=bool(args.data or args.mix))
@@ -185,8 +184,7 @@ def main(launch: Launch[Args]) -> None:
     args = run.plan(args, data)
     if args.dry_run:
         memory.describe_wan(config, args, data.train.buckets, device, world_size)
-    base = (config.base or {}).get("source")
-    if run.awaits_download(config, transformer=base, vae=config.vae.source, text_encoder=config.text.source):
+    if run.awaits_download(config, **config.weight_sources()):
         return
 
     # The pipeline: the network, its frozen VAE and text encoder, and the objective.
@@ -282,8 +280,7 @@ def main(launch: Launch[Args]) -> None:
         run.record(metrics, pipe.count_work)
 
         # Save before validation and previews, and only weights that still give a finite loss.
-        save_is_due = run.due(args.save_every) or run.due(args.keep_every)
-        if run.is_last_step or (save_is_due and not metrics["skipped"]):
+        if run.is_last_step or run.should_save(args.save_every) or run.should_save(args.keep_every):
             with torch.no_grad(), autocast:
                 trial_losses = compute_loss(model, trial_batch, pipe, args)
             run.save(pipe.metadata(), trial_losses)

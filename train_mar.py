@@ -24,8 +24,8 @@ from data import previews
 from data.buckets import single_size_buckets
 from data.cache import check_cache
 from data.cli import examples, flags, originals, sources
-from data.cli.flags import flag, setting
 from data.cli.launch import Launch, read_launch
+from data.cli.parser import flag, setting
 from data.cli.run import Run
 from data.loader import VAL_SAMPLES, Batch, DataShard
 from models.frames_to_video import FramesToVideo, FramesToVideoConfig
@@ -251,8 +251,7 @@ def main(launch: Launch[Args]) -> None:
         run.record(metrics)
 
         # Save before validation and previews, and only weights that still give a finite loss.
-        save_is_due = run.due(args.save_every) or run.due(args.keep_every)
-        if run.is_last_step or (save_is_due and not metrics["skipped"]):
+        if run.is_last_step or run.should_save(args.save_every) or run.should_save(args.keep_every):
             with torch.no_grad(), autocast:
                 trial_losses = compute_loss(model, trial_batch, pipe, args)
             run.save(pipe.metadata(), trial_losses)

@@ -24,11 +24,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from data import previews
 from data.cli import examples, flags, originals
-from data.cli.flags import flag
 from data.cli.launch import Launch, read_launch
+from data.cli.parser import flag
 from data.cli.run import Run
 from data.loader import Batch, DataShard
-from data.people import scan_people
+from data.people_scan import scan_people
 from data.plan import shard_data
 from models.layers import describe_parameters, tune_blocks
 from models.metrics import SSIM_WINDOW, psnr, ssim, to_unit_range
@@ -230,8 +230,7 @@ def main(launch: Launch[Args]) -> None:
         epoch_times.add(run.record(metrics), batches[-1]["spec"].place, run.is_last_step)
 
         # Save before validation and previews, and only weights that still give a finite loss.
-        save_is_due = run.due(args.save_every) or run.due(args.keep_every)
-        if run.is_last_step or (save_is_due and not metrics["skipped"]):
+        if run.is_last_step or run.should_save(args.save_every) or run.should_save(args.keep_every):
             with torch.no_grad(), autocast:
                 trial_losses = compute_loss(model, trial_batch, pipe, args)
             run.save(pipe.metadata(), trial_losses)

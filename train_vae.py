@@ -23,8 +23,8 @@ from torch.nn.parallel import DistributedDataParallel
 from data import previews
 from data.buckets import single_size_buckets
 from data.cli import examples, flags, sources
-from data.cli.flags import flag
 from data.cli.launch import Launch, read_launch
+from data.cli.parser import flag
 from data.cli.run import Run
 from data.clips import AugmentedDataset
 from data.loader import Batch, DataShard, load_batch
@@ -201,8 +201,7 @@ def main(launch: Launch[Args]) -> None:
         run.record(metrics)
 
         # Save before validation and previews, and only weights that still give a finite loss.
-        save_is_due = run.due(args.save_every) or run.due(args.keep_every)
-        if run.is_last_step or (save_is_due and not metrics["skipped"]):
+        if run.is_last_step or run.should_save(args.save_every) or run.should_save(args.keep_every):
             with torch.no_grad(), autocast:
                 trial_losses = compute_loss(model, trial_batch, pipe, args)
             update_latent_scale(pipe, ema, data)

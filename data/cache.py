@@ -25,16 +25,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from data.buckets import Shape, reachable_shapes
+from data.buckets import reachable_shapes
 from data.dataset import Dataset, Sample, spread
 from data.formats.probe import UnreadableError
 from data.loader import DataShard
 from data.scan import MEMORY_BYTES
-from models.runtime.config import plain
+from models.runtime.config import Shape, plain
 from models.runtime.console import InputError, print0, progress_bar
 from models.runtime.distributed import moved_to
+from models.runtime.files import is_intact, replacing
 from models.runtime.rng import BatchRNG, make_generator
-from models.runtime.weights import compact_cpu_copy, is_intact, replacing
+from models.runtime.weights import compact_cpu_copy
 from models.text_encoder import TextEncoder
 from models.vae.base import Autoencoder, check_finite, to_video
 from models.vae.pixel import Pixels
@@ -200,16 +201,11 @@ class CachedDataset(Dataset):
         written = 0
         with progress_bar("filling the cache", sum(counts) + len(texts), unit="entry", delay=1) as bar:
             for count, samples in zip(counts, self.decode_ahead(jobs, max(workers, 1)), strict=True):
-                for (path, sample), entry in zip(
-                    samples, latent_entries(vae, samples, device, self.cache.images), strict=True
-                ):
+                entries = latent_entries(vae, samples, device, self.cache.images)
+                for (path, sample), entry in zip(samples, entries, strict=True):
                     if not is_intact(path):
-                        facts = {
-                            "settings": self.settings,
-                            "fps": sample["fps"],
-                            "frames": sample["frames"].tolist(),
-                        }
-                        write_entry(path, compact_cpu_copy(entry) | facts)
+                        facts = {"fps": sample["fps"], "frames": sample["frames"].tolist()}
+                        write_entry(path, compact_cpu_copy(entry) | facts | {"settings": self.settings})
                         written += 1
                 bar.update(count)
             if text_encoder and texts:

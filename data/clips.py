@@ -1,4 +1,4 @@
-"""The dataset of a user's videos and images, with a wrapper for augmentation."""
+"""The dataset of a user's videos and images, with variants for augmentation and for the cache's windows."""
 
 import functools
 import os
@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.buckets import Bucket, Shape
+from data.buckets import Bucket, reachable_shapes
 from data.dataset import Dataset, Index, Record, Sample, spread
 from data.formats.actions import ActionFile
-from data.formats.manifest import SEGMENT_COLUMNS, Layout, find_path
 from data.formats.media import Resize, probe, read_window
+from data.formats.paths import find_path
 from data.formats.probe import Probe, Stride, UnreadableError
+from data.formats.rows import SEGMENT_COLUMNS, Layout
 from data.formats.tars import File, Member
-from models.runtime.config import Size
+from models.runtime.config import Shape, Size
 from models.stdit import STILL_FPS
 
 ZOOMS = (1, 1.5, 2)
@@ -237,3 +238,26 @@ class AugmentedDataset(Dataset):
         left = rng.integers(video.shape[3] - width + 1)
         video = video[rng.permutation(3).tolist(), :, top : top + height, left : left + width]
         return sample | {"video": video.flip([axis for axis in (2, 3) if rng.random() < 0.5])}
+
+
+class WindowDataset(ClipDataset):
+    """Clips with a row for each window that it takes to cover them, so that all footage is drawn equally often."""
+
+    def __init__(self, clips: ClipDataset) -> None:
+        longest = np.ones(len(clips.sizes), int)  # of the windows that each clip can have
+        for _, shape, rows in reachable_shapes(clips.sizes, clips.buckets):
+            longest[rows] = np.maximum(longest[rows], shape[0])
+        counts = np.ceil(clips.sizes[:, 0] / longest).clip(1).astype(int)
+        files = np.repeat(np.arange(len(counts)), counts)
+        numbers = np.arange(len(files)) - (counts.cumsum() - counts)[files]
+        order = numbers.argsort(kind="stable")  # previews take the first rows, so those differ in file
+        files = files[order]
+        self.parts = np.stack([numbers[order], counts[files]], axis=1)
+        fingerprint = f"{clips.fingerprint} by window" if counts.max() > 1 else clips.fingerprint
+        super().__init__(
+            clips.sizes[files], clips.buckets, fingerprint, clips.fps, clips.source, clips.index,
+            offsets=clips.offsets[files], memory=0,
+        )  # fmt: skip
+
+    def part(self, i: int) -> tuple[int, int]:
+        return self.parts[i, 0], self.parts[i, 1]

@@ -24,10 +24,10 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from data.buckets import Bucket, Shape
+from data.buckets import Bucket
 from data.formats.parsers import shorten
 from data.formats.probe import UnreadableError
-from models.runtime.config import Size
+from models.runtime.config import Shape, Size
 from models.runtime.console import InputError, list_some, printable
 
 Sample = dict[str, Any]

@@ -6,13 +6,15 @@ import numpy as np
 import torch
 
 from data.dataset import Batch, Dataset, spread
-from data.loader import BatchSpec, load_batch
+from data.loader import load_batch
+from data.sampler import BatchSpec
+from models.dit_config import DiTConfig, Sampling
 from models.frames_to_video import FramesToVideo
 from models.rollout import rollout, segment_frames
-from models.runtime.config import plain, require
-from models.runtime.console import InputError
+from models.runtime.config import plain
+from models.runtime.console import InputError, require
 from models.runtime.distributed import moved_to
-from models.text_to_video import DiTConfig, Sampling, TextToVideo
+from models.text_to_video import TextToVideo
 from models.vae.base import to_frames, to_video
 from models.wan import WanConfig
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.buckets import Shape, single_size_buckets
+from data.buckets import single_size_buckets
 from data.dataset import Dataset, Sample
 from data.shapes import BACKGROUND
 from models.pose_map import PoseMap
-from models.runtime.config import Size
+from models.runtime.config import Shape, Size
 from models.runtime.rng import make_generator
 
 SKIN = (225, 185, 150)

@@ -6,23 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from data.buckets import Shape
 from data.dataset import Dataset, spread
 from data.formats.probe import UnreadableError
 from data.loader import FirstWindows
-from models.metrics import DinoFeatures, PixelFeatures, compare_clips, nearest_window
+from models.distances import DinoFeatures, PixelFeatures, compare_clips, nearest_window
+from models.runtime.config import Shape
 from models.runtime.console import InputError, pluralize, print0
+from models.runtime.files import write_file
 from models.runtime.rng import make_generator
-from models.runtime.weights import write_file
 
 # A file with more frames or bytes than these, at the evaluation's size, gives fewer windows, evenly spaced.
 MAX_FRAMES = 2048
 MAX_BYTES = 256 << 20
-Row = dict[str, Any]  # the scores of one sample or one true file
+Scores = dict[str, Any]  # the scores of one sample or one true file
 
 
 @dataclass
-class Sample:
+class StoredClip:
     """Its frames wait in a file that any rank can read, so memory does not grow with the samples."""
 
     path: Path
@@ -31,7 +31,9 @@ class Sample:
     shape: tuple[int, ...]  # (T, H, W, 3)
 
     @classmethod
-    def store(cls, raw_file: Path, frames: np.ndarray, path: Path, caption: str | None = None) -> "Sample":
+    def store(
+        cls, raw_file: Path, frames: np.ndarray, path: Path, caption: str | None = None
+    ) -> "StoredClip":
         raw_file.parent.mkdir(exist_ok=True)
         write_file(raw_file, frames.tobytes())
         return cls(path, caption, raw_file, frames.shape)
@@ -64,7 +66,7 @@ class Footage:
         """This many windows, evenly spaced, or all if there are fewer."""
         return self.indices_at(spread(min(count, len(self.windows))))
 
-    def match(self, clip: np.ndarray) -> Row:
+    def match(self, clip: np.ndarray) -> Scores:
         """Where a clip's nearest window is, and the clip's scores against it."""
         index = nearest_window(clip, self.frames, self.windows)
         place = {"nearest": self.path, "first_frame": self.first_frames[index], "start": self.starts[index]}
@@ -101,20 +103,22 @@ def read_footage(dataset: Dataset, row: int, shape: Shape) -> Footage | None:
     )
 
 
-def read_sample(dataset: Dataset, row: int, shape: Shape, raw_file: Path) -> Sample | None:
+def read_sample(dataset: Dataset, row: int, shape: Shape, raw_file: Path) -> StoredClip | None:
     """The first frames of a row. A bad file is reported, and gives None."""
     if batch := FirstWindows(dataset)[shape, [row]]:
-        return Sample.store(raw_file, batch["video"][0].permute(1, 2, 3, 0).numpy(), Path(batch["path"][0]))
+        return StoredClip.store(
+            raw_file, batch["video"][0].permute(1, 2, 3, 0).numpy(), Path(batch["path"][0])
+        )
     return None
 
 
 def score_file(
     footage: Footage,
-    samples: list[Sample],
+    samples: list[StoredClip],
     extract: PixelFeatures | DinoFeatures,
     indices: list[int],
     second_draw: list[int],
-) -> Row:
+) -> Scores:
     """The features of a true file's chosen windows, its control, and its best match for each sample."""
     # A window that is in both draws has one object for its features, so it is never compared with itself.
     features = {index: extract(footage.window(index)) for index in {*indices, *second_draw}}
@@ -133,7 +137,7 @@ def score_file(
     }
 
 
-def best_matches(samples: list[Sample], files: list[Row]) -> list[Row]:
+def best_matches(samples: list[StoredClip], files: list[Scores]) -> list[Scores]:
     """Each sample's best match in any file. `files` come from `score_file`."""
     best = []
     for index, sample in enumerate(samples):

@@ -11,9 +11,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from data.formats.manifest import MEDIA_NAME, is_file_name
-from data.formats.parsers import FENCE, EncodingError, csv_reader, iter_lines, read_text, shorten
+from data.formats.parsers import FENCE, EncodingError, read_text, shorten
+from data.formats.paths import MEDIA_NAME, is_file_name
 from data.formats.probe import UnreadableError
+from data.formats.tables import csv_reader, iter_lines
 from models.runtime.config import Size
 from models.runtime.console import InputError
 

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from data.buckets import MIN_PROBABILITY, bucket_probabilities, reachable_shapes
 from data.clips import ClipDataset
 from data.dataset import Dataset
-from data.loader import DataShard, Epoch, describe_batch
+from data.loader import DataShard, describe_batch
 from data.pool import Pool
+from data.sampler import Epoch
 from models.runtime.console import InputError, pluralize, print0
 from models.text_encoder import TextEncoder
 

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.buckets import Shape, reachable_shapes
+from data.buckets import reachable_shapes
 from data.dataset import Batch, Dataset
 from data.formats.parsers import MAX_CAPTION, MAX_PROMPTS_BYTES, read_text
 from data.formats.probe import UnreadableError
-from data.loader import fixed_batch_specs, load_batch
+from data.loader import load_batch
+from data.sampler import fixed_batch_specs
 from models.prompts import prompt_for_loop
-from models.runtime.config import Layer
+from models.runtime.config import Layer, Shape
 from models.runtime.console import InputError
 from models.runtime.rng import make_generator
 from models.vae.base import to_frames, to_video

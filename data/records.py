@@ -30,25 +30,18 @@ from data.clips import (
 )
 from data.dataset import Index, Record
 from data.formats.actions import ActionFile, check_actions
-from data.formats.manifest import (
-    FILE_LISTS,
-    PACKED,
-    Row,
-    find_path,
-    fold_case,
-    is_file_name,
-    read_manifest,
-    walk_folders,
-)
+from data.formats.manifest import read_manifest
 from data.formats.media import media_kind, probe
 from data.formats.parsers import MAX_CAPTION, shorten
+from data.formats.paths import find_path, fold_case, is_file_name, walk_folders
 from data.formats.probe import DEFAULT_FPS, MAX_PIXELS, Probe, UnreadableError, crop_probe, cut_probe
+from data.formats.rows import FILE_LISTS, PACKED, Row
 from data.formats.tars import File, is_pattern, matching_shards
 from data.pool import Pool
 from data.remembered import KnownProbes, path_stamp
 from models.runtime.console import InputError, pluralize, print0, progress_bar
+from models.runtime.files import replacing
 from models.runtime.rng import make_generator
-from models.runtime.weights import replacing
 
 PROBE_VERSION = 2  # raise it when a file's probe, or any row, may come out differently
 MAX_FILES_NAMED = 20  # in the printed summary; the index has them all
@@ -132,9 +125,7 @@ class Scan:
         self.encode_json = json.JSONEncoder(default=str, check_circular=False).encode
         self.known = KnownProbes(index.earlier, trusted=not thorough)
         self.is_large = False  # a source has more than TRUST_ABOVE rows
-        self.stamps: dict[
-            str, list[int]
-        ] = {}  # of the tables, shards and folders that the result depends on
+        self.stamps: dict[str, list[int]] = {}  # of the tables, shards and folders that were read
 
     def watch(self, path: str) -> None:
         if path not in self.stamps:
@@ -355,9 +346,8 @@ def watch_listing(path: Path, scanner: Scan) -> None:
     """Note the stamps of all that decides which rows a source has."""
     folders = [folder for folder, _ in walk_folders(path, [])]
     is_list = fold_case(path.name) in FILE_LISTS  # whose captions are beside it
-    for each in (
-        matching_shards(path) if is_pattern(path) else folders or [path.parent if is_list else path]
-    ):
+    listings = matching_shards(path) if is_pattern(path) else folders
+    for each in listings or [path.parent if is_list else path]:
         scanner.watch(os.path.abspath(each))
 
 

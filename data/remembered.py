@@ -15,9 +15,9 @@ import numpy as np
 
 from data.clips import file_stamp, segment_key
 from data.dataset import Index, Record
-from data.formats.manifest import find_path
+from data.formats.paths import find_path
 from data.pool import Pool
-from models.runtime.weights import replacing
+from models.runtime.files import replacing
 
 
 class Table(NamedTuple):

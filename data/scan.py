@@ -1,33 +1,26 @@
 """The scan before training: from the records of all files to the training and validation datasets."""
 
 import hashlib
-import math
 import os
 import struct
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from data.buckets import buckets_key, reachable_shapes
-from data.clips import (
-    ClipDataset,
-    Source,
-    segment_key,
-)
-from data.dataset import Dataset, Index, Record
+from data.buckets import buckets_key
+from data.clips import ClipDataset, Source, WindowDataset, segment_key
+from data.dataset import Dataset, Index
 from data.formats.probe import DEFAULT_FPS
 from data.formats.tars import is_pattern, matching_shards
+from data.hold_out import FrameRanges, held_out_rows, without_footage
 from data.pool import Pool
 from data.records import PROBE_VERSION, Scan, open_scan, scan_records
 from data.remembered import Table, read_tables, write_tables
 from data.shapes import ShapesDataset, SteeredShapes
-from models.runtime.console import InputError, list_some, pluralize, print0
+from models.runtime.console import list_some, pluralize, print0
 
-HOLD_OUT_FROM = 50  # files, below which takes are held out
-MIN_TAKES = 10  # a dataset with fewer validates on its training files
 # Each loading process keeps a dataset in memory if it fits in MEMORY_BYTES at training size, unless it has
 # so many pixels that decoding them all would take minutes.
 MEMORY_BYTES = 256 << 20
@@ -46,27 +39,7 @@ def describe_rates(fps_counts: Counter[float], variable: int) -> str:
     return f"  mixed frame rates: {list_some(counts)}{varying}. --fps resamples all clips to one rate"
 
 
-class Footage:
-    """The frames of files that some records cover, by whichever path or link they are named."""
-
-    def __init__(self) -> None:
-        self.cuts: dict[str, list[Sequence[float]]] = {}  # [first frame, end frame), by real path
-        self.names: set[str] = set()
-
-    def add(self, record: Record) -> None:
-        path = os.path.realpath(record["path"])
-        self.cuts.setdefault(path, []).append(record.get("cut", (0, math.inf)))
-        self.names |= {os.path.basename(path), os.path.basename(record["path"])}
-
-    def overlaps(self, record: Record) -> bool:
-        # Resolving every path of a long manifest would take minutes, so those need a matching name.
-        if not self.cuts or not ("probe" in record or os.path.basename(record["path"]) in self.names):
-            return False
-        first, end = record.get("cut", (0, math.inf))
-        return any(a < end and first < b for a, b in self.cuts.get(os.path.realpath(record["path"]), []))
-
-
-def scan_source(source: Source, scanner: Scan, validation: Footage, is_val: bool) -> Table:
+def scan_source(source: Source, scanner: Scan, validation: FrameRanges, is_val: bool) -> Table:
     """Write a source's records, and return its usable rows.
 
     With `is_val` the rows are added to `validation`. Otherwise those that overlap it are left out.
@@ -122,37 +95,6 @@ def scan_source(source: Source, scanner: Scan, validation: Footage, is_val: bool
     )
 
 
-def take_hashes(table: Table) -> np.ndarray:
-    """A hash of each row's take, which is a file or segment together with all that share frames with it."""
-    hashes = np.empty(len(table.rows), np.int64)
-    file = take = take_end = 0
-    for row in np.lexsort((table.rows[:, 1], table.rows[:, 6])):
-        _, first, end, _, _, _, name = table.rows[row].tolist()
-        if name != file or first >= take_end:
-            file, take_end = name, end
-            take = name ^ (first * 0x9E3779B97F4A7C15 % 2**63)  # the golden ratio scatters the first frames
-        take_end = max(take_end, end)
-        hashes[row] = take
-    return hashes
-
-
-def held_out_rows(table: Table, source: Source) -> np.ndarray:
-    """True on the rows of the files with the lowest hashes: one in 25, and at most 64.
-
-    A small dataset gives up takes in the same way, but none that is over a fifth of its frames.
-    """
-    hashes = table.rows[:, 6]
-    candidates = np.unique(hashes)
-    if len(candidates) < HOLD_OUT_FROM:
-        hashes = take_hashes(table)
-        candidates, takes = np.unique(hashes, return_inverse=True)
-        if not source.hold_out_small or len(candidates) < MIN_TAKES:
-            return np.zeros(len(hashes), bool)
-        frames = np.bincount(takes, table.rows[:, 3])
-        candidates = candidates[frames <= frames.sum() / 5]
-    return np.isin(hashes, candidates[: np.clip(len(candidates) // 25, 1, 64)])
-
-
 def clip_dataset(table: Table, rows: np.ndarray, source: Source, index: Index) -> ClipDataset:
     memory = MEMORY_BYTES if table.fits_in_memory else 0
     return ClipDataset(
@@ -178,14 +120,9 @@ def scan_key(sources: list[Source], *facts: bool) -> str:
     parts: list[object] = [PROBE_VERSION, facts]
     for source in sources:
         path = Path(os.path.abspath(source.path or ""))
-        parts += [
-            matching_shards(path) if is_pattern(path) else path,
-            os.path.abspath(source.layout.root or "/"),
-        ]
-        parts += [
-            buckets_key(source.buckets),
-            replace(source, path=None, buckets=[], prompt=None, spans=None),
-        ]
+        files = matching_shards(path) if is_pattern(path) else path
+        settings = replace(source, path=None, buckets=[], prompt=None, spans=None)
+        parts += [files, os.path.abspath(source.layout.root or "/"), buckets_key(source.buckets), settings]
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
@@ -200,7 +137,7 @@ def scan_tables(
         )
         return tables, replace(index, file=index.earlier)
     tables = []
-    validation = Footage()
+    validation = FrameRanges()
     with open_scan(index, thorough, pool) as scanner:
         for source in sources:
             is_val = first_is_val and not tables
@@ -212,41 +149,6 @@ def scan_tables(
     if scanner.is_large and not thorough:
         write_tables(index, key, scanner.stamps, tables)
     return tables, index
-
-
-def without_footage(clips: ClipDataset, footage: Footage) -> ClipDataset:
-    kept = np.array([not footage.overlaps(clips.record(row)) for row in range(len(clips.sizes))])
-    if not kept.any():
-        raise InputError(
-            f"{clips.source.path} has only files that another dataset holds out: give --val-data"
-        )
-    fingerprint = clips.fingerprint if kept.all() else f"{clips.fingerprint} less {np.sum(~kept)}"
-    return replace(clips, offsets=clips.offsets[kept], sizes=clips.sizes[kept], fingerprint=fingerprint)
-
-
-class WindowDataset(ClipDataset):
-    """Clips with a row for each window that it takes to cover them, so that all footage is drawn equally often."""
-
-    def __init__(self, clips: ClipDataset) -> None:
-        longest = np.ones(len(clips.sizes), int)  # of the windows that each clip can have
-        for _, shape, rows in reachable_shapes(clips.sizes, clips.buckets):
-            longest[rows] = np.maximum(longest[rows], shape[0])
-        counts = np.ceil(clips.sizes[:, 0] / longest).clip(1).astype(int)
-        files = np.repeat(np.arange(len(counts)), counts)
-        numbers = np.arange(len(files)) - (counts.cumsum() - counts)[files]
-        order = numbers.argsort(
-            kind="stable"
-        )  # previews take the first rows, so those are of different files
-        files = files[order]
-        self.parts = np.stack([numbers[order], counts[files]], axis=1)
-        fingerprint = f"{clips.fingerprint} by window" if counts.max() > 1 else clips.fingerprint
-        super().__init__(
-            clips.sizes[files], clips.buckets, fingerprint, clips.fps, clips.source, clips.index,
-            offsets=clips.offsets[files], memory=0,
-        )  # fmt: skip
-
-    def part(self, i: int) -> tuple[int, int]:
-        return self.parts[i, 0], self.parts[i, 1]
 
 
 def is_same_path(path: Path | None, other: Path) -> bool:
@@ -271,7 +173,7 @@ def scan(
     val = clip_dataset(tables[0], tables[0].rows, listed[0], index) if has_val else None
     own = iter(tables[has_val:])
     splits = [split_source(each, next(own) if each.path else None, index, hold_out) for each in sources]
-    held_out = Footage()  # sources may share files, and none may train on what another holds out
+    held_out = FrameRanges()  # sources may share files, and none may train on what another holds out
     for train, own_val in splits if len(splits) > 1 else []:
         if isinstance(own_val, ClipDataset) and own_val is not train:
             for row in range(len(own_val.sizes)):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.buckets import MIN_AREA_FRACTION, Bucket, Shape, buckets_key
+from data.buckets import MIN_AREA_FRACTION, Bucket, buckets_key
 from data.dataset import Dataset, Sample
-from models.runtime.config import Size
+from models.runtime.config import Shape, Size
 from models.runtime.rng import make_generator
 from models.stdit import STILL_FPS
 

@@ -44,9 +44,8 @@ def unexplained_change(before: np.ndarray, after: np.ndarray) -> float:
     """The mean difference that is left when each of 3 x 4 blocks is compared with its best match nearby."""
     x, y = REACH
     shifted = sliding_window_view(np.pad(before, ((y, y), (x, x), (0, 0)), "edge"), after.shape)
-    differences = np.abs(shifted - after) * (
-        np.maximum(before, after) > BLACK
-    )  # bars do not move with the rest
+    is_lit = np.maximum(before, after) > BLACK  # bars do not move with the rest
+    differences = np.abs(shifted - after) * is_lit
     sums = reduce(differences, "dy dx 1 (r h) (c w) rgb -> (dy dx) r c", "sum", r=3, c=4)
     return sums.min(0).sum() / after.size
 

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from models.runtime.config import Config, Count, Factor, require
+from models.runtime.config import Config, Count, Factor
+from models.runtime.console import require
 
 OCTAVES = 4
 

@@ -17,8 +17,8 @@ from models.offload import HostWeights, place
 from models.presets import dit
 from models.presets.wan_experts import OTHER, expert_in_name
 from models.runtime.adapters import base_weights, find_adapter
-from models.runtime.checkpoint import expert_of
-from models.runtime.config import Amount, Config, require
+from models.runtime.config import Amount, Config
+from models.runtime.console import require
 from models.runtime.fp8 import split_scales
 from models.runtime.pretrained import exists
 from models.runtime.weights import build_with_weights
@@ -70,10 +70,6 @@ class Experts:
             "A run can do without it, with --sample-every 0",
         )
         start = dit.read_dit(source, expert=name)
-        require(
-            expert_of(start["config"]) == name,
-            f"{source} is not a {name}-noise expert: give --other-expert",
-        )
         network_config = WanConfig.of(start["config"]["model"])
         channels = [(each.in_channels, each.image_channels) for each in (network_config, model.config)]
         require(channels[0] == channels[1], f"{source} is an expert of another model: give --other-expert")

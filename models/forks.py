@@ -33,14 +33,11 @@ def network_flags(network: type | None) -> list[str]:
     """The flag with which another script finds this class from the working directory."""
     if not network:
         return []
-    name = str(network_name(network))
-    is_here = (
-        Path(name.partition(":")[0].replace(".", "/") + ".py").resolve() == _source_file(network).resolve()
-    )
-    return [
-        "--network",
-        name if is_here else f"{os.path.relpath(_source_file(network))}:{network.__name__}",
-    ]
+    name, file = str(network_name(network)), _source_file(network)
+    module = name.partition(":")[0]
+    if Path(module.replace(".", "/") + ".py").resolve() != file.resolve():
+        name = f"{os.path.relpath(file)}:{network.__name__}"
+    return ["--network", name]
 
 
 def import_network(name: str | None) -> type | None:

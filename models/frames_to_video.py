@@ -11,26 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from models.diffusion import GaussianDiffusion
 from models.forks import build_network, network_name
+from models.gaussian import GaussianDiffusion
 from models.mar import MAR, MARConfig, patchify, unpatchify
 from models.offload import place
 from models.presets.mar import VIDEO_ONLY_KEYS
 from models.presets.vae import autoencoder_for, load_autoencoder
 from models.runtime.checkpoint import Checkpoint
-from models.runtime.config import (
-    Amount,
-    Config,
-    Factor,
-    Frames,
-    ModelConfig,
-    Positive,
-    Size,
-    merge,
-    plain,
-    require,
-)
-from models.runtime.console import InputError, list_some, print0
+from models.runtime.config import Amount, Config, Factor, Frames, ModelConfig, Positive, Size, merge, plain
+from models.runtime.console import InputError, list_some, print0, require
 from models.runtime.distributed import freeze, moved_to, on_rank_zero, rank_zero_first, to_device
 from models.runtime.rng import BatchRNG
 from models.vae.base import (
@@ -180,11 +169,8 @@ class FramesToVideo:
         vae = image_stage(whole_vae).requires_grad_(False).eval()
 
         model_config, frames = config.model, config.sampling.frames
-        side = (
-            math.isqrt(model_config.positions)
-            * math.isqrt(model_config.token_width // vae.channels)
-            * vae.stride
-        )
+        patch = math.isqrt(model_config.token_width // vae.channels)
+        side = math.isqrt(model_config.positions) * patch * vae.stride
         size = config.sampling.size or (side, side)
         check_size(size, vae.stride)
         channels, _, rows, columns = vae.latent_shape(frames, *size)

@@ -81,8 +81,8 @@ def compiled_contexts() -> tuple[Context, Context]:
     """The same for the compiler, which reads torch's own policies."""
 
     def policy(_: Any, op: Any, *args: Any, **__: Any) -> CheckpointPolicy:
-        return (
-            CheckpointPolicy.MUST_SAVE if is_long_attention(op, args) else CheckpointPolicy.PREFER_RECOMPUTE
-        )
+        if is_long_attention(op, args):
+            return CheckpointPolicy.MUST_SAVE
+        return CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(policy)

@@ -209,9 +209,7 @@ def tune_blocks(
 ) -> None:
     """--grad-checkpoint and --compile. `dynamic` lets inputs of many shapes share a graph."""
     for block in blocks:
-        vars(block)["keeps_attention"] = (
-            keep_attention  # for --offload too, which does its own checkpointing
-        )
+        vars(block)["keeps_attention"] = keep_attention  # which --offload's checkpointing reads too
         if grad_checkpoint:
             enable_grad_checkpointing(block)
         if compile:

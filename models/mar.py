@@ -19,19 +19,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.diffusion import GaussianDiffusion
+from models.gaussian import GaussianDiffusion
 from models.layers import LayerNorm, ScalarEmbedder, attention, modulate, residual_dtype
-from models.runtime.config import (
-    Amount,
-    Config,
-    Depth,
-    Fraction,
-    Frames,
-    Positive,
-    Ratio,
-    Width,
-    require,
-)
+from models.runtime.config import Amount, Config, Depth, Fraction, Frames, Positive, Ratio, Width
+from models.runtime.console import require
 from models.runtime.distributed import to_device
 
 # Sampling computes the head's adaLN modulations for several timesteps at once, up to this many values.

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from models.actions import ActionEmbedder
 from models.layers import ScalarEmbedder, attention, modulate, residual_dtype
-from models.runtime.config import Config, Count, Depth, Fraction, Size, Width, require
+from models.runtime.config import Config, Count, Depth, Fraction, Size, Width
+from models.runtime.console import require
 from models.sequence_parallel import Group, gather_sequence, split_sequence
 from models.stdit import MLP
 
@@ -47,9 +48,8 @@ class NextFrameConfig(Config):
         require(self.hidden_size % HEAD_WIDTH == 0, f"model.hidden_size must be a multiple of {HEAD_WIDTH}")
 
     def tokens(self, latents: tuple[int, ...]) -> tuple[int, int]:
-        return max(latents[0] - 1, 1), math.prod(
-            math.ceil(side / self.patch_size[1]) for side in latents[1:]
-        )
+        H, W = (math.ceil(side / self.patch_size[1]) for side in latents[1:])
+        return max(latents[0] - 1, 1), H * W
 
     def flops(self, latents: tuple[int, ...], L: int) -> int:
         """Matrix-product FLOPs of one sample's forward pass, without the conditions' embeddings."""
@@ -118,9 +118,7 @@ class NextFrame(nn.Module):
             nn.init.zeros_(param)
         if config.action_size:
             self.action_embedder = ActionEmbedder(config.action_size, D)
-        self.empty_caption = torch.zeros(
-            1, config.caption_channels, device="cpu"
-        )  # its features, as in Wan
+        self.empty_caption = torch.zeros(1, config.caption_channels, device="cpu")  # as in Wan
 
     def blocks(self) -> list[nn.Module]:
         return list(self.spatial_blocks)

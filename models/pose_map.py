@@ -43,9 +43,7 @@ def l1_distance_transform(shapes: np.ndarray) -> np.ndarray:
 class PoseMap(Config):
     """Draws pose maps. The defaults are the released model's, at every image size."""
 
-    radius: Annotated[int, number(int, 1, 256)] = (
-        4  # of a joint's disc, and half a limb's thickness, in pixels
-    )
+    radius: Annotated[int, number(int, 1, 256)] = 4  # of a joint's disc and of a limb, in pixels
     distance_scale: Amount = 1.0
 
     def __call__(self, joints: np.ndarray, size: tuple[int, int]) -> np.ndarray:

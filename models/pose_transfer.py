@@ -10,7 +10,8 @@ from models.forks import build_network, network_name
 from models.pose_map import PoseMap
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.runtime.checkpoint import Checkpoint
-from models.runtime.config import ModelConfig, merge, plain, require
+from models.runtime.config import ModelConfig, merge, plain
+from models.runtime.console import require
 from models.runtime.distributed import freeze, to_device
 from models.runtime.rng import BatchRNG
 from models.vae.base import to_video
@@ -27,11 +28,8 @@ class PoseTransferConfig(ModelConfig):
 
     def deciders(self) -> dict[str, str]:
         deciders = {"prediction": "--prediction", "sampling.size": "--size"}
-        return (
-            super().deciders()
-            | deciders
-            | dict.fromkeys(("model.in_channels", "model.out_channels"), "the task")
-        )
+        channels = dict.fromkeys(("model.in_channels", "model.out_channels"), "the task")
+        return super().deciders() | deciders | channels
 
 
 @dataclass

@@ -15,19 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.diffusion import GaussianDiffusion
+from models.gaussian import GaussianDiffusion
 from models.layers import attention, autocast_device, sinusoidal_embedding
-from models.runtime.config import (
-    Amount,
-    Config,
-    Count,
-    Depth,
-    Fraction,
-    SamplingSteps,
-    Size,
-    Width,
-    require,
-)
+from models.runtime.config import Amount, Config, Count, Depth, Fraction, SamplingSteps, Size, Width
+from models.runtime.console import require
 from models.runtime.rng import BatchRNG
 
 

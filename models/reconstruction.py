@@ -12,8 +12,8 @@ from torch import Tensor
 from models.metrics import LPIPS, VAELoss, load_lpips
 from models.presets.vae import KINDS, build_autoencoder, new_autoencoder, original_keys
 from models.runtime.checkpoint import Checkpoint
-from models.runtime.config import Config, Frames, Layer, ModelConfig, Size, plain, require
-from models.runtime.console import print0
+from models.runtime.config import Config, Frames, Layer, ModelConfig, Size, plain
+from models.runtime.console import print0, require
 from models.runtime.distributed import on_rank_zero
 from models.vae.base import Autoencoder, check_size
 from models.vae.patch import fit_pca_autoencoder

@@ -8,9 +8,10 @@ import torch
 from numpy.typing import ArrayLike
 
 from models.conditioning import Paste
+from models.dit_config import Sampling
 from models.frames_to_video import FramesToVideo
-from models.runtime.config import require
-from models.text_to_video import Sampling, TextToVideo
+from models.runtime.console import require
+from models.text_to_video import TextToVideo
 from models.vae.base import to_video
 
 

@@ -26,17 +26,8 @@ from models.layers import (
     rotate,
     sinusoidal_embedding,
 )
-from models.runtime.config import (
-    Config,
-    Count,
-    Depth,
-    Factor,
-    Fraction,
-    Ratio,
-    Size,
-    Width,
-    require,
-)
+from models.runtime.config import Config, Count, Depth, Factor, Fraction, Ratio, Size, Width
+from models.runtime.console import require
 from models.sequence_parallel import Group, all_to_all_transpose, gather_sequence, split_sequence
 
 STILL_FPS = 120.0  # the frame rate that tells the model that a sample is a still image
@@ -121,9 +112,8 @@ class PatchEmbedder(nn.Module):
         pt, ph, pw = self.patch
         x = F.pad(x, (0, -x.shape[4] % pw, 0, -x.shape[3] % ph, 0, -x.shape[2] % pt))
         if self.pool > 1:  # scaled so that noise keeps its variance
-            x = F.avg_pool2d(x.flatten(0, 1), self.pool, divisor_override=self.pool).unflatten(
-                0, x.shape[:2]
-            )
+            pooled = F.avg_pool2d(x.flatten(0, 1), self.pool, divisor_override=self.pool)
+            x = pooled.unflatten(0, x.shape[:2])
         # Patches do not overlap, so the convolution is one matrix product.
         pt, ph, pw = self.proj.kernel_size
         x = rearrange(x, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", pt=pt, ph=ph, pw=pw)
@@ -344,9 +334,7 @@ class STDiT3(nn.Module):
         # Each of the n sequence-parallel ranks holds a shard of the second axis. Without a group, n = 1.
         x = split_sequence(x, group)  # (B, T / n, S, D)
         local_cond = cond if cond.shape[1] == 1 else split_sequence(cond, group)  # (B, T / n or 1, 1, D)
-        local_adaln = (
-            adaln if cond.shape[1] == 1 else split_sequence(adaln, group)
-        )  # (B, T / n or 1, 1, 6, D)
+        local_adaln = adaln if cond.shape[1] == 1 else split_sequence(adaln, group)
         for spatial, temporal in zip(self.spatial_blocks, self.temporal_blocks, strict=True):
             x = spatial(x, local_adaln, y, y_mask, None)  # (B, T / n, S, D)
             x = all_to_all_transpose(x, T, group)  # (B, S / n, T, D)

@@ -28,14 +28,8 @@ from models.layers import (
     rotate,
     sinusoidal_embedding,
 )
-from models.runtime.config import (
-    Config,
-    Count,
-    Depth,
-    Fraction,
-    Width,
-    require,
-)
+from models.runtime.config import Config, Count, Depth, Fraction, Width
+from models.runtime.console import require
 from models.sequence_parallel import Group, all_to_all_transpose, gather_sequence, split_sequence
 
 MLP_TOKENS = 8192  # the most tokens that pass through an MLP at once
@@ -78,9 +72,8 @@ class WanConfig(Config):
         N, D = math.prod(self.tokens(latents)), self.hidden_size
         L = min(L + 1, self.model_max_length)  # one token stands for the padding
         block = N * (6 * D + 2 * self.ffn_dim) * D + L * 2 * D * D + N * 2 * D * (N + L)
-        patch_in_out = (
-            2 * N * D * math.prod(self.patch_size) * (self.in_channels + self.image_channels // 2)
-        )
+        channels = 2 * self.in_channels + self.image_channels  # in and out
+        patch_in_out = N * D * math.prod(self.patch_size) * channels
         caption = L * (self.caption_channels + D) * D
         return 2 * (self.depth * block + patch_in_out + caption)
 
@@ -290,9 +283,8 @@ class Wan(nn.Module):
         generated = None
         if x_mask is not None:  # conditioning frames get a second timestep, which is 0
             times = F.pad(times, (0, 1))
-            generated = split_sequence(x_mask.repeat_interleave(H * W, dim=1), group)[
-                ..., None
-            ]  # (B, N / n, 1)
+            generated = x_mask.repeat_interleave(H * W, dim=1)[..., None]
+            generated = split_sequence(generated, group)  # (B, N / n, 1)
         with torch.autocast(autocast_device(x), enabled=False):
             time = self.embed_conditions(times, **extra)  # (B, 1 or 2, D)
             adaln = self.time_projection(time).unflatten(-1, (6, -1))  # (B, 1 or 2, 6, D)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from models.conditioning import Condition, Paste
-from models.runtime.config import require
+from models.runtime.console import require
 
 NEEDS_IMAGE = "this model animates one first frame: give --image, and no other conditioning frames"
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from data.buckets import single_size_buckets
 from data.clips import Source
 from data.dataset import Index
-from data.formats.manifest import Layout, read_manifest
+from data.formats.manifest import read_manifest
+from data.formats.rows import Layout
 from data.scan import scan
 from tests.launch import lines
 

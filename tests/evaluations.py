@@ -6,7 +6,7 @@ import numpy as np
 import torch.distributed as dist
 from PIL import Image, ImageFilter
 
-from data.cli.flags import Parser
+from data.cli.parser import Parser
 from data.formats.writer import write_clip
 from models.runtime.console import at_exit
 

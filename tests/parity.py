@@ -10,7 +10,8 @@ import torch
 
 from data.keypoints import read_keypoints
 from models.conditioning import guided_predictor
-from models.diffusion import IDDPM, GaussianDiffusion, RectifiedFlow, frame_mean, where_frames
+from models.diffusion import IDDPM, RectifiedFlow, frame_mean, where_frames
+from models.gaussian import GaussianDiffusion
 from models.mar import MAR, MARConfig, patchify, unpatchify
 from models.metrics import VAELoss, load_lpips, psnr, ssim
 from models.pose_map import PoseMap

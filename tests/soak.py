@@ -16,7 +16,8 @@ MAX_DELAYS = {"start": 1.0, "step": 0.3, "save": 0.02}  # seconds from each kind
 def commands(folder):
     """Each kind of run's script and flags. They all have loader workers and gradient accumulation."""
     # These import pytest and diffusers, which the other learning checks do without.
-    from tests import wan_files
+    from tests import wan22_files, wan_files
+    from tests.episodes import episode_folder
     from tests.runs import QUIET, TRAINERS, Trainer
 
     found = {}
@@ -33,7 +34,14 @@ def commands(folder):
     wan_files.pipeline().save_pretrained(folder / "wan")
     wan = ["train_dit.py", "--init", folder / "wan", "--data", folder / "train_dit.py", *QUIET]
     wan += ["--size", "16x32", "--frames", 5, "--workers", 1, "--grad-accum", 2, "--cache", folder / "cache"]
-    return found | {"Wan": wan, "Wan with LoRA": [*wan, "--lora-rank", 2]}
+    found |= {"Wan": wan, "Wan with LoRA": [*wan, "--lora-rank", 2]}
+
+    wan22_files.pipeline("i2v").save_pretrained(folder / "a14b")
+    expert = ["--init", folder / "a14b", "--expert", "low", "--fps", 10, "--lora-rank", 2, "--offload"]
+    found["an offloaded expert with LoRA"] = [*wan, *expert]
+    episodes = ["--data", episode_folder(folder / "episodes", episodes=12), "--frames", 3]
+    found["actions"] = [*dit, "--preset", "world", *episodes, "--buckets", "none"]
+    return found
 
 
 def kill_once(command, out, rng):
@@ -75,7 +83,7 @@ def soak():
             run(*command, "--out", whole, ranks=2)
             assert_same_run(killed, whole)
             if "LoRA" in kind:
-                assert_equal(*(load_file(out / "lora.safetensors") for out in (killed, whole)))
+                assert_equal(*(load_file(*out.glob("lora*.safetensors")) for out in (killed, whole)))
             figures[kind] = {"kills": KILLS, "in_a_save": in_a_save}
             print(kind, figures[kind], flush=True)
     return True, figures

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from data.buckets import MAX_BATCH, Shape, parse_bucket, parse_bucket_table
+from data.buckets import MAX_BATCH, parse_bucket, parse_bucket_table
 from data.formats.parsers import read_jsonl, read_settings, read_settings_text
+from models.runtime.config import Shape
 from models.runtime.console import InputError, list_some
-from models.runtime.weights import replacing
+from models.runtime.files import replace_text
 
 THROUGHPUT_TIE = 0.05  # throughputs this close count as equal, and the larger batch wins
 _OPEN_SORA_BASE_BUCKET = ("240p", 128)
@@ -197,8 +198,7 @@ def write_entries(path: Path, entries: list[Entry], source: Path) -> None:
     else:
         rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in table.items())
         text = f"{{\n{rows}\n}}\n"
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+    replace_text(path, text)
 
 
 def read_trials(path: Path, settings: str) -> dict[tuple[Shape, int], Trial | None]:

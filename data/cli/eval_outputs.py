@@ -1,19 +1,25 @@
-"""The outputs of eval_dit.py: metrics.json, the lines it prints, and report.html with its clips."""
+"""The files of eval_dit.py: the clips that it opens, and metrics.json and report.html with the lines it prints."""
 
 import json
 import math
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from data.cli.report import Curve, chart, charts, gallery, table, tiles, write_page
-from data.dataset import Dataset
-from data.footage import Row, Sample
+from data.cli.page import Curve, chart, charts, gallery, table, tiles, write_page
+from data.clips import Source
+from data.dataset import Dataset, Index
+from data.footage import Scores, StoredClip
+from data.formats.rows import Layout
 from data.formats.writer import clip_path, write_clip
+from data.scan import scan
+from data.shapes import ShapesDataset, SteeredShapes
 from models.diffusion import FIXED_TIMESTEPS
 from models.runtime.console import InputError, at_exit, list_some, pluralize, print0
-from models.runtime.weights import replacing
+from models.runtime.distributed import on_rank_zero
+from models.runtime.files import replace_text
 
 RAW_FOLDER = ".frames"  # holds the samples without loss, until they are scored
 MAX_PAIRS = 32  # the report shows at most this many samples, evenly spaced
@@ -32,6 +38,22 @@ METHODS = {
 }
 
 
+def open_clips(args: Any, source: Source, out: Path, index: Index) -> list[Dataset]:
+    """The true clips and then, with --samples, those files, which are read frame for frame. Every rank calls this."""
+    sources = [source]
+    if args.samples:
+        layout = Layout(frame_folders=args.frame_folders, encoding=args.encoding, captions=False)
+        sources.append(Source(args.samples, source.buckets, layout))
+    splits = on_rank_zero(lambda: scan(sources, None, index, thorough=False, hold_out=False))
+    datasets = [dataset for _, dataset in splits]
+    if not args.data:  # clips that no run trains on
+        datasets[0] = (SteeredShapes if source.actions else ShapesDataset)(
+            "val", args.max_files, source.buckets
+        )
+    on_rank_zero(lambda: remove_earlier_clips(out, inputs=[args.data, args.samples]))
+    return datasets
+
+
 def remove_earlier_clips(out: Path, inputs: list[Path | None]) -> None:
     """An earlier evaluation's clips would pass for this one's. They must not be this one's inputs."""
     for path in filter(None, inputs):
@@ -42,7 +64,7 @@ def remove_earlier_clips(out: Path, inputs: list[Path | None]) -> None:
     at_exit.callback(shutil.rmtree, out / RAW_FOLDER, ignore_errors=True)
 
 
-def scores_by_file(per_clip: list[Row], files: list[Row]) -> list[Row]:
+def scores_by_file(per_clip: list[Scores], files: list[Scores]) -> list[Scores]:
     """Each true file's control, and the mean scores of the samples whose nearest window it holds."""
     per_file = []
     for file in files:
@@ -55,7 +77,7 @@ def scores_by_file(per_clip: list[Row], files: list[Row]) -> list[Row]:
     return per_file
 
 
-def print_summary(summary: Row) -> None:
+def print_summary(summary: Scores) -> None:
     if summary["frame_distance"] is None:
         print0("the distances need at least two samples and two true windows")
     for kind in ("frame", "motion"):
@@ -73,7 +95,7 @@ def print_summary(summary: Row) -> None:
         print0(f"loss at fixed timesteps {summary['val_loss_fixed']:.4g} ({by_timestep})")
 
 
-def files_table(per_file: list[Row]) -> str:
+def files_table(per_file: list[Scores]) -> str:
     rows: list[list[object]] = [["File", "Samples", "PSNR, dB", "Control, dB", "Motion cosine"]]
     for file in per_file:
         if file["clips"]:
@@ -82,7 +104,7 @@ def files_table(per_file: list[Row]) -> str:
     return f'<h2>By the file of the nearest window</h2><div class="grid">{table(rows)}</div>'
 
 
-def nearest_gallery(out: Path, dataset: Dataset, samples: list[Sample], per_clip: list[Row]) -> str:
+def nearest_gallery(out: Path, dataset: Dataset, samples: list[StoredClip], per_clip: list[Scores]) -> str:
     """Write samples beside their nearest windows, and return the HTML that shows them."""
     entries = []
     for match in per_clip[:: math.ceil(len(per_clip) / MAX_PAIRS)]:
@@ -101,14 +123,13 @@ def nearest_gallery(out: Path, dataset: Dataset, samples: list[Sample], per_clip
 
 
 def write_results(
-    out: Path, protocol: Row, summary: Row, per_clip: list[Row], files: list[Row], pairs: str
+    out: Path, protocol: Scores, summary: Scores, per_clip: list[Scores], files: list[Scores], pairs: str
 ) -> None:
     """`pairs` is the HTML from `nearest_gallery`."""
     protocol = protocol | METHODS
     per_file = scores_by_file(per_clip, files)
     results = protocol | summary | {"per_clip": per_clip, "per_file": per_file}
-    with replacing(out / "metrics.json") as partial:
-        partial.write_text(json.dumps(results, indent=1))
+    replace_text(out / "metrics.json", json.dumps(results, indent=1))
     print_summary(summary)
     if weak := [file["path"] for file in per_file if file["clips"] and file["psnr"] < file["control_psnr"]]:
         print0(f"below their control: {list_some(Path(path).name for path in weak)}")

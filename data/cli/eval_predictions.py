@@ -1,26 +1,37 @@
 """eval_dit.py --predict: each clip's predicted frames against its own true ones, for each step ahead."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
-from data.cli.report import chart, charts, gallery, table, write_page
+from data.buckets import single_size_buckets
+from data.cli import evaluation
+from data.cli.eval_outputs import open_clips
+from data.cli.page import chart, charts, gallery, table, write_page
 from data.clips import ClipDataset, segment_key
 from data.dataset import Batch, Dataset
-from data.episodes import HORIZON
-from data.footage import Row
+from data.episodes import HORIZON, predict, true_frames
+from data.footage import Scores
 from data.formats.parsers import read_jsonl
 from data.formats.writer import clip_name, clip_path, write_clip
+from data.hold_out import FrameRanges
 from data.loader import FirstWindows
-from data.scan import Footage
+from models.frames_to_video import FramesToVideo
 from models.metrics import ssim
+from models.rollout import segment_frames
 from models.runtime.checkpoint import run_folder
-from models.runtime.config import require
-from models.runtime.console import list_some, pluralize, print0
+from models.runtime.config import Shape
+from models.runtime.console import InputError, list_some, pluralize, print0, progress_bar, require
+from models.runtime.distributed import autocast
+from models.runtime.files import replace_text
 from models.runtime.rng import make_generator
-from models.runtime.weights import replacing
+from models.runtime.weights import fingerprint
+from models.text_to_video import TextToVideo
 
 SHORT_HORIZON = 3
 MAX_SHOWN = 16
@@ -29,7 +40,7 @@ LABELS = {"model": "model", "control": "faded first frame", "other_actions": "ot
 
 def unseen_rows(dataset: ClipDataset, run: Path) -> list[int] | None:
     """The rows that a run did not train on, or None without its data.jsonl. A moved file is known by its name."""
-    trained, moved = Footage(), set()
+    trained, moved = FrameRanges(), set()
     for record in read_jsonl(run / "data.jsonl"):
         if (record["status"], record["split"]) == ("used", "train"):
             trained.add(record)
@@ -71,7 +82,7 @@ def name_of(dataset: Dataset, row: int) -> str:
     return str(fields["columns"].get("id") or Path(fields["path"]).stem)
 
 
-def read_namesakes(samples: Dataset, names: list[str], shape: tuple[int, int, int]) -> Batch:
+def read_namesakes(samples: Dataset, names: list[str], shape: Shape) -> Batch:
     """The sample of each name, which may have sample.py's number in front."""
     rows: dict[str, list[int]] = {}
     for row in range(len(samples.sizes)):
@@ -118,7 +129,7 @@ def decibels(mse: np.ndarray) -> np.ndarray:
 
 def write_predictions(
     out: Path,
-    protocol: Row,
+    protocol: Scores,
     names: list[str],
     truths: np.ndarray,
     predictions: dict[str, np.ndarray],
@@ -130,7 +141,7 @@ def write_predictions(
     scores["control"] = score_control(truths[:, given - 1], truths[:, given:])
     horizon = truths.shape[1] - given
     spans = sorted({min(SHORT_HORIZON, horizon), horizon})
-    results: Row = protocol | {"clips": len(names)}
+    results: Scores = protocol | {"clips": len(names)}
     rows = [["PSNR, dB", *(f"over {pluralize(span, 'frame')}" for span in spans)]]
     for kind, (mse, similarity) in {kind: values.mean(0) for kind, values in scores.items()}.items():
         over = {span: decibels(mse[:span].mean()) for span in spans}
@@ -145,8 +156,7 @@ def write_predictions(
     results["per_clip"] = [
         {"name": name, "psnr": psnr} for name, psnr in zip(names, clip_psnrs, strict=True)
     ]
-    with replacing(out / "metrics.json") as partial:
-        partial.write_text(json.dumps(results, indent=1))
+    replace_text(out / "metrics.json", json.dumps(results, indent=1))
 
     entries = []
     for index, name in enumerate(names[:MAX_SHOWN]):
@@ -163,3 +173,54 @@ def write_predictions(
     for label, *cells in rows:
         print0(f"{label:28}" + "".join(f"{cell:>16}" for cell in cells))
     print0(f"{pluralize(len(names), 'clip')}. Report: {out / 'report.html'}")
+
+
+def predict_all(pipe: TextToVideo | FramesToVideo, clips: Batch, args: Any) -> np.ndarray:
+    """Ranks take whole batches, so even the rounding is that of a single process."""
+    local = {}
+    starts = evaluation.shard(range(0, len(clips["text"]), args.batch_size))
+    with progress_bar("predicting", len(starts), unit="batch", delay=1) as bar:
+        for start in starts:
+            batch = {key: values[start : start + args.batch_size] for key, values in clips.items()}
+            positions = range(start, start + len(batch["text"]))
+            with autocast(pipe.device, args.precision):
+                local[start] = predict(pipe, batch, positions, args.seed)
+            bar.update()
+    return np.concatenate(evaluation.gather(local))
+
+
+def score_predictions(args: Any, pipe: TextToVideo | FramesToVideo | None) -> None:
+    """For a model of train_dit.py or train_mar.py, or without one for --samples. Every rank calls this."""
+    given, new = segment_frames(pipe) if pipe else (1, 1)
+    source = args.source(single_size_buckets(args.size, given + new, 1), isinstance(pipe, TextToVideo))
+    protocol: Scores = {"fingerprint": None}
+    if isinstance(pipe, TextToVideo):
+        source = replace(source, actions=bool(pipe.config.actions))
+        protocol = pipe.fingerprints()
+    elif pipe:
+        source = replace(source, resize=replace(source.resize, stretch=pipe.config.sampling.stretch))
+        protocol["fingerprint"] = fingerprint(pipe.model.state_dict())
+
+    # The start of each clip that the run has not trained on.
+    name = str(args.ckpt or args.samples)
+    out, index = evaluation.open_folder(args, Path("runs/eval-dit"), name, list(protocol.values()))
+    true_set, *sample_sets = open_clips(args, source, out, index)
+    rows, frames, is_held_out = choose_episodes(true_set, given, args.horizon, args.max_files, args.ckpt)
+    shape: Shape = (frames, args.size[0], args.size[1])
+    clips = FirstWindows(true_set)[shape, rows]
+    if not clips:
+        raise InputError(f"no file of {args.data} could be read")
+    names = [name_of(true_set, row) for row in clips["row"].tolist()]
+
+    if pipe:
+        predictions = {"model": predict_all(pipe, clips, args)}
+        if source.actions and len(names) > 1:  # each episode gets those of the one before
+            actions = [clips["actions"][-1], *clips["actions"][:-1]]
+            swapped = clips | {"actions": actions, "frames": clips["frames"].roll(1, 0)}
+            predictions["other_actions"] = predict_all(pipe, swapped, args)
+    else:
+        predictions = {"model": true_frames(read_namesakes(sample_sets[0], names, shape))}
+    if dist.get_rank() == 0:
+        protocol |= {"given_frames": given, "horizon": frames - given, "held_out": is_held_out}
+        protocol = evaluation.describe(args) | protocol
+        write_predictions(out, protocol, names, true_frames(clips), predictions, true_set.fps)

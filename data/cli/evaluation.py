@@ -5,16 +5,19 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from data.cli.flags import ClipArgs, as_typed
+import torch.distributed as dist
+
+from data.cli.flags import ClipArgs
 from data.cli.launch import locate, saved_flags
 from data.cli.log import lock_run_dir
+from data.cli.parser import as_typed
 from data.clips import file_stamp
 from data.dataset import Index
 from data.formats.writer import numbered
 from models.runtime.checkpoint import newest_state, run_folder
 from models.runtime.config import Layer, plain
 from models.runtime.console import InputError
-from models.runtime.distributed import on_rank_zero
+from models.runtime.distributed import all_gather_dict, on_rank_zero
 
 LAYOUT_FLAGS = ("root", "caption_column", "frame_folders", "encoding", "camera")
 
@@ -76,3 +79,14 @@ def describe(args: Any) -> Layer:
     """The flags as metrics.json gives them."""
     flags = plain(args)
     return flags | {name: as_typed(x) if x else None for name, x in flags.items() if isinstance(x, tuple)}
+
+
+def shard(items: range | list[int]) -> list[int]:
+    return list(items[dist.get_rank() :: dist.get_world_size()])
+
+
+def gather(local: dict[int, Any]) -> list[Any]:
+    """The values of all ranks, in the order of their keys."""
+    shards = all_gather_dict(dist.get_rank(), local).values()
+    merged = {key: value for entries in shards for key, value in entries.items()}
+    return [merged[key] for key in sorted(merged)]

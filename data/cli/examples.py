@@ -13,10 +13,10 @@ from data.dataset import Dataset
 from data.episodes import HORIZON
 from data.formats.writer import write_clip
 from data.previews import preview_videos
+from models.dit_config import DiTConfig
 from models.forks import network_flags
 from models.runtime.config import Size
 from models.runtime.console import warn_on_failure
-from models.text_to_video import DiTConfig
 from models.vae.base import to_frames
 
 Command = list[object]  # a script and its flags

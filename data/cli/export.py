@@ -5,20 +5,32 @@ nanoreel export runs/mine mine.safetensors              installed
 """
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 
-from data.cli import flags
+from data.cli.flags import BASE_HELP
+from data.cli.parser import Parser, flag
 from models.presets.dit import EXPORTED_VAE, read_dit
-from models.presets.wan import with_base_weights, with_moved_base
+from models.presets.wan import with_base_weights
 from models.runtime.adapters import merged_keys, merged_weight, write_adapter
 from models.runtime.checkpoint import Checkpoint, read_adapter, shareable
-from models.runtime.config import Layer, plain, require
-from models.runtime.console import print0, short_errors
+from models.runtime.config import Config, Layer, Name, plain
+from models.runtime.console import print0, require, short_errors
 from models.runtime.distributed import DTYPES
 from models.runtime.migrate import FORMAT
 from models.runtime.weights import write_safetensors
+
+
+@dataclass(frozen=True)
+class Args(Config):
+    """exporting"""
+
+    dtype: Literal["fp32", "bf16", "fp16"] = flag("fp32", "the merged weights' type")
+    base: Name | None = flag(None, BASE_HELP)
+    adapter: bool = flag(False, "write only a LoRA run's adapter")
 
 
 def export(ckpt: Checkpoint, file: Path, dtype: torch.dtype) -> None:
@@ -37,27 +49,19 @@ def export(ckpt: Checkpoint, file: Path, dtype: torch.dtype) -> None:
 
 
 def main() -> None:
-    parser = flags.Parser(__doc__)
+    parser = Parser(__doc__, Args)
     parser.add_argument("ckpt", help="a run folder, a checkpoint in it or a model.pt (required)")
     parser.add_argument("file", type=Path, help="the new file (required)")
-    parser.add_argument(
-        "--dtype", choices=DTYPES, default="fp32", help="the merged weights' type (default: fp32)"
-    )
-    parser.add_argument("--base", default=None, help=flags.BASE_HELP)
-    parser.add_argument(
-        "--adapter",
-        action="store_true",
-        default=False,
-        help="write only a LoRA run's adapter (default: off)",
-    )
-    args = parser.parse_args()
-    require(not args.file.exists(), f"{args.file} exists: give a new name, or delete it")
-    require(args.file.suffix == ".safetensors", f"{args.file} must end in .safetensors")
+    typed = parser.typed()
+    ckpt, file = typed.pop("ckpt"), typed.pop("file")
+    args = Args.of(typed)
+    require(not file.exists(), f"{file} exists: give a new name, or delete it")
+    require(file.suffix == ".safetensors", f"{file} must end in .safetensors")
     if args.adapter:
-        write_adapter(args.file, *read_adapter(Path(args.ckpt)))
+        write_adapter(file, *read_adapter(Path(ckpt)))
     else:
-        export(with_moved_base(read_dit(args.ckpt), args.base), args.file, DTYPES[args.dtype])
-    print0(f"Wrote {args.file}")
+        export(read_dit(ckpt, base=args.base), file, DTYPES[args.dtype])
+    print0(f"Wrote {file}")
 
 
 if __name__ == "__main__":

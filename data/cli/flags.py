@@ -1,23 +1,19 @@
-"""The flags that several scripts share, each a typed field with its one default, and the parser of such fields.
+"""The flags that several scripts share, each a typed field with its one default."""
 
-A `flag` is typed as --name. A `setting` has no flag of its own, and is changed by --set name=value.
-"""
-
-import argparse
 import codecs
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NoReturn, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal
 
-from data.buckets import FRAME_NAMES, Bucket
+from data.buckets import Bucket
+from data.cli.parser import flag, setting
 from data.clips import Source
-from data.formats.manifest import Layout
 from data.formats.media import Resize
 from data.formats.probe import Stride
+from data.formats.rows import Layout
 from data.keypoints import Frame
-from models.diffusion import parse_mask_ratios
+from data.resolutions import FRAME_NAMES
+from models.frame_masks import parse_mask_ratios
 from models.runtime.config import (
     Amount,
     Config,
@@ -34,41 +30,16 @@ from models.runtime.config import (
     bad_value,
     convert,
     convert_assignments,
-    convert_field,
-    field_types,
-    merge,
-    nested,
     number,
-    require,
     without_none,
 )
-from models.runtime.console import InputError
+from models.runtime.console import print0, require
 from models.runtime.pretrained import absolute_name
 
 BASE_HELP = "where the base model of a LoRA run on Wan is now (default: where it was)"
 OTHER_EXPERT_HELP = (
     "the second expert of Wan 2.2's A14B, as a file, folder or run (default: the one beside the first)"
 )
-
-
-def flag(
-    default: Any,
-    help: str,
-    *aliases: str,
-    replaces: tuple[str, ...] = (),
-    saved: bool = True,
-    bare: Any = None,
-) -> Any:
-    """Giving this flag resets those that it `replaces`. One that is not `saved` describes only one launch.
-
-    `bare` is its value when it is typed without one.
-    """
-    metadata = {"help": help, "aliases": aliases, "replaces": replaces, "saved": saved, "bare": bare}
-    return field(default_factory=lambda: default, metadata=metadata | {"default": default})
-
-
-def setting(default: Any) -> Any:
-    return field(default=default, metadata={"default": default, "replaces": (), "saved": True})
 
 
 def _convert_length(value: Any) -> int:
@@ -218,6 +189,8 @@ class ClipArgs(DataArgs):
 
     def source(self, buckets: list[Bucket], captions: bool = True) -> Source:
         """Without `captions`, a file's caption is never a reason to stop."""
+        if self.fps and self.frame_interval > 1:
+            print0("--fps is given, so --frame-interval has no effect")
         layout = Layout(self.root, self.frame_folders, self.caption_column, self.encoding, captions, self.camera)
         return Source(self.data, buckets, layout, Stride(self.frame_interval, self.fps), Resize(self.antialias))
 
@@ -326,96 +299,3 @@ def trained_shape(start: Layer | None, *names: str) -> Layer:
     """The values of --size or --frames at which these weights were trained, if they say."""
     sampling = start["config"]["sampling"] if start else {}
     return {name: sampling[name] for name in names if sampling.get(name)}
-
-
-def flag_name(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-class Parser(argparse.ArgumentParser):
-    """Returns only what was typed, and reports a mistake without the usage text."""
-
-    def __init__(self, description: str | None, cls: Any = None, tiny_flags: Layer | None = None) -> None:
-        """Each flag of the dataclass `cls` is added. --help gives `tiny_flags` as examples of a preset's."""
-        super().__init__(
-            usage="%(prog)s [flags]",
-            description=description,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
-        )
-        self.cls = cls
-        specs = {spec.name: spec for spec in fields(cls) if "help" in spec.metadata} if cls else {}
-        for owner in cls.__mro__ if cls else ():
-            group = self.add_argument_group((owner.__doc__ or "").partition("\n")[0])
-            for name in inspect.get_annotations(owner):
-                if spec := specs.pop(name, None):
-                    _add_flag(
-                        group.add_argument, name, field_types(cls)[name], spec.metadata, tiny_flags or {}
-                    )
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (--help lists the flags)")
-
-    def typed(self, words: list[str] | None = None) -> Layer:
-        """The flags on the command line, as a layer."""
-        return checked(self.cls, vars(self.parse_args(words)))
-
-
-def _add_flag(add: Callable[..., Any], name: str, kind: Any, metadata: Any, tiny_flags: Layer) -> None:
-    kinds = [kind, *get_args(kind)]  # with the X of `X | None`
-    options: Layer = {}
-    if bool in kinds:
-        options["action"] = argparse.BooleanOptionalAction
-    elif name == "set" or get_origin(kind) is tuple:
-        options |= {"nargs": "+", "action": "extend"}
-    elif metadata["bare"]:
-        options |= {"nargs": "?", "const": metadata["bare"]}
-    elif choices := [get_args(each) for each in kinds if get_origin(each) is Literal]:
-        options["metavar"] = "{" + ",".join(choices[0]) + "}"
-    text = metadata["help"]
-    if "(default: " not in text and "(required)" not in text:
-        origin = "the preset's; tiny: " if name in tiny_flags else ""
-        text += f" (default: {origin}{as_typed(tiny_flags.get(name, metadata['default']))})"
-    add(flag_name(name), *metadata["aliases"], dest=name, help=text.replace("%", "%%"), **options)
-
-
-def as_typed(value: Any) -> str:
-    """A flag's value as a person would write it."""
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if isinstance(value, dict):
-        value = [f"{key}={as_typed(item)}" for key, item in value.items()]
-    if isinstance(value, (tuple, list)):
-        is_size = len(value) == 2 and all(isinstance(item, int) for item in value)
-        value = ("x" if is_size else " ").join(map(str, value))
-    return "none" if value in (None, "") else str(value)
-
-
-def checked(cls: Any, layer: Layer) -> Layer:
-    """A layer with each flag converted to its type. Those keys of --set that name a `setting` move there."""
-    specs = {spec.name: spec for spec in fields(cls)}
-    flags = dict(layer)
-    try:
-        for name in layer.keys() & specs.keys():
-            if "help" in specs[name].metadata:
-                flags[name] = convert_field(flag_name(name), field_types(cls)[name], layer[name])
-    except SettingError as error:
-        raise InputError(str(error)) from None
-    for key, value in flags.get("set", {}).items():
-        if spec := specs.get(key.partition(".")[0]):
-            require("help" not in spec.metadata, f"--set {key[:80]}: {flag_name(spec.name)} decides this")
-            flags = merge(flags, nested({key: value}))
-            flags["set"] = {other: text for other, text in flags["set"].items() if other != key}
-    return flags
-
-
-def merge_flags(cls: Any, *layers: Layer) -> Layer:
-    """`merge`, in which a flag also resets those of earlier layers that it replaces."""
-    specs = {spec.name: spec.metadata for spec in fields(cls)}
-    merged: Layer = {}
-    for layer in layers:
-        given = [name for name, value in layer.items() if value is not None and name in specs]
-        replaced = {other for name in given for other in specs[name]["replaces"] if other in specs}
-        merged = merge(merged, {name: specs[name]["default"] for name in replaced}, layer)
-    return merged

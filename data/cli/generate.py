@@ -19,17 +19,17 @@ from data.cli.sample_inputs import (
     read_pose_map,
     read_timeline,
 )
+from models.dit_config import Sampling
 from models.frames_to_video import FramesToVideo
 from models.pose_transfer import PoseTransfer
 from models.presets.dit import read_dit
 from models.presets.mar import read_mar
 from models.presets.pose import read_pose
-from models.presets.wan import with_moved_base
 from models.rollout import rollout
-from models.runtime.config import Count, convert_field, require
-from models.runtime.console import InputError
+from models.runtime.config import Count, convert_field
+from models.runtime.console import InputError, require
 from models.runtime.distributed import autocast
-from models.text_to_video import Sampling, TextToVideo
+from models.text_to_video import TextToVideo
 from models.vae.base import check_size, to_frames, to_video
 
 File = str | Path
@@ -91,7 +91,7 @@ def load_text_to_video(
     **options: Any,
 ) -> Callable[..., Tensor]:
     """`lora` maps adapters to their scales. `options` are further keywords of `TextToVideo.load`."""
-    start = with_moved_base(read_dit(str(name), expert=expert), str(base) if base else None)
+    start = read_dit(str(name), expert=expert, base=str(base) if base else None)
     pipe = TextToVideo.load(
         start, _device(device, precision), precision, lora=(lora or {}).items(), **options
     )

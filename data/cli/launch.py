@@ -14,11 +14,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Generic, TypeVar, get_args
 
-from data.cli.flags import Parser, TrainArgs, as_typed, checked, flag_name, merge_flags
+from data.cli.flags import TrainArgs
+from data.cli.parser import Parser, as_typed, checked, flag_name, merge_flags
 from data.formats.tars import has_shards
 from models.runtime.checkpoint import newest_state
-from models.runtime.config import Layer, Name, field_types, plain, require
-from models.runtime.console import InputError, import_extra, pluralize, print0
+from models.runtime.config import Layer, Name, field_types, plain
+from models.runtime.console import InputError, import_extra, pluralize, print0, require
 
 A = TypeVar("A", bound=TrainArgs)
 # From a parser of our flags to two layers: what an original's config or script implies, and what was typed.
@@ -38,10 +39,8 @@ class Launch(Generic[A]):
     def args(self, preset: Layer | None = None) -> A:
         """The merged flags. The device is chosen before the preset is known, so that layer may be left out."""
         preset = dict(preset or {})
-        if self.typed.keys() & {
-            "steps",
-            "epochs",
-        }:  # such a run can be extended, as though it had never stopped
+        # Such a run can be extended, as though it had never stopped.
+        if self.typed.keys() & {"steps", "epochs"}:
             preset["decay_steps"] = 0
         preset["workers"] = min(preset.get("workers", 0), os.cpu_count() or 1)
         layers = (preset, self.saved, self.typed, {"out": self.out})

@@ -28,7 +28,7 @@ from models.runtime.console import (
     progress_bar,
     warn_on_failure,
 )
-from models.runtime.weights import replacing
+from models.runtime.files import replacing
 
 TRACE_WARMUP_STEPS = 5  # not traced, because the first steps allocate, compile and start workers
 TRACE_STEPS = 3

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from data.buckets import Bucket, Shape
+from data.buckets import Bucket
+from models.dit_config import DiTConfig
 from models.presets.vae import WAN_KINDS
+from models.runtime.config import Shape
 from models.runtime.console import print0
-from models.text_to_video import DiTConfig
 from models.wan import Wan, WanConfig
 
 ENCODERS_BYTES = 9.5e9  # UMT5 and the VAE, which stay on the device without a cache
@@ -35,18 +36,15 @@ def expected_gb(
         trained, frozen = total, 0
     # Bytes of a trained weight: 4 for it, 4 for its gradient, and 12 for AdamW's moments and the EMA.
     state = trained * (8 + 12 / ranks)
-    if (
-        args.shard
-    ):  # beside the shards, the layers outside the blocks are whole, and some blocks are in transit
+    if args.shard:  # the layers outside the blocks are whole, and some blocks are in transit
         shards = min(args.shard_size or ranks, ranks)
         state = 20 * trained / shards + 8 * (total - in_blocks) + 16 * in_blocks / sizes.depth
         frozen = frozen if offload else frozen / shards
 
     frames, height, width = shape
     tokens = batch_size * math.ceil(frames / grid.frames) * height * width / grid.side**2 / args.sp_size
-    kept = (
-        0 if offload else 1 + replace(args, offload=False).keeps_attention(args.shard)
-    )  # tensors of each block
+    keeps_attention = replace(args, offload=False).keeps_attention(args.shard)
+    kept = 0 if offload else 1 + keeps_attention  # tensors of each block
     block_inputs = 2 * kept * sizes.depth * sizes.hidden_size
     one_block = (46 if sizes.frame_timesteps else 38) * sizes.hidden_size + 3 * sizes.ffn_dim
     tensors = frozen + state + tokens * (block_inputs + one_block) + (0 if args.cache else ENCODERS_BYTES)
@@ -63,14 +61,11 @@ def describe_wan(
     ]
     largest = max(batches, key=lambda batch: math.prod(batch[0]) * batch[1])
     plain, offloaded = (expected_gb(config, args, *largest, offload, ranks) for offload in (False, True))
-    card = (
-        torch.cuda.mem_get_info(device)[1] / 2**30 if device.type == "cuda" else 24
-    )  # GiB as GB leaves a margin
+    # Taking a card's GiB as GB leaves a margin.
+    card = torch.cuda.mem_get_info(device)[1] / 2**30 if device.type == "cuda" else 24
     verdict = "does not need --offload" if plain <= card else "needs --offload"
     if offloaded > card:
-        verdict = "needs --offload, and also " + (
-            "smaller clips" if args.cache else "--cache or smaller clips"
-        )
+        verdict = f"needs --offload, and also {'' if args.cache else '--cache or '}smaller clips"
     print0(
         f"a checkpointed step in bf16 is expected to take {plain:.0f} GB of GPU memory, or {offloaded:.0f} with "
         f"--offload: a card of {card:.0f} GB {verdict}"

@@ -12,12 +12,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from data.cli.flags import Parser, as_typed, checked, flag_name
+from data.cli.parser import Parser, as_typed, checked, flag_name
 from data.formats.parsers import read_settings
 from models.presets.open_sora import VAE as OPEN_SORA_VAE
 from models.runtime.checkpoint import newest_state
-from models.runtime.config import Layer, Positive, convert_field, merge, require
-from models.runtime.console import InputError, print0
+from models.runtime.config import Layer, Positive, convert_field, merge
+from models.runtime.console import InputError, print0, require
 from models.runtime.pretrained import exists
 
 # A table maps a config's dotted key to our flag's field, to one of --set's keys, or to a function for the layer.
@@ -248,10 +248,8 @@ def _check_config(path: Path, config: Layer, typed: Layer) -> None:
 def _overruled(config: Layer, typed: Layer) -> set[str]:
     """The keys that another key or a flag leaves without effect."""
     keys = set()
-    if typed.keys() & {"init", "ckpt"} or config.keys() & {
-        "model.from_pretrained",
-        "load",
-    }:  # they fix the shapes
+    has_weights = typed.keys() & {"init", "ckpt"} or config.keys() & {"model.from_pretrained", "load"}
+    if has_weights:  # which fix the shapes
         keys |= {"model.qk_norm", "text_encoder.model_max_length"}
     if "bucket_config" in config:
         keys |= {"dataset.image_size", "dataset.num_frames"}
@@ -311,9 +309,7 @@ def pidm_training(parser: Parser) -> tuple[Layer, Layer]:
         typed["size"] = (height, height * 3 // 4)
     is_new_npu_model = typed.get("preset", "npu") == "npu" and not typed.keys() & {"init", "resume"}
     if height == 64 and is_new_npu_model and typed.get("attention", True):
-        layer["set"] = {
-            "model.attention_levels": "1,2,3"
-        }  # that script attends at the resolutions 32, 16 and 8
+        layer["set"] = {"model.attention_levels": "1,2,3"}  # the resolutions 32, 16 and 8
     return layer, typed
 
 

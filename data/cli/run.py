@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from data.cli.flags import flag_name
 from data.cli.launch import A, Launch, other_job, script_name
 from data.cli.log import RunLog, lock_run_dir
+from data.cli.parser import flag_name
 from data.cli.provenance import command_line
 from data.dataset import Index
 from data.loader import Batch, DataShard
@@ -27,20 +27,16 @@ from models.presets import wan
 from models.presets.vae import FITTED
 from models.runtime import checkpoint
 from models.runtime.checkpoint import Checkpoint
-from models.runtime.config import Layer, ModelConfig, flattened, plain
+from models.runtime.config import Layer, ModelConfig, flattened, plain, without_none
 from models.runtime.console import DivergedError, InputError, at_exit, print0, warn_on_failure
-from models.runtime.distributed import (
-    all_gather_dict,
-    broadcast_object,
-    peak_memory_bytes,
-    rank_zero_first,
-)
+from models.runtime.distributed import all_gather_dict, broadcast_object, peak_memory_bytes, rank_zero_first
 from models.runtime.downloads import describe_download, read_headers
 from models.runtime.ema import EMA
+from models.runtime.files import replacing
 from models.runtime.pretrained import absolute_name, check_exists
 from models.runtime.sharding import uneven_passes
 from models.runtime.stopping import StopSignal, check_weights
-from models.runtime.weights import fingerprint, replacing
+from models.runtime.weights import fingerprint
 from models.vae.base import Autoencoder, check_size, keep_autoencoder
 
 MAX_SKIPPED = 20  # steps in a row with a gradient that is not finite; fp16 may skip 16 to find its scale
@@ -83,10 +79,12 @@ class Run(Generic[A]):
                 shutil.rmtree(self.out / "problems", ignore_errors=True)
         return Index(self.out / name, self.out / "problems", earlier=self.out / "data.jsonl")
 
-    def read_start(self, read: Callable[..., Checkpoint]) -> Checkpoint | None:
+    def read_start(
+        self, read: Callable[..., Checkpoint], moved_base: str | None = None
+    ) -> Checkpoint | None:
         """The weights to start from: the run's own, else what `read` makes of --init, else None.
 
-        A dry run downloads no weights, so `read` may get only their shapes, as `loaded`.
+        A dry run downloads no weights, so `read` may get only their shapes, as `loaded`. `moved_base` is --base.
         """
         init = self.args.init
         given = None
@@ -97,19 +95,20 @@ class Run(Generic[A]):
         given_fingerprint = fingerprint(given["model"]) if given else None
         if not self.checkpoint:
             self.init_fingerprint = given_fingerprint
-            return given
+            return given and wan.with_moved_base(given, moved_base)
 
         start = checkpoint.read_resumed(self.checkpoint, self.args.task)
         base = start["config"].get("base") or {}
         if given and given_fingerprint not in (self.init_fingerprint, base.get("fingerprint")):
             difference = f"it did not start from the weights of --init {init}"
             raise other_job(self.out, difference, "leave out --init to continue it")
-        if base and init and (given or os.path.exists(init)) and absolute_name(init) != base["source"]:
+        init_is_here = init and (given or os.path.exists(init))
+        if base and init_is_here and not moved_base and absolute_name(str(init)) != base["source"]:
             with suppress(InputError):  # --init is the base's new place only if it has those weights
                 moved = wan.with_moved_base(start, init)
                 wan.with_base_weights(moved)
                 return moved
-        return start
+        return wan.with_moved_base(start, moved_base)
 
     def plan(self, args: A, data: DataShard) -> A:
         """Returns the flags with the steps of --epochs, and with a schedule that fits into the run."""
@@ -131,31 +130,24 @@ class Run(Generic[A]):
             shrunk: Layer = {name: min(getattr(args, name), args.steps // 3) for name in phases}
             args = replace(args, **shrunk)
 
-        schedule = {
-            name: getattr(args, name) for name in ("steps", "epochs", "lr", "warmup_steps", "decay_steps")
-        }
-        print0(
-            "schedule: "
-            + " ".join(f"{flag_name(name)} {x}" for name, x in schedule.items() if x is not None)
-        )
+        names = ("steps", "epochs", "lr", "warmup_steps", "decay_steps")
+        schedule = without_none({flag_name(name): getattr(args, name) for name in names})
+        print0("schedule: " + " ".join(f"{flag} {value}" for flag, value in schedule.items()))
         if args.steps < args.warmup_steps:
-            print0(
-                "the run ends before its learning rate has risen: lower --warmup-steps for a short trial"
-            )
+            print0("the run ends before its rate has risen: lower --warmup-steps for a short trial")
         self.args = args
         return args
 
     def list_settings(self, config: ModelConfig) -> None:
         names = [spec.name for spec in fields(self.args) if "help" not in spec.metadata]
         settings = config.settings() | flattened({name: plain(getattr(self.args, name)) for name in names})
-        print0(
-            "\n  ".join(["settings, which --set can change:", *(f"{k}={x!r}" for k, x in settings.items())])
-        )
+        lines = [f"  {name}={value!r}" for name, value in settings.items()]
+        print0("\n".join(["settings, which --set can change:", *lines]))
 
     def awaits_download(self, config: ModelConfig, **parts: str | None) -> bool:
         """Whether this is a dry run that must end before the model is built, as weights are still on the hub.
 
-        `parts` names the model's `vae` and `text_encoder`, and the `transformer` that a LoRA run adapts.
+        `parts` names the other weights that it reads, such as its `vae`.
         """
         if not self.args.dry_run:
             return False
@@ -168,11 +160,8 @@ class Run(Generic[A]):
         for name in names.values():
             if name in self.launch.typed.values():
                 check_exists(name)
-        print0(
-            "\n  ".join(
-                ["a dry run downloads no weights, so it builds no model. Training fetches", *downloads]
-            )
-        )
+        print0("a dry run downloads no weights, so it builds no model. Training fetches")
+        print0("\n".join(f"  {line}" for line in downloads))
         self.list_settings(config)
         return True
 
@@ -203,9 +192,8 @@ class Run(Generic[A]):
             names = {"val_every", "sample_every"}
             if uses_lora or sum(parameter.numel() for parameter in trained) <= MAX_KEPT_PARAMETERS:
                 names.add("keep_every")
-            intervals: Layer = dict.fromkeys(
-                names - self.launch.chosen, max(10, math.ceil(self.args.steps / 10))
-            )
+            every = max(10, math.ceil(self.args.steps / 10))
+            intervals: Layer = dict.fromkeys(names - self.launch.chosen, every)
             self.args = replace(self.args, **intervals)
         return self.args
 
@@ -278,6 +266,10 @@ class Run(Generic[A]):
         """Whether this step is a multiple of `every`, or the last of the plan. 0 means never."""
         return every > 0 and (self.step % every == 0 or self.step == self.args.steps)
 
+    def should_save(self, every: int) -> bool:
+        """Like `due`, but a skipped step may have bad weights, so its save waits for the next good one."""
+        return every > 0 and not self.skipped and self.step % every <= self.skipped_before
+
     def record(self, metrics: Layer, count_work: Callable[[Batch], dict[str, int]] | None = None) -> Layer:
         """Log a step, given its all-reduced "loss", "grad_norm", "stop" and "skipped". Returns its record.
 
@@ -285,6 +277,7 @@ class Run(Generic[A]):
         """
         record = {"step": self.step} | metrics
         self.is_last_step = record.pop("stop") > 0 or self.step == self.args.steps
+        self.skipped_before = self.skipped
         self.skipped = self.skipped + 1 if record.pop("skipped") else 0
         self.epochs_done += 1 / self.steps_per_epoch
         if self.skipped:
@@ -297,9 +290,7 @@ class Run(Generic[A]):
         if self.due(self.args.log_every) or self.due(self.args.val_every) or self.skipped:
             work = Counter[str]()
             for batch in self.batches:
-                work.update(
-                    {"samples": len(batch["spec"].rows)} | (count_work(batch) if count_work else {})
-                )
+                work.update(count_work(batch) if count_work else {}, samples=len(batch["spec"].rows))
             reader = (self.data.stream, self.data.rank)  # sequence-parallel ranks are one reader
             total = sum(all_gather_dict(reader, work, self.group).values(), Counter[str]())
             record |= {f"{name}_per_second": amount / seconds for name, amount in total.items()}
@@ -317,7 +308,8 @@ class Run(Generic[A]):
             "places": all_gather_dict(self.data.stream, self.batches[-1]["spec"].place, self.group),
             "scaler": self.scaler.state_dict(),
         }
-        checkpoint.save_checkpoint(self.out, state, metadata, self.optimizer, self.ema, self.group)
+        keep = self.should_save(self.args.keep_every)
+        checkpoint.save_checkpoint(self.out, state, metadata, self.optimizer, self.ema, keep, self.group)
         self.has_saved = True
 
     def val_batches(self, batch_size: int | None = None) -> Iterator[Batch]:

@@ -13,17 +13,17 @@ from torch import Tensor
 
 from data.formats.actions import check_actions, read_actions
 from data.formats.images import STILL_SUFFIXES
-from data.formats.manifest import find_path
 from data.formats.media import Resize, as_unreadable, probe, read_window
 from data.formats.parsers import MAX_CAPTION
+from data.formats.paths import find_path
 from data.keypoints import Frame, read_keypoints
 from models.conditioning import Paste, parse_mask_strategy
+from models.dit_config import DiTConfig
 from models.frames_to_video import FramesToVideo
 from models.pose_map import PoseMap
 from models.prompts import prompt_for_loop
-from models.runtime.config import Size, require
-from models.runtime.console import InputError
-from models.text_to_video import DiTConfig
+from models.runtime.config import Size
+from models.runtime.console import InputError, require
 from models.vae.base import to_video
 
 MAX_REFERENCE_PIXELS = 1 << 28  # over all frames, at the size being generated: 2,600 frames of 240p

@@ -12,7 +12,7 @@ from data.formats.parsers import read_jsonl
 from data.formats.writer import ClipWriter, clip_name, clip_path, numbered
 from models.runtime.console import InputError, at_exit, list_some, print0
 from models.runtime.distributed import on_rank_zero
-from models.runtime.weights import writing
+from models.runtime.files import writing
 
 RECORDS = "samples.jsonl"
 Record = dict[str, Any]

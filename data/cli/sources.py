@@ -15,14 +15,14 @@ from data.loader import DataShard
 from data.mix import read_mix
 from data.plan import describe_captions, shard_data
 from data.scan import scan
-from models.diffusion import parse_mask_ratios
+from models.dit_config import DiTConfig
+from models.frame_masks import parse_mask_ratios
 from models.frames_to_video import FramesToVideo
 from models.next_frame import FROM_FIRST_FRAME
-from models.runtime.config import require
-from models.runtime.console import print0
+from models.runtime.console import print0, require
 from models.runtime.distributed import autocast, freeze
 from models.runtime.weights import fingerprint
-from models.text_to_video import DiTConfig, TextToVideo
+from models.text_to_video import TextToVideo
 
 
 def open_clips(source: Source, args: Any, run: Run, dp_rank: int, dp_size: int) -> DataShard:
@@ -30,8 +30,6 @@ def open_clips(source: Source, args: Any, run: Run, dp_rank: int, dp_size: int) 
     source = replace(source, hold_out_small=args.hold_out_small)
     if source.path and source.stride.fps:
         print0(f"clips are read at {source.stride.fps:g} frames a second")
-    if source.stride.fps and source.stride.interval > 1:
-        print0("--fps is given, so --frame-interval has no effect")
     return shard_data(
         lambda pool: scan([source], args.val_data, run.index, thorough=args.dry_run, pool=pool)[0],
         dp_rank,

@@ -17,15 +17,18 @@ from pathlib import Path
 
 from PIL import Image
 
-from data.cli.flags import Encoding, Parser, flag
-from data.cli.report import page
-from data.formats.manifest import Layout, Row, find_path, read_manifest
+from data.cli.flags import Encoding
+from data.cli.page import page
+from data.cli.parser import Parser, flag
+from data.formats.manifest import read_manifest
 from data.formats.media import as_unreadable, probe
+from data.formats.paths import find_path
 from data.formats.probe import UnreadableError
+from data.formats.rows import Layout, Row
 from data.shots import Shot, find_shots
-from models.runtime.config import Amount, Config, require
-from models.runtime.console import pluralize, print0, progress_bar, short_errors
-from models.runtime.weights import replacing
+from models.runtime.config import Amount, Config
+from models.runtime.console import pluralize, print0, progress_bar, require, short_errors
+from models.runtime.files import replacing
 
 SEAL = "<!-- the shots of the manifest {} -->"  # ends the page, and tells a later launch whether that was edited
 
@@ -90,9 +93,7 @@ def split(folder: Path, args: Args) -> Counter[str]:
     """Write the manifest and its page. Returns the number of "rows", and that of shots with each fault."""
     report = args.out.with_suffix(".html")
     check_replaceable(args.out, report)
-    if (
-        folder.resolve() in args.out.resolve().parents
-    ):  # where it would be read as the folder's own manifest
+    if folder.resolve() in args.out.resolve().parents:  # it would be read as the folder's manifest
         args.out.unlink(missing_ok=True)
     rows = list(read_manifest(folder, Layout(caption_column=args.caption_column, encoding=args.encoding)))
     counts = Counter[str]()

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data.formats.media import as_unreadable
-from data.formats.parsers import json_rows, parquet_rows, parse_json, read_text
+from data.formats.parsers import read_text
 from data.formats.probe import UnreadableError
-from models.runtime.config import require
-from models.runtime.console import InputError, import_extra, list_some
+from data.formats.tables import json_rows, parquet_rows, parse_json
+from models.runtime.console import InputError, import_extra, list_some, require
 
 LEROBOT_INFO = "meta/info.json"
 MAX_ACTION_SIZE = 1024

@@ -120,11 +120,9 @@ def decode_frames(path: File, known: Probe, wanted: Collection[int]) -> Iterator
     height, width = known.uncropped or (known.height, known.width)
     for image in images:
         # The sizes differ if the pixels are not square, or if the resolution changes in mid-clip.
-        yield (
-            image
-            if image.size == (width, height)
-            else image.resize((width, height), Image.Resampling.BICUBIC)
-        )
+        if image.size != (width, height):
+            image = image.resize((width, height), Image.Resampling.BICUBIC)
+        yield image
 
 
 def read_window(

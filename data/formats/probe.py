@@ -37,9 +37,7 @@ class Probe:
     turn: tuple[bool, bool, bool] = (False, False, False)  # transpose, then flip rows, then flip columns
     note: str = ""  # describes damage that leaves the file usable
     hold: bool = False  # the frames are counted by their packets, so a lost one repeats the one before it
-    border: list[int] = field(
-        default_factory=list
-    )  # left, right, top, bottom: stored pixels that are hidden
+    border: list[int] = field(default_factory=list)  # hidden stored pixels: left, right, top, bottom
     aspect: float = 0.0  # the first frame's width over height, as a video's codec states it
     # How the frames differ from a plain decode's, such as "deinterlaced". Cache entries are named by these words.
     corrections: list[str] = field(default_factory=list)

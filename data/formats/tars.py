@@ -13,8 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from data.formats.probe import UnreadableError
-from models.runtime.config import require
-from models.runtime.console import InputError
+from models.runtime.console import InputError, require
 
 MAX_SHARDS = 1_000_000  # in a pattern
 _BRACES = re.compile(r"\{(?:([0-9]{1,9})\.\.([0-9]{1,9})|([^{}]*,[^{}]*))\}")  # {000..099} or {train,val}

@@ -240,9 +240,8 @@ def frame_timing(stream: Any, stamps: Timestamps) -> tuple[float, list[float]]:
         steps[restarts] = np.median(np.abs(steps[steps != 0]))
         seconds = np.sort(np.cumsum([0, *steps]))
         seconds -= seconds[0]
-        if (
-            np.abs(seconds * fps - np.arange(len(seconds))).max() < 1.5
-        ):  # a repeated timestamp is a frame off
+        drift = np.abs(seconds * fps - np.arange(len(seconds))).max()
+        if drift < 1.5:  # a repeated timestamp is a frame off
             return fps, []
     if variable_frame_times(seconds, fps):  # the stated rate does not fit, so use the mean rate
         last_frame_seconds = min(1 / fps, np.diff(seconds).max())

@@ -5,8 +5,8 @@ starts from nothing, and its "flags" are defaults for the trainer's flags and se
 """
 
 from models.runtime.checkpoint import Checkpoint
-from models.runtime.config import Layer, merge, require
-from models.runtime.console import print0
+from models.runtime.config import Layer, merge
+from models.runtime.console import print0, require
 
 
 def find_preset(

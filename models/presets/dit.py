@@ -11,8 +11,8 @@ from typing import Annotated
 from models.presets import find_preset, open_sora, wan, wan_experts
 from models.runtime import adapters, checkpoint
 from models.runtime.checkpoint import Checkpoint, check_task
-from models.runtime.config import Layer, convert_field, merge, number, plain, require
-from models.runtime.console import InputError, list_some, print0
+from models.runtime.config import Layer, convert_field, merge, number, plain
+from models.runtime.console import InputError, list_some, print0, require
 from models.runtime.migrate import upgrade_model
 from models.runtime.pretrained import ExternalCheckpoint, absolute_name, read_weights
 from models.runtime.weights import StateDict, fingerprint
@@ -122,27 +122,36 @@ def choose_preset(
 
 
 def read_dit(
-    name: str, loaded: Checkpoint | ExternalCheckpoint | None = None, expert: str | None = None
+    name: str,
+    loaded: Checkpoint | ExternalCheckpoint | None = None,  # its content, if already read
+    expert: str | None = None,
+    base: str | None = None,  # where a LoRA run's base is now
 ) -> Checkpoint:
-    """A file, folder, run or hub name in the form of our model.pt. `loaded` is its content, if already read."""
+    """A file, folder, run or hub name in the form of our model.pt."""
     loaded = loaded or read_weights(wan.find_transformer(name, expert))
     if not isinstance(loaded, ExternalCheckpoint):
         check_task(loaded, "dit", name)
-        return loaded | {"name": name}
-    if "task" in loaded.config and "config" in loaded.config:
-        return _read_exported(loaded, name)
-    is_stdit = any("x_embedder." in key for key in loaded.weights)
-    is_wan = not is_stdit and any(map(wan.is_wan_key, loaded.weights))
-    ckpt = wan.read_wan(loaded, name, expert) if is_wan else open_sora.read_open_sora(loaded, name)
-    return ckpt | {"name": name}
+        ckpt = loaded
+    elif "task" in loaded.config and "config" in loaded.config:
+        ckpt = _read_exported(loaded, name)
+    elif any(map(wan.is_wan_key, loaded.weights)) and not any(
+        "x_embedder." in key for key in loaded.weights
+    ):
+        ckpt = wan.read_wan(loaded, name, expert)
+    else:
+        ckpt = open_sora.read_open_sora(loaded, name)
+    if expert:
+        wan_experts.check_expert(ckpt | {"name": name}, expert)
+    return wan.with_moved_base(ckpt | {"name": name}, base)
 
 
 def read_init(expert: str | None, name: str, loaded: ExternalCheckpoint | None = None) -> Checkpoint:
     """`read_dit` for training, in which nothing may choose an expert but the user."""
-    message = (
-        f"{name} has two experts, and a run trains one: give --expert high, and then low with another --out"
+    advice = "give --expert high, and then low with another --out"
+    require(
+        expert or not wan_experts.has_experts(name),
+        f"{name} has two experts, and a run trains one: {advice}",
     )
-    require(expert or not wan_experts.has_experts(name), message)
     return read_dit(name, loaded, expert)
 
 

@@ -7,8 +7,8 @@ from models.presets import wan_experts
 from models.presets.wan_encoders import VAE_FILES
 from models.runtime.adapters import base_weights
 from models.runtime.checkpoint import Checkpoint, expert_of, sourced_parts
-from models.runtime.config import Fraction, Layer, convert_field, merge, require
-from models.runtime.console import InputError
+from models.runtime.config import Fraction, Layer, convert_field, merge
+from models.runtime.console import InputError, require
 from models.runtime.fp8 import read_scales
 from models.runtime.pretrained import (
     ExternalCheckpoint,
@@ -225,9 +225,9 @@ def with_base_weights(ckpt: Checkpoint) -> StateDict:
         return ckpt["model"]
     try:
         loaded = read_weights(find_transformer(base["source"], expert_of(ckpt["config"])))
-        weights = (
-            transformer_weights(loaded, base["source"]) if isinstance(loaded, ExternalCheckpoint) else {}
-        )
+        weights = {}
+        if isinstance(loaded, ExternalCheckpoint):
+            weights = transformer_weights(loaded, base["source"])
         if fingerprint(weights) != base["fingerprint"]:
             raise InputError(f"{base['source']} holds other weights than those that it was trained on")
     except InputError as error:

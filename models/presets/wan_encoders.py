@@ -95,12 +95,8 @@ def _read_vae_21(weights: StateDict) -> tuple[WanVAEConfig, StateDict]:
 
 def _read_vae_22(weights: StateDict) -> tuple[WanVAEConfig, StateDict]:
     down, up = "encoder.downsamples.", "decoder.upsamples."
-    weights = {
-        rename_key(
-            key, {r"\.up_blocks\.": ".upsamples.", r"(\.\w+samples)(\.\d+)\.resnets": r"\1\2\1"}
-        ): value
-        for key, value in weights.items()
-    }
+    renames = {r"\.up_blocks\.": ".upsamples.", r"(\.\w+samples)(\.\d+)\.resnets": r"\1\2\1"}
+    weights = {rename_key(key, renames): value for key, value in weights.items()}
     count = len(layer_indices(weights, f"{down}0.downsamples.", "residual"))
     resamplers = {
         r"\.downsampler\.": f".downsamples.{count}.",

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from models.runtime.checkpoint import Checkpoint, expert_of
-from models.runtime.config import Layer, require
+from models.runtime.config import Layer
+from models.runtime.console import InputError
 from models.runtime.pretrained import absolute_name, find_part, read_json
 
 OTHER = {"high": "low", "low": "high"}
@@ -52,15 +53,12 @@ def identify(name: str, given: str | None) -> Layer | None:
     return {"name": named or given, "source": str(other) if named else None} if named or given else None
 
 
-def check_flags(start: Checkpoint | None, flags: Layer) -> None:
-    """`flags` is the layer that --expert and --other-expert make."""
-    own = expert_of(start["config"]) if start else None
-    require(
-        own or not flags,
-        "--expert and --other-expert are for Wan 2.2's A14B models. A lone file needs --expert",
-    )
-    wanted = flags.get("name", own)
-    require(
-        wanted == own,
-        f"these weights are the {own}-noise expert, so --expert {wanted} needs its own --init and --out",
-    )
+def check_expert(ckpt: Checkpoint | None, wanted: str | None) -> None:
+    """For --expert, or with None for --other-expert: these weights must be that expert, or either."""
+    own = ckpt and expert_of(ckpt["config"])
+    if not (ckpt and own):
+        raise InputError("--expert and --other-expert are for Wan 2.2's A14B. A lone file needs --expert")
+    if wanted not in (None, own):
+        raise InputError(
+            f"{ckpt['name']} is the {own}-noise expert. The {wanted}-noise one is another file or run"
+        )

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from models.runtime.config import require
-from models.runtime.console import InputError, list_some, printable
+from models.runtime.console import InputError, list_some, printable, require
 from models.runtime.fp8 import dequantized, split_scales
 from models.runtime.weights import StateDict, read_file, read_metadata, write_safetensors
 

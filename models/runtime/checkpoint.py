@@ -38,20 +38,13 @@ import torch
 import torch.distributed as dist
 
 from models.runtime import adapters
-from models.runtime.config import Layer, flattened, plain, require
-from models.runtime.console import InputError, list_some, pluralize, print0
+from models.runtime.config import Layer, flattened, plain
+from models.runtime.console import InputError, list_some, pluralize, print0, require
 from models.runtime.ema import EMA
+from models.runtime.files import fsync_paths, is_intact, replace_text, replacing, write_file
 from models.runtime.migrate import FORMAT, check_format, upgrade_model, upgrade_state
 from models.runtime.sharding import copy_like, full_tensor
-from models.runtime.weights import (
-    StateDict,
-    compact_cpu_copy,
-    fingerprint,
-    is_intact,
-    read_file,
-    replacing,
-    write_file,
-)
+from models.runtime.weights import StateDict, compact_cpu_copy, fingerprint, read_file
 
 KEEP_NEWEST = 3  # checkpoints that stay, besides those that --keep-every has kept
 # These config entries do not change what the weights mean. A large encoder's "source" path may change on a
@@ -146,9 +139,8 @@ def read_adapter(path: Path) -> tuple[StateDict, dict[str, str]]:
     if expert := expert_of(config):
         header["expert"] = expert
     factors = {name: entry["ema"] for name, entry in read_shards(checkpoint).items()}
-    return adapters.peft_keys(factors, config.get("lora_prefix", "")), {
-        k: str(x) for k, x in header.items()
-    }
+    tensors = adapters.peft_keys(factors, config.get("lora_prefix", ""))
+    return tensors, {key: str(value) for key, value in header.items()}
 
 
 def run_folder(name: str) -> Path:
@@ -211,20 +203,13 @@ def read_model(path: Path) -> Checkpoint:
 # Saving.
 
 
-def fsync_paths(*paths: Path) -> None:
-    """Return only when these files or folders would survive a loss of power."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
-
-
 def save_checkpoint(
     out: Path,
     state: dict[str, Any],
     metadata: Checkpoint,
     optimizer: torch.optim.Optimizer,
     ema: EMA,
+    keep: bool,  # for good
     group: dist.ProcessGroup,
 ) -> None:
     """Write checkpoints/step-N, replace model.pt and delete old checkpoints. All ranks must call this.
@@ -262,6 +247,8 @@ def save_checkpoint(
     dist.barrier(group)
 
     if rank == 0:
+        if keep:
+            (partial / "keep").touch()
         complete = partial.rename(partial.with_name(f"step-{state['step']}"))
         fsync_paths(complete.parent)
         _publish(complete, out)
@@ -287,8 +274,7 @@ def _publish(checkpoint: Path, out: Path) -> None:
             part.get("fingerprint", name): part["source"] for name, part in sourced_parts(config).items()
         }
         if any(map(os.path.isabs, sources.values())):
-            with replacing(out / "sources.json") as partial:
-                write_file(partial, json.dumps(sources, indent=1))
+            replace_text(out / "sources.json", json.dumps(sources, indent=1))
         (checkpoint / "model.pt").replace(out / "model.pt")
 
 

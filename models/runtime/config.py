@@ -13,7 +13,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
 
-from models.runtime.console import InputError
+from models.runtime.console import InputError, require
 
 MAX_SIDE = 16384
 MAX_FRAMES = 100_000
@@ -30,11 +30,6 @@ class SettingError(InputError):
         self.key = key
 
 
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise InputError(message)
-
-
 def bad_value(value: object, expected: str) -> SettingError:
     return SettingError(f"{repr(value)[:80]} is not {expected}")
 
@@ -44,9 +39,7 @@ def number(kind: type, low: float, high: float = _HUGE) -> Callable[[Any], Any]:
 
     def convert_number(value: Any) -> Any:
         try:
-            result = kind(
-                str(value)
-            )  # through text, so that neither 2.5 nor True passes for a whole number
+            result = kind(str(value))  # through text, so that neither 2.5 nor True passes for an int
         except ValueError:
             result = math.nan
         if low <= result <= high:
@@ -83,6 +76,7 @@ Fraction = Annotated[float, number(float, 0, 1)]
 Rate = Annotated[float, number(float, 0.01, 1000)]
 Ratio = Annotated[float, number(float, 0.01, 100)]
 Size = Annotated[tuple[int, int], convert_size]  # height and width in pixels
+Shape = tuple[int, int, int]  # frames, height and width in pixels
 Name = Annotated[str, str]  # of weights: a path, a hub name or a keyword
 
 

@@ -45,6 +45,11 @@ class DivergedError(InputError):
         )
 
 
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a file name or caption cannot control the terminal."""
     return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -19,19 +19,18 @@ from models.runtime.pretrained import (
 )
 
 # A part is a subfolder of a diffusers pipeline, or one of these files in Wan's own layout, or the whole model.
-PART_FILES = {"transformer": [], "vae": ["*_VAE.pth"], "text_encoder": ["models_t5_*.pth"]}
+PART_FILES = {"vae": ["*_VAE.pth"], "text_encoder": ["models_t5_*.pth"]}
 
 
 def list_weights(name: str, part: str) -> dict[str, int]:
     """The sizes in bytes of the files that hold this part of a model on the hub."""
     with hub_client(name) as hub:
         listing = list(hub.list_repo_tree(name, recursive=True))
-    folders = (
-        ("transformer*/", "*_noise_model/") if part == "transformer" else (f"{part}/",)
-    )  # with both experts
+    is_network = part not in PART_FILES
+    folders = ("transformer*/", "*_noise_model/") if is_network else (f"{part}/",)  # with both experts
     layouts = product((*folders, ""), (SAFE_NAMES, PICKLED_NAMES))
     choices = [[folder + pattern for pattern in with_shards(names)] for folder, names in layouts]
-    for patterns in (PART_FILES[part], *choices):
+    for patterns in (PART_FILES.get(part, []), *choices):
         if files := [file for file in listing if any(fnmatch(file.path, each) for each in patterns)]:
             return {file.path: file.size for file in files}
     raise InputError(f"{name} holds no weights that could be its {part}")

@@ -28,9 +28,8 @@ def _stated_formats(weights: StateDict, files: Iterable[Path]) -> set[str]:
     """Newer files name each layer's format, in a tensor of JSON or in their header."""
     layers = [json.loads(bytes(x.tolist())) for key, x in weights.items() if key.endswith(".comfy_quant")]
     for file in files:
-        layers += (
-            json.loads(read_metadata(file).get("_quantization_metadata", "{}")).get("layers", {}).values()
-        )
+        header = json.loads(read_metadata(file).get("_quantization_metadata", "{}"))
+        layers += header.get("layers", {}).values()
     return {str(layer["format"] if isinstance(layer, dict) else layer) for layer in layers}
 
 

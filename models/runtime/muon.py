@@ -16,17 +16,14 @@ MOMENTUM = 0.95
 NEWTON_SCHULZ_STEPS = 4
 
 
+def _is_matrix(name: str, param: Tensor) -> bool:
+    return param.dim() == 2 and name.endswith(".weight") and ("blocks." in name or "final" in name)
+
+
 def parameter_groups(model: nn.Module, lr_factor: float) -> list[dict[str, Any]]:
     """The trained parameters. Unless `lr_factor` is 0, Muon takes the matrices after the embeddings."""
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    matrices = {
-        name: param
-        for name, param in trained.items()
-        if lr_factor
-        and param.dim() == 2
-        and name.endswith(".weight")
-        and ("blocks." in name or "final" in name)
-    }
+    matrices = {name: param for name, param in trained.items() if lr_factor and _is_matrix(name, param)}
     others = [param for name, param in trained.items() if name not in matrices]
     groups: list[dict[str, Any]] = [
         {"params": others},

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from models.runtime.checkpoint import Checkpoint, find_corrupt_file, read_model
 from models.runtime.console import InputError, import_extra, list_some
-from models.runtime.weights import StateDict, is_intact, read_file, read_metadata
+from models.runtime.files import is_intact
+from models.runtime.weights import StateDict, read_file, read_metadata
 
 # File names, in order of preference. Each file may also be split into shards, which an .index.json lists.
 SAFE_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
@@ -159,10 +160,10 @@ def find_part(name: str, *entries: str) -> Path | None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(path.read_bytes() if path.stat().st_size < _MAX_JSON_BYTES else "", path)
+    return _json_object(path.read_bytes() if path.stat().st_size < _MAX_JSON_BYTES else "", path)
 
 
-def parse_json(text: str | bytes, path: Path) -> dict[str, Any]:
+def _json_object(text: str | bytes, path: Path) -> dict[str, Any]:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError):
@@ -237,7 +238,7 @@ def read_weights(name: str) -> Checkpoint | ExternalCheckpoint:
     if not state_dict:
         raise InputError(f"{path} holds no weights")
     if exported_config := read_metadata(path).get("nanoreel_config"):
-        return ExternalCheckpoint(state_dict, parse_json(exported_config, path), files)
+        return ExternalCheckpoint(state_dict, _json_object(exported_config, path), files)
     for config_file in (path.with_name("config.json"), path.with_name("model") / "config.json"):
         if config_file.is_file():
             return ExternalCheckpoint(state_dict, read_json(config_file), files)

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from models.runtime.config import require
+from models.runtime.console import require
 from models.runtime.distributed import autocast_dtype, cast_frozen
 
 
@@ -36,9 +36,7 @@ def device_mesh(device: torch.device, shard_size: int | None, timeout: timedelta
     # The gloo of some releases silently sums, so try a layer whose gradient is 1 on every rank.
     layer: Any = fully_shard(nn.Linear(1, shard_size, bias=False), mesh=mesh)
     torch.autograd.backward(layer(torch.ones(1, 1, device=device)).sum())
-    message = (
-        f"--shard: on {device.type}, this torch sums gradients where it should average them: upgrade it"
-    )
+    message = f"--shard: on {device.type}, this torch sums gradients and does not average: upgrade it"
     require(round(full_tensor(layer.weight.grad).mean().item()) == 1, message)
     return mesh
 

@@ -1,4 +1,4 @@
-"""State dicts in files: writing them, reading them without running code, strict loading and fingerprints."""
+"""State dicts in files: reading them without running code, strict loading, safetensors and fingerprints."""
 
 import errno
 import hashlib
@@ -9,13 +9,10 @@ import mmap
 import os
 import pickle
 import sys
-import threading
-import uuid
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
@@ -24,69 +21,13 @@ import torch
 from torch import Tensor, nn
 
 from models.runtime.console import InputError, import_extra, list_some
+from models.runtime.files import replace_text, replacing, writing
 
 StateDict = dict[str, Tensor]
 Network = TypeVar("Network", bound=nn.Module)
 _MAP_NORESERVE = 0x4000  # Linux's flag, which Python names only from 3.13
-_SYSTEM_ERRORS = (
-    errno.ENOMEM,
-    errno.EIO,
-    errno.EMFILE,
-    errno.ENODEV,
-)  # these say nothing about a file's content
-
-
-@contextmanager
-def background_fsync(descriptor: int) -> Iterator[None]:
-    """Flush a large file while it is being written, so that the final fsync is short."""
-    done = threading.Event()
-
-    def flush() -> None:
-        while not done.wait(0.1):
-            os.fsync(descriptor)
-
-    with ThreadPoolExecutor(1) as background:
-        flushed = background.submit(flush)
-        try:
-            yield
-        finally:
-            done.set()
-        flushed.result()
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary name to write to, which then becomes `path`. After any failure, `path` is as it was."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")  # other processes may be writing the same file
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_file(path: Path, content: object) -> None:
-    """Write a string as text, bytes as they are, and anything else with torch.save."""
-    try:
-        with path.open("wb") as file, background_fsync(file.fileno()):
-            if isinstance(content, (str, bytes)):
-                file.write(content.encode() if isinstance(content, str) else content)
-            else:
-                torch.save(content, file)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError.
-        path.unlink(missing_ok=True)
-        reason = getattr(error.__context__, "strerror", None) or getattr(error, "strerror", error)
-        raise InputError(f"cannot write {path}: {reason}. What was saved earlier is untouched") from None
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Name the file if it cannot be written, for the error of a full disk does not."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+# These say nothing about a file's content.
+_SYSTEM_ERRORS = (errno.ENOMEM, errno.EIO, errno.EMFILE, errno.ENODEV)
 
 
 def write_safetensors(
@@ -108,15 +49,6 @@ def write_safetensors(
         file.write(len(text).to_bytes(8, "little") + text)
         for key, (_, dtype) in shapes.items():
             file.write(tensor_of(key).to(dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
-
-
-def is_intact(path: Path) -> bool:
-    """Whether a file of torch.save's exists and passes its zip checksums, which torch.load does not check."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except Exception:  # A damaged zip header can raise anything.
-        return False
 
 
 class PickleStub:
@@ -287,6 +219,6 @@ def remembered_fingerprint(weights: Mapping[str, Tensor], files: Iterable[Path])
         if known := note.read_text():
             return known
     value = fingerprint(weights)
-    with suppress(OSError), replacing(note) as partial:  # the home folder may be read-only
-        partial.write_text(value)
+    with suppress(InputError):  # the home folder may be read-only
+        replace_text(note, value)
     return value

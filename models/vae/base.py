@@ -18,12 +18,13 @@ import torch.distributed as dist
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.runtime.checkpoint import Checkpoint, fsync_paths, kept_vae_file
-from models.runtime.config import Config, plain, require
-from models.runtime.console import InputError
+from models.runtime.checkpoint import Checkpoint, kept_vae_file
+from models.runtime.config import Config, plain
+from models.runtime.console import InputError, require
 from models.runtime.distributed import to_device
+from models.runtime.files import fsync_paths, replacing, write_file
 from models.runtime.rng import BatchRNG
-from models.runtime.weights import compact_cpu_copy, fingerprint, read_file, replacing, write_file
+from models.runtime.weights import compact_cpu_copy, fingerprint, read_file
 from models.sequence_parallel import Group, all_reduce_sum
 
 # With channels-last inputs, a 1x1 kernel's gradient has other strides than DDP expects, but the same layout.

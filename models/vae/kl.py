@@ -10,9 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.layers import attention, autocast_device
-from models.runtime.config import (
-    Config,
-)
+from models.runtime.config import Config
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, frame_by_frame
 

@@ -7,12 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.runtime.config import (
-    Config,
-    Factor,
-    Width,
-    require,
-)
+from models.runtime.config import Config, Factor, Width
+from models.runtime.console import require
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, frame_by_frame
 

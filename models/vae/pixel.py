@@ -8,11 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.runtime.config import (
-    Config,
-    Factor,
-    Width,
-)
+from models.runtime.config import Config, Factor, Width
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder
 
@@ -59,9 +55,8 @@ class Pixels(Autoencoder):
         return rearrange(video - self.mean, "b c (t k) h w -> b (k c) t h w", k=self.chunk_frames)
 
     def reconstruct(self, z: Tensor, frames: int) -> Tensor:
-        return (
-            rearrange(z, "b (k c) t h w -> b c (t k) h w", k=self.chunk_frames)[:, :, :frames] + self.mean
-        )
+        video = rearrange(z, "b (k c) t h w -> b c (t k) h w", k=self.chunk_frames)
+        return video[:, :, :frames] + self.mean
 
 
 @torch.no_grad()

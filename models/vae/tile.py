@@ -11,11 +11,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.runtime.config import (
-    Config,
-    Width,
-    require,
-)
+from models.runtime.config import Config, Width
+from models.runtime.console import require
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, frame_by_frame
 

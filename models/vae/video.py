@@ -11,9 +11,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from models.runtime.config import (
-    Config,
-)
+from models.runtime.config import Config
 from models.runtime.distributed import to_device
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, concat_in_time

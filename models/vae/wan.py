@@ -13,9 +13,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from models.layers import attention, autocast_device
-from models.runtime.config import (
-    Config,
-)
+from models.runtime.config import Config
 from models.runtime.rng import BatchRNG
 from models.vae.base import Autoencoder, Grid, concat_in_time, frame_by_frame
 

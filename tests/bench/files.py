@@ -19,9 +19,10 @@ from data.buckets import single_size_buckets
 from data.clips import Source
 from data.dataset import Index
 from data.formats.media import probe, read_window
-from data.loader import batch_specs, load_batches
+from data.loader import load_batches
 from data.plan import describe_plan
 from data.pool import Pool
+from data.sampler import batch_specs
 from data.scan import scan
 from models.runtime.checkpoint import save_checkpoint
 from models.runtime.ema import EMA

@@ -16,9 +16,11 @@ import torch
 import torch.distributed as dist
 
 import train_dit
-from data.buckets import aspect_table, named_size, parse_bucket_table, parse_buckets
-from data.cli import flags
-from data.loader import BatchSpec
+from data.buckets import parse_bucket_table, parse_buckets
+from data.cli.parser import merge_flags
+from data.resolutions import aspect_table, named_size
+from data.sampler import BatchSpec
+from models.dit_config import DiTConfig
 from models.layers import tune_blocks
 from models.presets.dit import choose_preset, read_dit
 from models.runtime.distributed import autocast, rendezvous
@@ -26,7 +28,7 @@ from models.runtime.pretrained import ExternalCheckpoint
 from models.runtime.weights import build_with_weights
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import T5Encoder
-from models.text_to_video import DiTConfig, TextToVideo
+from models.text_to_video import TextToVideo
 from models.vae.video import VideoAutoencoder, VideoConfig
 from tests.bench.simulated_cuda import DEVICE, SimulatedCuda, blank, on_host
 
@@ -92,7 +94,7 @@ def training_pipeline(start, lora_rank, offload=False, shard=False, keep_attenti
     """The pipeline and the flags of `train_dit.py --init`, as that script makes them, still on the host."""
     preset = choose_preset(None, start, uses_lora=bool(lora_rank))
     typed = {"lora_rank": lora_rank, "keep_attention": keep_attention}
-    args = train_dit.Args.of(flags.merge_flags(train_dit.Args, preset["flags"], typed))
+    args = train_dit.Args.of(merge_flags(train_dit.Args, preset["flags"], typed))
     config = DiTConfig.merged(preset["config"], start, args.config_layer(), args.set)
     pipe = TextToVideo.build(config, start, precision="bf16", seed=args.seed, previews=True)
     pipe.freeze_submodules(args.frozen)

@@ -11,12 +11,12 @@ import torch
 from data.cache import Cache, CachedTextEncoder, latent_entries
 from data.cli.memory import expected_gb
 from data.cli.sources import cache_prompts
-from data.loader import BatchSpec
+from data.sampler import BatchSpec
 from models.conditioning import Paste
+from models.dit_config import DiTConfig
 from models.presets.wan_encoders import UMT5Encoder
 from models.runtime.distributed import autocast, freeze, moved_to
 from models.runtime.pretrained import ExternalCheckpoint
-from models.text_to_video import DiTConfig
 from models.vae.wan import WanAutoencoder, WanVAEConfig
 from models.vae.wan22 import Wan22Autoencoder, Wan22VAEConfig
 from models.wan import Wan, WanConfig

@@ -9,7 +9,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from models.conditioning import caption_layers, guided_predictor
-from models.diffusion import GaussianDiffusion, RectifiedFlow
+from models.diffusion import RectifiedFlow
+from models.gaussian import GaussianDiffusion
 from models.layers import reuse_outputs, tune_blocks
 from models.mar import MAR, MARConfig, token_indices
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet

@@ -12,13 +12,7 @@ import pytest
 from PIL import Image
 
 from tests.launch import Job, run
-from tests.stored import (
-    entry_name,
-    entry_names,
-    fill_until,
-    inside,
-    unpack,
-)
+from tests.stored import entry_name, entry_names, fill_until, inside, unpack
 from tests.stored.runs import RELEASES, assert_continues
 
 RUNS = [(release, name) for release, stored in RELEASES.items() for name in stored["runs"]]

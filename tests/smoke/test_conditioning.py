@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from data.buckets import named_size
+from data.resolutions import named_size
 from models.conditioning import align_start, parse_mask_strategy, paste_into
-from models.diffusion import MASK_KINDS, conditioning_frames, parse_mask_ratios, sample_frame_masks
+from models.dit_config import DiTConfig
+from models.frame_masks import MASK_KINDS, conditioning_frames, parse_mask_ratios, sample_frame_masks
 from models.presets.dit import choose_preset
 from models.prompts import append_scores, clean_caption, prompt_for_loop
 from models.runtime.console import InputError
 from models.runtime.rng import BatchRNG
-from models.text_to_video import DiTConfig
 from models.vae.pixel import PixelConfig, fit_pixels
 
 CPU = torch.device("cpu")

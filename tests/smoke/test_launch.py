@@ -11,11 +11,11 @@ import pytest
 
 from data.cli import originals
 from data.cli.launch import read_launch
+from models.dit_config import DiTConfig, Sampling
 from models.presets.dit import PRESETS, choose_preset
 from models.runtime.checkpoint import read_model
 from models.runtime.config import plain
 from models.runtime.console import InputError
-from models.text_to_video import DiTConfig, Sampling
 from tests.launch import run
 from tests.runs import QUIET
 from tests.stored import inside

@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from data.cli.flags import Parser
+from data.cli.parser import Parser
 from tests.launch import ROOT
 from tests.runs import TRAINERS
 
 SCRIPTS = [*TRAINERS, "sample.py", "eval_dit.py", "eval_vae.py", "bench_buckets.py"]
 SOURCE = [*(ROOT / name for name in SCRIPTS), *ROOT.glob("data/**/*.py"), *ROOT.glob("models/**/*.py")]
-PIPELINES = ("text_to_video", "frames_to_video", "pose_transfer", "reconstruction", "rollout", "experts")
+PIPELINES = ("text_to_video", "frames_to_video", "pose_transfer", "reconstruction", "rollout", "experts", "dit_config")
 
 
 def imports(path):

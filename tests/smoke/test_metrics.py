@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from data import shapes
-from models.metrics import PixelFeatures, compare_clips, energy_distance, nearest_window, psnr, ssim
+from models.distances import PixelFeatures, compare_clips, energy_distance, nearest_window
+from models.metrics import psnr, ssim
 from tests.evaluations import DAMAGE
 
 

@@ -8,12 +8,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from models.conditioning import guided_predictor
-from models.diffusion import IDDPM, GaussianDiffusion, RectifiedFlow, adams, space_timesteps, unipc
+from models.diffusion import IDDPM, RectifiedFlow, adams, unipc
+from models.dit_config import DiTConfig
+from models.gaussian import GaussianDiffusion, space_timesteps
 from models.runtime.console import InputError
 from models.runtime.rng import BatchRNG
 from models.stdit import STDiT3, STDiTConfig
 from models.text_encoder import WordEncoder
-from models.text_to_video import DiTConfig, TextToVideo
+from models.text_to_video import TextToVideo
 from models.vae.pixel import PixelConfig, fit_pixels
 from models.wan import Wan, WanConfig
 from tests.parity import mar_sample

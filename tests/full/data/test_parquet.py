@@ -6,7 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from data.formats.manifest import Layout, read_manifest
+from data.formats.manifest import read_manifest
+from data.formats.rows import Layout
 from models.runtime.console import InputError
 from tests.datasets import make, pairs, scanned
 from tests.launch import INPUTS

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from models.diffusion import GaussianDiffusion
+from models.gaussian import GaussianDiffusion
 from models.layers import LayerNorm, RMSNorm
 from models.mar import MAR, MARConfig
 from models.metrics import LPIPS, to_unit_range

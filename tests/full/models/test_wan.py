@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from models.diffusion import RectifiedFlow, unipc
+from models.dit_config import DiTConfig
 from models.forks import build_network
 from models.lora import add_lora
 from models.presets.dit import read_dit, with_adapters, with_trainable_adapter
@@ -17,7 +18,6 @@ from models.runtime.adapters import merge_lora
 from models.runtime.console import InputError
 from models.runtime.distributed import autocast, cast_frozen
 from models.runtime.pretrained import ExternalCheckpoint
-from models.text_to_video import DiTConfig
 from models.vae.wan import WanVAEConfig
 from models.wan import Wan, WanConfig
 from tests import wan_files

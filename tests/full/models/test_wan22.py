@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from models.diffusion import RectifiedFlow, fixed_timestep_objectives
+from models.dit_config import DiTConfig
 from models.presets.dit import read_dit
 from models.presets.vae import build_autoencoder, load_autoencoder
 from models.presets.wan import original_key
@@ -18,7 +19,6 @@ from models.runtime.console import InputError
 from models.runtime.pretrained import ExternalCheckpoint
 from models.runtime.rng import BatchRNG
 from models.runtime.weights import build_with_weights
-from models.text_to_video import DiTConfig
 from models.vae.wan22 import Wan22VAEConfig
 from models.wan import Wan
 from tests import wan22_files, wan_files

@@ -10,8 +10,9 @@ import torch
 
 from data.cache import read_entry, write_entry
 from models.runtime.console import InputError
+from models.runtime.files import is_intact
 from models.runtime.pretrained import absolute_name, check_exists, read_weights
-from models.runtime.weights import is_intact, read_file
+from models.runtime.weights import read_file
 from tests.footage import gif_folder
 from tests.launch import INPUTS, logged, run
 from tests.runs import zero_some

@@ -7,9 +7,7 @@ import pytest
 import torch
 
 from data.buckets import read_buckets
-from data.cli.bucket_search import (
-    memory_margin,
-)
+from data.cli.bucket_search import memory_margin
 from models.runtime.console import is_out_of_memory
 from tests.evaluations import metrics
 from tests.launch import ROOT, Job, logged, refuse, run
@@ -83,7 +81,7 @@ def test_its_step_has_the_trainers_loss(trained, clips, tmp_path):
         f"def same_batch(*args, original=script.made_up_batch, batch=torch.load('{tmp_path}/batch.pt')):\n"
         "    return original(tuple(batch['video'].shape[2:]), 3, *args[2:]) | batch\n"
         "script.made_up_batch = same_batch\n"
-        "parser = script.flags.Parser(None, script.Args)\n"
+        "parser = script.Parser(None, script.Args)\n"
         "runpy.run_path = lambda *args, **options: script.main(*script.originals.open_sora_search(parser))\n"
     )
     show = on_call("torch.Tensor.backward", [1], "print('loss', args[0].item())")

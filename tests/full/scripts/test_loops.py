@@ -127,6 +127,13 @@ def test_a_bad_gradient_on_one_rank_skips_the_step_on_all(trainer, tmp_path):
     assert all(entry["step"] == 3 and entry["ema"].isfinite().all() for entry in entries)
 
 
+def test_a_save_that_falls_on_a_skipped_step_is_made_at_the_next(trainer, tmp_path):
+    flags = ["--steps", 8, "--save-every", 6, "--keep-every", 3]
+    run(*trainer.command(tmp_path, *flags), before=at_steps([3, 4], POISON))
+    kept = {step: (path / "keep").exists() for step, path in list_checkpoints(tmp_path).items()}
+    assert kept == {5: True, 6: True, 8: False}
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_low_precision(trainer, reference, tmp_path, precision):
     """In fp16 the norm is the true one, so gradients were unscaled before they were clipped."""

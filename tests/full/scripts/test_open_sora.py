@@ -12,9 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from models.conditioning import parse_mask_strategy
-from models.diffusion import (
-    parse_mask_ratios,
-)
+from models.frame_masks import parse_mask_ratios
 from models.lora import add_lora
 from models.prompts import prompt_for_loop
 from models.runtime.adapters import base_weights

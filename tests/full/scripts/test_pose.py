@@ -19,9 +19,9 @@ from PIL import Image
 
 from data import figures
 from data.dataset import Index
-from data.people import scan_people
+from data.people_scan import scan_people
 from data.plan import describe_plan
-from models.diffusion import space_timesteps
+from models.gaussian import space_timesteps
 from models.pose_map import PoseMap, l1_distance_transform
 from models.pose_unet import PoseConfig, PoseDiffusion, PoseSampling, PoseUNet
 from models.runtime.checkpoint import read_model

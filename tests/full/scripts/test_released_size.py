@@ -21,7 +21,7 @@ from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, Repo
 from safetensors import safe_open
 
 import eval_dit
-from models import metrics
+from models import distances
 from models.presets.wan_encoders import UMT5Encoder
 from models.runtime.console import InputError
 from models.runtime.pretrained import absolute_name, read_weights
@@ -105,6 +105,14 @@ def test_two_experts_on_the_hub(layout, clips, tmp_path):
     assert "rflow.t_range=(0.0, 875.0)" in output and "a card of 24 GB does not need --offload" in output
     run("train_dit.py", *flags, "--expert", "low", "--steps", 1, "--sample-every", 0, "--workers", 0, before=hub)
     assert fetched() == {"transformer_2" if layout == "diffusers" else "low_noise_model"}
+
+
+def test_a_dry_run_does_not_download_the_other_expert(clips, tmp_path):
+    layouts = wan22_files.write_layouts("t2v", tmp_path)
+    flags = ["--init", *layouts["single"], "--other-expert", NAME, "--data", clips, "--size", 16, "--frames", 5]
+    hub = with_hub(*layouts["diffusers"], tmp_path / "hub")
+    output = run("train_dit.py", *flags, "--dry-run", "--out", tmp_path / "run", before=hub)
+    assert f"GB for the other_expert of {NAME}" in output and not list((tmp_path / "hub").rglob("*.safetensors"))
 
 
 @pytest.mark.parametrize(
@@ -239,16 +247,16 @@ def test_a_perfect_model_scores_0_with_one_sample_or_one_window_for_each_file(sa
             [{"frame": x} for x in group] for group in shift + means + torch.randn(4, count, 8, generator=generator)
         ]
 
-    distances = [metrics.energy_distance(draw(samples), draw(windows), "frame") for _ in range(200)]
-    assert np.mean(distances) == pytest.approx(0, abs=0.03)
-    assert metrics.energy_distance(draw(samples, shift=4), draw(windows), "frame") > 1
+    energies = [distances.energy_distance(draw(samples), draw(windows), "frame") for _ in range(200)]
+    assert np.mean(energies) == pytest.approx(0, abs=0.03)
+    assert distances.energy_distance(draw(samples, shift=4), draw(windows), "frame") > 1
 
 
 def test_scores_do_not_depend_on_how_many_frames_are_taken_at_once(monkeypatch):
     clip, window = np.random.default_rng(0).integers(0, 256, (2, 7, 8, 12, 3), np.uint8)
-    whole = metrics.PixelFeatures()(clip), metrics.compare_clips(clip, window)
-    monkeypatch.setattr(metrics, "CHUNK_VALUES", 2 * clip[0].size)
-    torch.testing.assert_close((metrics.PixelFeatures()(clip), metrics.compare_clips(clip, window)), whole)
+    whole = distances.PixelFeatures()(clip), distances.compare_clips(clip, window)
+    monkeypatch.setattr(distances, "CHUNK_VALUES", 2 * clip[0].size)
+    torch.testing.assert_close((distances.PixelFeatures()(clip), distances.compare_clips(clip, window)), whole)
 
 
 def test_an_evaluations_memory_does_not_grow_with_its_samples(tmp_path, monkeypatch):

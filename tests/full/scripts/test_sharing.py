@@ -13,7 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from data.cli.generate import load_text_to_video
-from data.cli.report import compare_runs, without_folders
+from data.cli.page import without_folders
+from data.cli.report import compare_runs
 from models.presets.dit import read_dit, with_adapters, with_trainable_adapter
 from models.presets.wan import with_base_weights
 from models.runtime.adapters import merge_lora

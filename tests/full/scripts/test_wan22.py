@@ -128,7 +128,7 @@ def test_a_killed_offloaded_run_resumes_exactly_and_equals_one_without(experts, 
     assert_same_run(tmp_path / "a", whole)
     run("train_dit.py", *flags, "--no-offload", "--out", tmp_path / "b", ranks=2)
     assert_same_run(tmp_path / "b", whole)
-    assert "low-noise expert, so --expert high" in refuse("train_dit.py", "--resume", whole, "--expert", "high")
+    assert "is the low-noise expert" in refuse("train_dit.py", "--resume", whole, "--expert", "high")
 
 
 def test_an_image_models_cache_gives_its_live_loss_and_stills_are_skipped(layouts, clips, tmp_path):
@@ -204,7 +204,8 @@ def test_lone_files_need_their_flags(layouts, tmp_path):
     assert_same_frames(ours, their_frames(pipeline("i2v"), "i2v"))
     assert "--expert high or low" in refused("sample.py", "--ckpt", first, *asked)
     assert "give it as --other-expert" in refused("sample.py", "--ckpt", first, "--expert", "high", *asked)
-    assert "not a low-noise expert" in refused("sample.py", "--ckpt", high, "--other-expert", high, *asked)
+    for wrong in (["--other-expert", high], ["--expert", "low"]):
+        assert "is the high-noise expert" in refused("sample.py", "--ckpt", high, *wrong, *asked)
     text_model = layouts("t2v")["original"]
     assert "of another model" in refused("sample.py", "--ckpt", high, "--other-expert", *text_model, *asked)
 
@@ -236,6 +237,7 @@ def test_evaluation_and_the_bucket_search(layouts, experts, clips, tmp_path):
         call("eval_dit.py", *ckpt, *flags, "--num-sample", 1, "--out", tmp_path / expert)
     high, low = (json.loads((tmp_path / name / "metrics.json").read_text()) for name in ("high", "low"))
     assert all(high[key] == low[key] for key in ("val_loss_t100", "val_loss_t900", "psnr"))
+    assert high["other_expert_fingerprint"] == low["fingerprint"] != high["fingerprint"]
     predict = ["--ckpt", experts("i2v", "low")[1], "--predict", "--max-files", 2, "--offload"]
     assert "2 clips. Report" in call("eval_dit.py", *predict, "--out", tmp_path / "predicted")
     (tmp_path / "buckets.json").write_text('{"16x32": {"5": [1.0, [1, 2]]}}')

@@ -6,8 +6,8 @@ import torch
 
 import eval_dit
 from data.cli.generate import load_frames_to_video, load_text_to_video
-from data.formats.manifest import Layout
 from data.formats.probe import Stride
+from data.formats.rows import Layout
 from data.formats.writer import write_clip
 from models.runtime.console import InputError
 from models.runtime.rng import make_generator

@@ -6,9 +6,6 @@ import numpy as np
 import pytest
 
 from data.buckets import (
-    RESOLUTIONS,
-    VIDEO_AREAS,
-    aspect_table,
     bucket_probabilities,
     buckets_key,
     parse_bucket_table,
@@ -18,7 +15,8 @@ from data.buckets import (
     single_size_buckets,
 )
 from data.formats.probe import Stride
-from data.loader import Epoch
+from data.resolutions import RESOLUTIONS, VIDEO_AREAS, aspect_table
+from data.sampler import Epoch
 from models.runtime.console import InputError
 
 CONFIG = {

@@ -13,8 +13,9 @@ from data.clips import AugmentedDataset
 from data.formats.media import Resize
 from data.formats.probe import Stride
 from data.formats.writer import write_clip
-from data.loader import DataShard, fixed_batch_specs, load_batch
+from data.loader import DataShard, load_batch
 from data.previews import preview_videos, true_clips
+from data.sampler import fixed_batch_specs
 from models.runtime.console import InputError
 from models.text_encoder import WordEncoder
 from models.vae.base import to_video

@@ -11,7 +11,7 @@ import torch
 from data.cache import Cache, CachedDataset
 from data.formats.probe import Stride
 from data.formats.writer import write_clip
-from data.loader import Epoch
+from data.sampler import Epoch
 from models.runtime.console import InputError
 from models.vae.base import to_video
 from models.vae.patch import PatchAutoencoder, PatchConfig

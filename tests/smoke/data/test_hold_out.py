@@ -13,9 +13,9 @@ from data.buckets import single_size_buckets
 from data.clips import Source
 from data.formats.writer import write_clip
 from data.loader import DataShard
-from data.mix import UserDataset
-from data.people import scan_people
+from data.people_scan import scan_people
 from data.plan import describe_plan
+from data.user_dataset import UserDataset
 from models.pose_map import PoseMap
 from models.runtime.console import InputError
 from tests.datasets import index_in, manifest
@@ -102,7 +102,7 @@ def test_workers_hold_out_the_same_items_and_train_on_the_rest(monkeypatch):
     train = UserDataset(Stream(lambda: range(60), augments=True), "Mine", batch_size=2)
     numbers = [int(item["text"]) for item in train.for_validation().items]
     for k in range(3):
-        monkeypatch.setattr("data.mix.get_worker_info", lambda k=k: SimpleNamespace(id=k, num_workers=3))
+        monkeypatch.setattr("data.user_dataset.get_worker_info", lambda k=k: SimpleNamespace(id=k, num_workers=3))
         train.items.numbers = lambda k=k: range(k, 60, 3)
         numbers += [int(item["text"]) for item in train.training_items()]
     assert sorted(numbers) == list(range(60))

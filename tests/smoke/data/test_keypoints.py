@@ -11,7 +11,7 @@ from data.cli.flags import PoseFrame
 from data.cli.sample_inputs import read_pose_map
 from data.formats.probe import UnreadableError
 from data.keypoints import read_keypoints, read_pairs
-from data.people import scan_people
+from data.people_scan import scan_people
 from models.pose_map import PoseMap
 from models.runtime.config import convert
 from models.runtime.console import InputError

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from data.formats.manifest import find_path, read_manifest
+from data.formats.manifest import read_manifest
 from data.formats.parsers import read_jsonl, read_settings
+from data.formats.paths import find_path
 from models.runtime.console import InputError
 from tests.datasets import make, pairs
 from tests.launch import INPUTS

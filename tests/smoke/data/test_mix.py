@@ -9,12 +9,14 @@ import torch
 from data.buckets import read_buckets, single_size_buckets
 from data.clips import Source
 from data.dataset import Index
-from data.formats.manifest import Layout
 from data.formats.probe import Stride
-from data.loader import fixed_batch_specs, load_batch
-from data.mix import Mix, MixDataset, UserDataset, read_mix
+from data.formats.rows import Layout
+from data.loader import load_batch
+from data.mix import Mix, MixDataset, read_mix
 from data.plan import describe_captions
+from data.sampler import fixed_batch_specs
 from data.scan import scan
+from data.user_dataset import UserDataset
 from models.runtime.console import InputError
 from models.text_encoder import WordEncoder
 from models.vae.base import Grid

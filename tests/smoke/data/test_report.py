@@ -3,7 +3,8 @@
 import json
 import re
 
-from data.cli.report import COLOURS, chart, write_report
+from data.cli.page import COLOURS, chart
+from data.cli.report import write_report
 
 
 def lines_of(page, title):

@@ -6,11 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from data.buckets import (
-    parse_buckets,
-    single_size_buckets,
-)
-from data.loader import Epoch, batch_specs, load_batch
+from data.buckets import parse_buckets, single_size_buckets
+from data.loader import load_batch
+from data.sampler import Epoch, batch_specs
 from data.shapes import ShapesDataset
 
 MIXED = parse_buckets({"64x64": {1: (1, 3), 16: (0.5, 1)}, "16x16": {1: (1, 4), 8: (1, 2)}})

@@ -14,7 +14,8 @@ from data.clips import Source
 from data.dataset import Index
 from data.formats.probe import Stride
 from data.formats.writer import write_clip
-from data.loader import fixed_batch_specs, load_batch
+from data.loader import load_batch
+from data.sampler import fixed_batch_specs
 from data.scan import scan
 from models.runtime.console import InputError
 from tests.datasets import index_in, manifest, scanned

@@ -8,7 +8,8 @@ import tarfile
 import pytest
 import torch
 
-from data.formats.manifest import Layout, read_manifest
+from data.formats.manifest import read_manifest
+from data.formats.rows import Layout
 from data.formats.tars import expand_braces
 from models.runtime.console import InputError
 from tests.datasets import make, pairs, scanned, write_shard
