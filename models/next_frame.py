@@ -2,7 +2,7 @@
 
 It has STDiT3's `forward`, for clips whose first frame is given. A frame is not a second set of tokens for
 the next one: it joins the noisy frame's channels, and the output says how to change it. Convolutions let patches
-pass an edge to their neighbours, wherever in the frame that happens. docs/world.md has what each part gains.
+pass an edge to their neighbours, wherever in the frame that happens.
 
 Shapes: B batch, C channels, H and W rows and columns of patches, D width.
 """

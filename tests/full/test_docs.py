@@ -59,7 +59,10 @@ def desk(tmp_path, trained):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES[:-2] if any(commands(page))], ids=lambda page: page.name)
+WITH_COMMANDS = [page for page in PAGES[:-2] if any(commands(page)) and page.name != "forking.md"]
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_commands(page, desk):
     if page.name == "wan.md":
         wan22_files.pipeline("i2v").save_pretrained(desk / "Wan-AI/Wan2.2-I2V-A14B-Diffusers")
@@ -72,6 +75,11 @@ def test_commands(page, desk):
         output = run(script, *flags, ranks=ranks, before=f"import os; os.chdir({str(desk)!r})")
         last_words = "validation on " if "--dry-run" in flags else "Report: |the samples are in|Wrote "
         assert re.search(last_words, output), output
+    if page.name == "wan.md":
+        small = "height=32, width=64, num_frames=5, num_inference_steps=4"
+        program = re.sub("height=.*num_inference_steps=40", small, *python_blocks(page.name))
+        (desk / "use.py").write_text(program + "assert frames.shape == (5, 32, 64, 3)")
+        run(desk / "use.py", before=f"import os; os.chdir({str(desk)!r})")
     if page.name == "world.md":
         (desk / "plan.py").write_text(
             python_blocks(page.name)[0] + "\nassert (frame.int() - video[0, 3]).abs().max() <= 1"
@@ -120,6 +128,17 @@ def test_another_dataset_class(tmp_path):
         run(script, "--out", tmp_path / out, *SMALL, "--steps", steps, "--sample-every", 4, ranks=2)
     assert logged(tmp_path / "whole") == logged(tmp_path / "resumed")
     assert read_frames(tmp_path / "whole/samples/step-4/0000-a-fade-to-black.gif").shape == (4, 32, 32, 3)
+
+
+def test_another_network(tmp_path, trained):
+    """It starts as the old model, and the page's commands sample and score it."""
+    script, here = fork("Another network", tmp_path), f"import os; os.chdir({str(tmp_path)!r})"
+    for name, out in (("train_dit.py", "plain"), (script, "runs/conv")):
+        run(name, "--out", tmp_path / out, *SMALL, "--init", trained, "--steps", 3, "--lr", 0.02)
+    plain, forked = logged(tmp_path / "plain"), logged(tmp_path / "runs/conv")
+    assert plain[0] == forked[0] and plain[2] != forked[2]
+    for _, (name, *flags) in list(commands(ROOT / "docs/forking.md"))[1:]:
+        assert re.search("Report: |the samples are in", run(name, *flags, *SHORT[name].split(), before=here))
 
 
 def test_a_new_condition(tmp_path, trained):
