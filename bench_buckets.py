@@ -220,11 +220,12 @@ def main(original: Layer, typed: Layer) -> None:
     preset = choose_preset(args.preset, start, bool(args.lora_rank), args.default_preset(own_data=True))
     step_flags = preset["flags"].keys() & {"preset", "masks", "grad_checkpoint", "frozen", "muon", "adam"}
     args = Args.of(merge_flags(Args, {name: preset["flags"][name] for name in step_flags}, given))
-    config = DiTConfig.merged(preset["config"], start, args.config_layer(), args.set)
+    network = import_network(args.network)
+    config = DiTConfig.merged(preset["config"], start, args.config_layer(), args.set, network)
 
     # The pipeline. A patch or pixel autoencoder is fitted to noise, for only its shapes matter.
     pipe = TextToVideo.build(
-        config, start, import_network(args.network), precision, seed=args.seed, cpu_group=cpu_group,
+        config, start, network, precision, seed=args.seed, cpu_group=cpu_group,
         videos=[torch.randn(1, 3, 2, 32, 32)], side=min(min(entry.shape[1:]) for entry in entries),
     )  # fmt: skip
     del start

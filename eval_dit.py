@@ -24,7 +24,7 @@ from data.cli import evaluation, flags
 from data.cli.eval_outputs import RAW_FOLDER, nearest_gallery, open_clips, write_results
 from data.cli.eval_predictions import score_predictions
 from data.cli.evaluation import gather, shard
-from data.cli.parser import Parser, flag, flag_name, merge_flags
+from data.cli.parser import Parser, flag, flag_name, merge_flags, setting
 from data.footage import (
     Footage,
     Scores,
@@ -73,6 +73,7 @@ class Args(flags.LoadArgs, flags.ClipArgs):
         "pixels", "what the distances compare: pixels, or a DINOv2's folder or hub name, as facebook/dinov2-small")
     batch_size: Positive = flag(4, "samples generated together on each rank")
     out: Path | None = flag(None, "folder for metrics.json, report.html and clips (default: runs/eval-dit/NAME)")
+    rate_is_stated: bool = setting(False)  # by --fps or --frame-interval
 # fmt: on
 
 
@@ -112,7 +113,8 @@ def read_args(typed: Layer, start: Checkpoint | None) -> Args:
             print0("the model is not in a run: give --frame-interval or --fps if it trained with one")
         if not (typed.get("data") or start["config"].get("built_in", start["task"] == "mar")):
             print0("without --data, the true clips are the built-in shapes, which this model did not learn")
-    args = Args.of(merge_flags(Args, trained, typed))
+    stated = {"rate_is_stated": bool(typed.keys() & {"fps", "frame_interval"})}
+    args = Args.of(merge_flags(Args, trained, typed, stated))
     require(min(args.size) >= MIN_SIDE, f"the distances need a --size of at least {MIN_SIDE}")
     return args
 

@@ -258,7 +258,8 @@ def sample_dit(args: Args, start: Checkpoint, device: torch.device, precision: s
         config.check_frame_masks("--image, --reference-path and --loop")
         print0("this model was trained without --masks, so it will not follow given frames well")
     height, width = sampling.size
-    print0(f"sampling with --size {height}x{width} --frames {sampling.frames} --steps {sampling.steps}")
+    length = "" if args.actions else f" --frames {sampling.frames}"
+    print0(f"sampling with --size {height}x{width}{length} --steps {sampling.steps}")
 
     # The VAE, the text encoder and the model.
     adapters = zip(args.lora, itertools.cycle(args.lora_scale or [1.0]))

@@ -170,7 +170,7 @@ def main(launch: Launch[Args]) -> None:
     default_preset = args.default_preset(own_data=bool(args.data or args.mix))
     preset = choose_preset(args.preset, start, uses_lora, default_preset, args.use_actions)
     args = launch.args(preset["flags"] | flags.trained_shape(start, "size", "frames"))
-    config = DiTConfig.merged(preset["config"], start, args.config_layer(), args.set)
+    config = DiTConfig.merged(preset["config"], start, args.config_layer(), args.set, NETWORK)
     mesh = sharding.device_mesh(device, args.shard_size, timeout) if args.shard else None
 
     # Data. The model samples at its commonest shape by default, and --epochs becomes a number of steps.

@@ -174,7 +174,8 @@ def main(launch: Launch[Args]) -> None:
     preset = find_preset(PRESETS, args.preset, start)
     args = launch.args(preset["flags"] | flags.trained_shape(start, "size", "frames"))
     preset_vae = preset["config"]["vae"]["source"]
-    config = FramesToVideoConfig.merged(preset["config"], start, args.config_layer(not start, preset_vae), args.set)
+    layer = args.config_layer(not start, preset_vae)
+    config = FramesToVideoConfig.merged(preset["config"], start, layer, args.set, NETWORK)
 
     # Data. --epochs becomes a number of steps.
     data = open_data(args, config, run)

@@ -150,7 +150,7 @@ def main(launch: Launch[Args]) -> None:
     start = run.read_start(read_pose)
     preset = find_preset(PRESETS, args.preset, start)
     args = launch.args(preset["flags"] | flags.trained_shape(start, "size"))
-    config = PoseTransferConfig.merged(preset["config"], start, args.config_layer(), args.set)
+    config = PoseTransferConfig.merged(preset["config"], start, args.config_layer(), args.set, NETWORK)
 
     # Data: pairs of photos of one person, with their pose maps. --epochs becomes a number of steps.
     data = shard_data(

@@ -14,7 +14,7 @@ from data.dataset import Batch, Dataset
 from data.formats.parsers import MAX_CAPTION, MAX_PROMPTS_BYTES, read_text
 from data.formats.probe import UnreadableError
 from data.loader import load_batch
-from data.sampler import fixed_batch_specs
+from data.sampler import BatchSpec, fixed_batch_specs
 from models.prompts import prompt_for_loop
 from models.runtime.config import Layer, Shape
 from models.runtime.console import InputError
@@ -24,10 +24,14 @@ from models.vae.base import to_frames, to_video
 _MAX_PCA_NUMEL = 3e8
 
 
-def single_batches(dataset: Dataset, count: int) -> Iterator[Batch]:
-    """Batches of the pixels of one sample, the same in every run and at any --batch-size."""
+def single_specs(dataset: Dataset, count: int) -> list[BatchSpec]:
+    """Batches of one sample, the same in every run and at any --batch-size."""
     buckets = [replace(bucket, batch_size=1) for bucket in dataset.buckets]
-    return (load_batch(dataset.pixels, spec) for spec in fixed_batch_specs(dataset.sizes, buckets, count))
+    return fixed_batch_specs(dataset.sizes, buckets, count)
+
+
+def single_batches(dataset: Dataset, count: int) -> Iterator[Batch]:
+    return (load_batch(dataset.pixels, spec) for spec in single_specs(dataset, count))
 
 
 def clips_for_pca(*datasets: Dataset) -> Iterator[Tensor]:

@@ -142,7 +142,12 @@ class DiTConfig(ModelConfig):
 
     @classmethod
     def merged(
-        cls, preset: Layer, start: Checkpoint | None, flags: Layer, assignments: dict[str, str]
+        cls,
+        preset: Layer,
+        start: Checkpoint | None,
+        flags: Layer,
+        assignments: dict[str, str],
+        network: type | None = None,
     ) -> "DiTConfig":
         if "expert" in flags:
             wan_experts.check_expert(start, flags["expert"].get("name"))
@@ -151,7 +156,7 @@ class DiTConfig(ModelConfig):
         if chosen != objective:  # its settings are the preset's, and DDPM takes longer
             steps = 100 if chosen == "iddpm" else preset["sampling"]["steps"]
             flags = flags | {chosen: preset.get(chosen, {}), "sampling": {"steps": steps}}
-        config = super().merged(preset, start, flags, assignments)
+        config = super().merged(preset, start, flags, assignments, network)
         if flags.get("frame_masks"):
             config.check_frame_masks("--masks")
         return replace(config, by_size=tuple(key for key in config.by_size if key not in assignments))

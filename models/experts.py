@@ -5,6 +5,7 @@ A pipeline's `model` is one of them, which a run may train. Sampling needs the o
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -75,8 +76,9 @@ class Experts:
         require(channels[0] == channels[1], f"{source} is an expert of another model: give --other-expert")
         weights = dit.with_adapters(start, lora)
         stored, scales = split_scales(base_weights(weights))
-        network = type(model) if start["config"].get("network") else Wan
-        other = build_with_weights(lambda: network(network_config), stored, source, keep_dtype=True)
+        network: Any = type(model) if start["config"].get("network") else Wan
+        construct = partial(network, network_config, **start["config"].get("fork", {}))
+        other = build_with_weights(construct, stored, source, keep_dtype=True)
         attach_lora(other, weights)
         networks = {config.name: model, name: other.requires_grad_(False).eval()}
         return cls(config.boundary, networks, scales)

@@ -7,12 +7,14 @@ import importlib
 import inspect
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from models.runtime.checkpoint import Checkpoint
+from models.runtime.config import fork_keywords
 from models.runtime.console import InputError, list_some, print0
 from models.runtime.weights import build_with_weights
 
@@ -77,18 +79,21 @@ def build_network(
     network: Any = fork or plain
     if plain not in getattr(network, "__mro__", ()):
         raise InputError(f"--network must be a subclass of {plain.__name__}, this model's network")
+    if unknown := config.fork.keys() - fork_keywords(fork).keys():
+        raise InputError(f"the model has the setting fork.{min(unknown)}, which {network.__name__} lacks")
+    construct = partial(network, config.model, **config.fork)
     if seed is not None:
         torch.manual_seed(seed)
     if not start:
-        return network(config.model)
+        return construct()
 
     weights = start["model"]
     if seed is not None:
         with torch.device("meta"):
             required = {key for key in plain(config.model).state_dict() if "action_embedder." not in key}
-            added = network(config.model).state_dict().keys() - required
+            added = construct().state_dict().keys() - required
         if missing := sorted(added - weights.keys()):
             print0(f"{start['name']} lacks these new weights, which start afresh: {list_some(missing)}")
-            fresh = network(config.model).state_dict()
+            fresh = construct().state_dict()
             weights = weights | {key: fresh[key] for key in missing}
-    return build_with_weights(lambda: network(config.model), weights, start["name"], keep_dtype)
+    return build_with_weights(construct, weights, start["name"], keep_dtype)

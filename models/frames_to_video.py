@@ -191,7 +191,7 @@ class FramesToVideo:
                 seed is not None,
                 f"{name} is an image MAR: train it for video first, with train_mar.py --init",
             )
-            all_fresh = build_network(MAR, None, config, None, seed).state_dict()
+            all_fresh = build_network(MAR, None, replace(config, fork={}), None, seed).state_dict()
             fresh = {key: value for key, value in all_fresh.items() if key.startswith(VIDEO_ONLY_KEYS)}
             print0(
                 f"{name} is an image MAR, a partial start. "

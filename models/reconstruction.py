@@ -47,9 +47,14 @@ class AutoencoderConfig(ModelConfig):
 
     @classmethod
     def merged(
-        cls, preset: Layer, start: Checkpoint | None, flags: Layer, assignments: dict[str, str]
+        cls,
+        preset: Layer,
+        start: Checkpoint | None,
+        flags: Layer,
+        assignments: dict[str, str],
+        network: type | None = None,
     ) -> "AutoencoderConfig":
-        config = super().merged(preset, start, flags, assignments)
+        config = super().merged(preset, start, flags, assignments, network)
         message = f"--init: the {config.kind} autoencoder cannot be trained here, only used"
         require(KINDS[config.kind].is_trainable, message)
         return config

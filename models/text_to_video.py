@@ -297,13 +297,14 @@ class TextToVideo:
         return {"action_slots": to_device(slots, self.device)}
 
     def count_work(self, batch: dict[str, Any]) -> dict[str, int]:
-        """A training batch's tokens and FLOPs. Recomputed activations do not count."""
+        """A training batch's tokens, and FLOPs unless a fork changed the network. Recomputation does not count."""
         model, encoder = self.config.model, self.text_encoder
         latent_size = self.vae.latent_shape(*batch["spec"].shape)[1:]
         text_length = min(max(map(encoder.count_tokens, batch["text"])), encoder.max_length)
         tokens = math.prod(model.tokens(latent_size))
         flops = 3 * model.flops(latent_size, text_length)  # a backward pass costs two forward passes
-        return {"tokens": len(batch["text"]) * tokens, "flops": len(batch["text"]) * flops}
+        work = {"tokens": tokens} if self.config.network else {"tokens": tokens, "flops": flops}
+        return {name: len(batch["text"]) * amount for name, amount in work.items()}
 
     def predictor(self, sampling: Sampling, *inputs: Any, **extra: Any) -> Predict:
         """`inputs` are those of `guided_predictor`, after the network."""

@@ -50,6 +50,13 @@ def open_clips(args: Any, source: Source, out: Path, index: Index) -> list[Datas
         datasets[0] = (SteeredShapes if source.actions else ShapesDataset)(
             "val", args.max_files, source.buckets
         )
+    if args.samples and args.data and not args.rate_is_stated:
+        true_fps, own_fps = (dataset.fps for dataset in datasets)
+        if args.frames > 1 and not math.isclose(true_fps, own_fps, rel_tol=0.05):
+            raise InputError(
+                f"--samples play at {own_fps:.4g} frames a second, and --data at {true_fps:.4g}: give "
+                f"--fps {own_fps:.4g} or the model's --frame-interval, which is 1 to pair frames one for one"
+            )
     on_rank_zero(lambda: remove_earlier_clips(out, inputs=[args.data, args.samples]))
     return datasets
 

@@ -1,6 +1,7 @@
 """eval_dit.py --predict: each clip's predicted frames against its own true ones, for each step ahead."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -76,17 +77,20 @@ def choose_episodes(
     return rows.tolist(), frames, bool(unseen) or dataset.built_in
 
 
-def name_of(dataset: Dataset, row: int) -> str:
-    """A row's id, as LeRobot's episodes have, else its file's stem."""
-    fields = dataset.row(row)
-    return str(fields["columns"].get("id") or Path(fields["path"]).stem)
+def names_of(dataset: Dataset, rows: Iterable[int]) -> list[str]:
+    """Each row's id, as LeRobot's episodes have, else its file's stem, after its folder's name if that repeats."""
+    fields = [dataset.row(row) for row in rows]
+    names = [str(each["columns"].get("id") or Path(each["path"]).stem) for each in fields]
+    if len(set(names)) == len(names):
+        return names
+    return [f"{Path(each['path']).parent.name}-{name}" for each, name in zip(fields, names, strict=True)]
 
 
 def read_namesakes(samples: Dataset, names: list[str], shape: Shape) -> Batch:
     """The sample of each name, which may have sample.py's number in front."""
     rows: dict[str, list[int]] = {}
     for row in range(len(samples.sizes)):
-        name = name_of(samples, row)
+        [name] = names_of(samples, [row])
         rows.setdefault(name if name in names else f"0000{name.lstrip('0123456789')}", []).append(row)
     found = [rows.get(name) or rows.get(clip_name(0, name), []) for name in names]
     unpaired = [
@@ -123,8 +127,17 @@ def score_control(last_given: np.ndarray, truths: np.ndarray) -> np.ndarray:
     )
 
 
-def decibels(mse: np.ndarray) -> np.ndarray:
+def decibels(mse: np.ndarray) -> Any:
     return -10 * np.log10(np.maximum(mse, 1e-10))
+
+
+def gain_and_error(mse: np.ndarray, other_mse: np.ndarray) -> tuple[float, float | None]:
+    """The PSNR by which the first beats the other, from each clip's errors, and its jackknife standard error."""
+    gain = decibels(mse.mean()) - decibels(other_mse.mean())
+    if len(mse) < 2:
+        return gain, None
+    without_each = decibels(mse.sum() - mse) - decibels(other_mse.sum() - other_mse)
+    return gain, np.sqrt((len(mse) - 1) * without_each.var())
 
 
 def write_predictions(
@@ -147,12 +160,19 @@ def write_predictions(
         over = {span: decibels(mse[:span].mean()) for span in spans}
         results[kind] = {"psnr": decibels(mse).tolist(), "ssim": similarity.tolist(), "psnr_over": over}
         rows.append([LABELS[kind], *(f"{value:.2f}" for value in over.values())])
-    gains = {
-        span: results["model"]["psnr_over"][span] - results["control"]["psnr_over"][span] for span in spans
-    }
-    rows.append(["model above the faded frame", *(f"{gain:+.2f}" for gain in gains.values())])
+    results["standard_error"] = {}
+    for kind in sorted(scores.keys() - {"model"}):
+        gains, errors = {}, {}
+        for span in spans:
+            clip_errors = (scores[name][:, 0, :span].mean(1) for name in ("model", kind))
+            gains[span], errors[span] = gain_and_error(*clip_errors)
+        results[f"psnr_above_{kind}"] = gains
+        results["standard_error"][kind] = errors
+        cells = [
+            f"{gains[span]:+.2f}" + (f" ± {errors[span]:.2f}" if len(names) > 1 else "") for span in spans
+        ]
+        rows.append([f"model above {LABELS[kind]}", *cells])
     clip_psnrs = decibels(scores["model"][:, 0].mean(1))
-    results["psnr_above_control"] = gains
     results["per_clip"] = [
         {"name": name, "psnr": psnr} for name, psnr in zip(names, clip_psnrs, strict=True)
     ]
@@ -171,7 +191,7 @@ def write_predictions(
     body += f"<h2>Predicted, with the true clip on the right</h2>{gallery('samples', entries, wide=True)}"
     write_page(out, f"Predictions of {protocol['ckpt'] or protocol['samples']}", body, protocol)
     for label, *cells in rows:
-        print0(f"{label:28}" + "".join(f"{cell:>16}" for cell in cells))
+        print0(f"{label:36}" + "".join(f"{cell:>16}" for cell in cells))
     print0(f"{pluralize(len(names), 'clip')}. Report: {out / 'report.html'}")
 
 
@@ -210,7 +230,7 @@ def score_predictions(args: Any, pipe: TextToVideo | FramesToVideo | None) -> No
     clips = FirstWindows(true_set)[shape, rows]
     if not clips:
         raise InputError(f"no file of {args.data} could be read")
-    names = [name_of(true_set, row) for row in clips["row"].tolist()]
+    names = names_of(true_set, clips["row"].tolist())
 
     if pipe:
         predictions = {"model": predict_all(pipe, clips, args)}

@@ -44,7 +44,7 @@ def validated_on(name: str) -> Layer:
 
 def _request(args: Any, weights: list[str | None]) -> str:
     """A hash of the flags, of the files that they name, and of the fingerprints in `weights`."""
-    without_effect = ("out", "batch_size", "workers", "device", "offload")
+    without_effect = ("out", "batch_size", "workers", "device", "offload", "rate_is_stated")
     flags = {name: value for name, value in vars(args).items() if name not in without_effect}
     files = {name: (x.resolve(), file_stamp(x)) for name, x in flags.items() if isinstance(x, Path)}
     return hashlib.sha256(ascii(plain([flags | files, weights])).encode()).hexdigest()[:16]

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from data.dataset import Dataset
 from data.episodes import HORIZON
 from data.formats.writer import write_clip
-from data.previews import preview_videos
+from data.previews import preview_videos, single_specs
 from models.dit_config import DiTConfig
 from models.forks import network_flags
 from models.runtime.config import Size
@@ -39,8 +39,10 @@ def sample_dit(
     """Show a prompt, else roll out the start of a validation episode."""
     if config.takes_text_alone:
         return [*_sample(out, network), _prompt(prompts[0])]
+    row = 0 if config.actions else single_specs(dataset, 1)[0].rows[0]  # whose first frame is written
+    prompt = [_prompt(dataset.caption(row))] if dataset.caption(row) else []
     if not config.actions:
-        return sample_frame(out, dataset, network)
+        return [*sample_frame(out, dataset, network), *prompt]
     image, actions = out / "examples" / "frame.png", out / "examples" / "actions.npy"
     if dist.get_rank() == 0:
         with warn_on_failure("writing an example"):
@@ -48,7 +50,6 @@ def sample_dit(
             sample = dataset.pixels.window(0, (length, *config.sampling.size), start=0)
             write_clip(image, sample["video"][:, :1].permute(1, 2, 3, 0).numpy(), fps=1)
             np.save(actions, np.pad(sample["actions"], ((config.actions.first_row, 0), (0, 0))))
-    prompt = [_prompt(dataset.caption(0))] if dataset.caption(0) else []
     return [*_sample(out, network), f"--image={image}", f"--actions={actions}", *prompt]
 
 

@@ -4,6 +4,7 @@ As a command, this module draws several runs on one page: python -m data.cli.rep
 """
 
 import itertools
+import json
 import re
 from html import escape
 from pathlib import Path
@@ -145,15 +146,32 @@ def read_settings(out: Path) -> dict[str, Any]:
     return settings | flattened(plain(state["config"])) | {"ranks": state["ranks"]}
 
 
-def compare_runs(runs: list[Path]) -> str:
-    """A page with the curves of all these runs, and the flags and settings in which they differ."""
+def _differences(heading: str, columns: dict[str, dict[str, Any]]) -> str:
+    """A table of the values that are not the same in all columns."""
+    rows: list[list[object]] = [["", *columns]]
+    for name in dict.fromkeys(itertools.chain(*columns.values())):
+        values = [column.get(name) for column in columns.values()]
+        cells = [f"{value:.5g}" if isinstance(value, float) else str(value) for value in values]
+        if len(set(map(str, values))) > 1:
+            rows.append([name, *cells])
+    return f'<h2>{heading}</h2><div class="grid">{table(rows)}</div>' if columns else ""
+
+
+def read_scores(out: Path) -> dict[str, Any]:
+    """The single values in an evaluation's metrics.json, which are its protocol and its scores."""
+    results = flattened(json.loads((out / "metrics.json").read_bytes()))
+    return {name: value for name, value in results.items() if not isinstance(value, list)}
+
+
+def compare_runs(folders: list[Path]) -> str:
+    """A page with the curves of these runs and the settings in which they differ, and so for evaluations."""
     named: dict[str, Path] = {}
-    for run in runs:
-        named[next(name for name in numbered(without_folders(run)) if name not in named)] = run
-    curves = {name: read_curves(run)[0] for name, run in named.items()}
-    for run, logged in zip(named.values(), curves.values(), strict=True):
-        if not logged:
-            raise InputError(f"{run} has logged nothing: expected a run folder with a metrics.jsonl")
+    for folder in folders:
+        named[next(name for name in numbered(without_folders(folder)) if name not in named)] = folder
+    scores = {name: read_scores(out) for name, out in named.items() if (out / "metrics.json").exists()}
+    curves = {name: read_curves(out)[0] for name, out in named.items() if name not in scores}
+    for name in (name for name, logged in curves.items() if not logged):
+        raise InputError(f"{named[name]} has logged nothing: expected the folder of a run or an evaluation")
 
     def compare(name: str, title: str) -> str:
         return chart(title, {run: logged.get(name, []) for run, logged in curves.items()})
@@ -167,21 +185,16 @@ def compare_runs(runs: list[Path]) -> str:
     body = charts("Learning", (compare(name, title) for name, title in titles.items()))
     body += charts("Speed", (compare(name, title) for name, title in SPEED_TITLES.items()))
 
-    settings = {name: saved for name, run in named.items() if (saved := read_settings(run))}
-    rows: list[list[object]] = [["", *settings]]
-    for name in dict.fromkeys(itertools.chain(*settings.values())):
-        values = [str(saved.get(name)) for saved in settings.values()]
-        if len(set(values)) > 1:
-            rows.append([name, *values])
-    body += f'<h2>Where they differ</h2><div class="grid">{table(rows)}</div>'
+    settings = {name: saved for name in curves if (saved := read_settings(named[name]))}
+    body = _differences("Evaluations", scores) + body + _differences("Where they differ", settings)
     if len(settings) < len(curves):
         body += "<p>A run that has not saved a checkpoint is left out of this table.</p>"
-    return page("Runs compared", ", ".join(curves), body)
+    return page("Runs compared", ", ".join(named), body)
 
 
 def main() -> None:
     parser = Parser("Draw the curves of several runs on one page, with the settings in which they differ.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders (required)")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="runs and evaluations (required)")
     parser.add_argument(
         "--out", type=Path, default=Path("runs.html"), help="the page to write (default: runs.html)"
     )

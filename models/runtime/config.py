@@ -5,10 +5,11 @@ flag, from --set, from a stored file or from Python. `plain` is the way back.
 """
 
 import difflib
+import inspect
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
@@ -121,7 +122,7 @@ def _convert_tuple(kinds: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
 
 
 def field_types(cls: Any) -> dict[str, Any]:
-    return {field.name: field.type for field in fields(cls)}
+    return {spec.name: spec.type for spec in fields(cls)}
 
 
 def convert_field(name: str, kind: Any, value: Any) -> Any:
@@ -166,7 +167,7 @@ class Config:
 def plain(value: Any) -> Any:
     """A value as JSON and torch's weights_only loader take it. All sequences become tuples."""
     if isinstance(value, Config):
-        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+        return {spec.name: plain(getattr(value, spec.name)) for spec in fields(value)}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, (tuple, list)):
@@ -220,6 +221,12 @@ def convert_assignments(texts: Iterable[str] | Layer) -> dict[str, str]:
     return assignments
 
 
+def fork_keywords(network: type | None) -> dict[str, inspect.Parameter]:
+    """The parameters of a fork's class that have defaults."""
+    parameters = inspect.signature(network, eval_str=True).parameters if network else {}
+    return {name: each for name, each in parameters.items() if each.default is not each.empty}
+
+
 M = TypeVar("M", bound="ModelConfig")
 
 
@@ -229,6 +236,7 @@ class ModelConfig(Config):
 
     preset: str
     network: str | None = None  # a fork's class, as "mine:Mine". It is shown, and never imported
+    fork: Layer = field(default_factory=dict)  # the keywords that this class takes after the config
 
     # Stored weights fix these sections, but for the settings that only say how to train them.
     fixed_by_weights: ClassVar[tuple[str, ...]] = ("model",)
@@ -251,10 +259,17 @@ class ModelConfig(Config):
 
     @classmethod
     def merged(
-        cls: type[M], preset: Layer, start: Layer | None, flags: Layer, assignments: dict[str, str]
+        cls: type[M],
+        preset: Layer,
+        start: Layer | None,
+        flags: Layer,
+        assignments: dict[str, str],
+        network: type | None = None,
     ) -> M:
         """(The config of the weights to start from, else the preset's) < flags < --set."""
-        base = merge(start["config"] if start else preset, flags, {"preset": preset["preset"]})
+        keywords = fork_keywords(network)
+        defaults = {"fork": {name: keyword.default for name, keyword in keywords.items()}}
+        base = merge(defaults, start["config"] if start else preset, flags, {"preset": preset["preset"]})
         before = cls.of(base)
         old_settings = before.settings()
         for key in assignments.keys() - old_settings.keys():
@@ -263,7 +278,12 @@ class ModelConfig(Config):
                 f"--set {key[:80]}: {_no_such_setting(key, old_settings)}; --dry-run lists all"
             )
         try:
-            config = cls.of(merge(base, nested(assignments)))
+            changes = nested(assignments)
+            for name in keywords.keys() & changes.get("fork", {}).keys():
+                kind, default = keywords[name].annotation, keywords[name].default
+                kind = type(default) if kind is inspect.Parameter.empty else kind
+                changes["fork"][name] = convert_field(f"fork.{name}", kind, changes["fork"][name])
+            config = cls.of(merge(base, changes))
         except InputError as error:
             raise InputError(f"--set {error}") from None
         for key, value in config.settings().items():

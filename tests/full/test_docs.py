@@ -7,6 +7,7 @@ import shutil
 import pytest
 from PIL import Image
 
+from models.runtime.checkpoint import read_model
 from tests import wan22_files
 from tests.episodes import episode_folder
 from tests.footage import gif_folder, people_folder, read_frames
@@ -78,8 +79,9 @@ def test_commands(page, desk):
     if page.name == "wan.md":
         small = "height=32, width=64, num_frames=5, num_inference_steps=4"
         program = re.sub("height=.*num_inference_steps=40", small, *python_blocks(page.name))
-        (desk / "use.py").write_text(program + "assert frames.shape == (5, 32, 64, 3)")
+        (desk / "use.py").write_text(program)
         run(desk / "use.py", before=f"import os; os.chdir({str(desk)!r})")
+        assert read_frames(desk / "waves.mp4").shape == (5, 32, 64, 3)
     if page.name == "world.md":
         (desk / "plan.py").write_text(
             python_blocks(page.name)[0] + "\nassert (frame.int() - video[0, 3]).abs().max() <= 1"
@@ -130,15 +132,23 @@ def test_another_dataset_class(tmp_path):
     assert read_frames(tmp_path / "whole/samples/step-4/0000-a-fade-to-black.gif").shape == (4, 32, 32, 3)
 
 
-def test_another_network(tmp_path, trained):
-    """It starts as the old model, and the page's commands sample and score it."""
+def test_another_network(tmp_path):
+    """Its setting is typed, stored and resumed, and the page's commands sample and score it."""
     script, here = fork("Another network", tmp_path), f"import os; os.chdir({str(tmp_path)!r})"
-    for name, out in (("train_dit.py", "plain"), (script, "runs/conv")):
-        run(name, "--out", tmp_path / out, *SMALL, "--init", trained, "--steps", 3, "--lr", 0.02)
-    plain, forked = logged(tmp_path / "plain"), logged(tmp_path / "runs/conv")
-    assert plain[0] == forked[0] and plain[2] != forked[2]
-    for _, (name, *flags) in list(commands(ROOT / "docs/forking.md"))[1:]:
+    (_, (_, *train)), *uses = commands(ROOT / "docs/forking.md")
+    run(script, *train, *SMALL, "--steps", 1, before=here)
+    run(script, "--resume", "runs/gated", "--steps", 2, before=here)
+    assert read_model(tmp_path / "runs/gated")["model"]["temporal_blocks.1.mlp.out.weight"].shape == (96, 96)
+    assert not logged(tmp_path / "runs/gated", "flops_per_second")
+    for _, (name, *flags) in uses:
         assert re.search("Report: |the samples are in", run(name, *flags, *SHORT[name].split(), before=here))
+    again = [script, "--resume", "runs/gated", "--steps", 3]
+    assert "of another shape" in refuse(*again, "--set", "fork.hidden=64", before=here)
+    assert "fork.hidden: 'wide' is not a whole number" in refuse(*again, "--set", "fork.hidden=wide", before=here)
+    script.write_text(
+        script.read_text().replace("hidden: int = 128", "wide: int = 96").replace("size, hidden)", "size, wide)")
+    )
+    assert "fork.hidden, which GatedSTDiT lacks" in refuse(*again, before=here)
 
 
 def test_a_new_condition(tmp_path, trained):

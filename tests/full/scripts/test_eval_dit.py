@@ -110,16 +110,8 @@ def test_a_run_is_scored_as_it_trained_and_alike_on_any_number_of_ranks(own_run,
     assert other_seed["val_loss_fixed"] == one["val_loss_fixed"]
     assert other_seed["per_clip"][0]["psnr"] != one["per_clip"][0]["psnr"]
 
-    flags = [
-        "--samples",
-        tmp_path / "seed/samples",
-        "--data",
-        data.with_name("clip0x.gif"),
-        "--size",
-        16,
-        "--frames",
-        3,
-    ]
+    flags = ["--samples", tmp_path / "seed/samples", "--data", data.with_name("clip0x.gif")]
+    flags += ["--size", 16, "--frames", 3, "--frame-interval", 2]
     run("eval_dit.py", "--out", tmp_path / "two", *flags, ranks=2)
     assert metrics(tmp_path / "two") == evaluate(tmp_path / "files", *flags)
 

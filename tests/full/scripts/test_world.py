@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import eval_dit
+from data.cli.eval_predictions import gain_and_error
 from data.cli.generate import load_frames_to_video, load_text_to_video
+from data.cli.report import compare_runs
 from data.formats.probe import Stride
 from data.formats.rows import Layout
 from data.formats.writer import write_clip
@@ -124,3 +126,25 @@ def test_refusals(tmp_path, episodes, trained):
     write_clip(tmp_path / "some/001.gif", numbered_clip(1, 14), fps=10)
     flags = ["--predict", "--samples", tmp_path / "some", "--data", episodes, "--size", 16]
     assert "see 000, 002" in refuse(*evaluation, *flags)
+
+
+def test_samples_at_another_rate_and_episodes_in_folders(tmp_path):
+    """Exact copies of every second frame. Read one for one, they would silently score as poor predictions."""
+    for episode in range(2):
+        write_clip(tmp_path / f"data/day{episode}/camera.gif", numbered_clip(episode, 14), fps=10)
+        write_clip(tmp_path / f"made/day{episode}-camera.gif", numbered_clip(episode, 14)[::2], fps=5)
+    flags = ["--predict", "--samples", tmp_path / "made", "--data", tmp_path / "data", "--size", 16]
+    assert "give --fps 5 " in refuse("eval_dit.py", *flags, "--out", tmp_path / "refused")
+    right = evaluate(eval_dit, tmp_path / "right", *flags, "--fps", 5)
+    assert right["per_clip"] == [{"name": f"day{episode}-camera", "psnr": 100} for episode in range(2)]
+    wrong = evaluate(eval_dit, tmp_path / "wrong", *flags, "--frame-interval", 1, "--horizon", 6)
+    page = compare_runs([tmp_path / "right", tmp_path / "wrong"])
+    assert f"<th>model.psnr_over.3<td>100<td>{wrong['model']['psnr_over']['3']:.5g}<" in page
+
+
+def test_the_standard_error_is_the_spread_of_the_gain_between_sets_of_clips():
+    rng = np.random.default_rng(0)
+    sets = [(mse, mse * rng.uniform(1, 3, 30)) for mse in rng.uniform(0.001, 0.01, (500, 30))]
+    gains, errors = np.array([gain_and_error(*each) for each in sets]).T
+    assert gains.mean() == pytest.approx(10 * np.log10(2), abs=0.05)
+    assert errors.mean() == pytest.approx(gains.std(), rel=0.1)
