@@ -19,7 +19,7 @@ from models.presets import dit
 from models.presets.wan_experts import OTHER, expert_in_name
 from models.runtime.adapters import base_weights, find_adapter
 from models.runtime.config import Amount, Config
-from models.runtime.console import require
+from models.runtime.console import print0, require
 from models.runtime.fp8 import split_scales
 from models.runtime.pretrained import exists
 from models.runtime.weights import build_with_weights
@@ -71,6 +71,7 @@ class Experts:
             "A run can do without it, with --sample-every 0",
         )
         start = dit.read_dit(source, expert=name)
+        print0(f"the {name}-noise expert is that of {source}; --other-expert changes it")
         network_config = WanConfig.of(start["config"]["model"])
         channels = [(each.in_channels, each.image_channels) for each in (network_config, model.config)]
         require(channels[0] == channels[1], f"{source} is an expert of another model: give --other-expert")

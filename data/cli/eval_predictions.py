@@ -36,6 +36,7 @@ from models.text_to_video import TextToVideo
 
 SHORT_HORIZON = 3
 MAX_SHOWN = 16
+ERROR_ADVICE = "A gain below twice its standard error (±) may be chance. Score ten clips or more."
 LABELS = {"model": "model", "control": "faded first frame", "other_actions": "other episodes' actions"}
 
 
@@ -114,17 +115,23 @@ def score(clips: np.ndarray, truths: np.ndarray) -> np.ndarray:
 
 
 def score_control(last_given: np.ndarray, truths: np.ndarray) -> np.ndarray:
-    """The last given frame, faded towards the set's mean frame by the amount that scores best at each step."""
-    mean = truths.mean((0, 1))
-    along, length = np.zeros(truths.shape[1]), 1e-9
+    """The last given frame, faded towards the other clips' mean frame by the best amount for each step."""
+    total = truths.mean(1).sum(0)
+
+    def direction(frame: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        others = len(truths) - 1  # a clip's own mean frame would give its future away
+        return (total - truth.mean(0)) / others - frame if others else np.zeros(frame.shape)
+
+    along = np.zeros(truths.shape[1])
+    length = 1e-9
     for frame, truth in zip(last_given, truths, strict=True):
-        along += ((truth - frame.astype(float)) * (mean - frame)).sum((1, 2, 3))
-        length += np.square(mean - frame).sum()
+        along += ((truth - frame.astype(float)) * direction(frame, truth)).sum((1, 2, 3))
+        length += np.square(direction(frame, truth)).sum()
     amounts = (along / length).clip(0, 1)[:, None, None, None]  # least squares
-    faded = (frame + amounts * (mean - frame) for frame in last_given)
-    return np.concatenate(
-        [score(clip[None], truth[None]) for clip, truth in zip(faded, truths, strict=True)]
-    )
+    scores = []
+    for frame, truth in zip(last_given, truths, strict=True):
+        scores.append(score((frame + amounts * direction(frame, truth))[None], truth[None]))
+    return np.concatenate(scores)
 
 
 def decibels(mse: np.ndarray) -> Any:
@@ -187,12 +194,13 @@ def write_predictions(
         chart(title, {LABELS[kind]: list(enumerate(results[kind][key], 1)) for kind in scores}, "step")
         for key, title in (("psnr", "PSNR, dB"), ("ssim", "SSIM"))
     )
-    body = f'<div class="grid">{table(rows)}</div>{charts("By steps ahead", figures)}'
+    advice = ERROR_ADVICE if len(names) > 1 else "One clip gives no standard error, and no other actions."
+    body = f'<div class="grid">{table(rows)}</div><p>{advice}</p>{charts("By steps ahead", figures)}'
     body += f"<h2>Predicted, with the true clip on the right</h2>{gallery('samples', entries, wide=True)}"
     write_page(out, f"Predictions of {protocol['ckpt'] or protocol['samples']}", body, protocol)
     for label, *cells in rows:
         print0(f"{label:36}" + "".join(f"{cell:>16}" for cell in cells))
-    print0(f"{pluralize(len(names), 'clip')}. Report: {out / 'report.html'}")
+    print0(f"{advice}\n{pluralize(len(names), 'clip')}. Report: {out / 'report.html'}")
 
 
 def predict_all(pipe: TextToVideo | FramesToVideo, clips: Batch, args: Any) -> np.ndarray:

@@ -37,9 +37,7 @@ from models.runtime.console import print0, require
 from models.runtime.pretrained import absolute_name
 
 BASE_HELP = "where the base model of a LoRA run on Wan is now (default: where it was)"
-OTHER_EXPERT_HELP = (
-    "the second expert of Wan 2.2's A14B, as a file, folder or run (default: the one beside the first)"
-)
+OTHER_EXPERT_HELP = "A14B's second expert: a file, run or checkpoint (default: the run's, else the base's)"
 
 
 def _convert_length(value: Any) -> int:

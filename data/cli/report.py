@@ -80,7 +80,7 @@ def _previews_section(previews: dict[int, Any]) -> str:
     index = previews[max(previews)]
     text = f"Step {index['step']:,}" + (f": {escape(index['note'])}." if index["note"] else ".")
     if any("true" in clip for clip in index["clips"]):
-        text += " Each sample is on the left, and a true clip with the same caption is on the right."
+        text += " Each sample is on the left, and its true counterpart is on the right."
     return f"<h2>Previews</h2><p>{text}</p>" + gallery(f"samples/step-{index['step']}", index["clips"])
 
 

@@ -195,6 +195,11 @@ class Run(Generic[A]):
             every = max(10, math.ceil(self.args.steps / 10))
             intervals: Layer = dict.fromkeys(names - self.launch.chosen, every)
             self.args = replace(self.args, **intervals)
+            if intervals:
+                print0(
+                    "a fine-tune takes "
+                    + " ".join(f"{flag_name(name)} {every}" for name in sorted(intervals))
+                )
         return self.args
 
     def steps(

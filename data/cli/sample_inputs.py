@@ -13,7 +13,7 @@ from torch import Tensor
 
 from data.formats.actions import check_actions, read_actions
 from data.formats.images import STILL_SUFFIXES
-from data.formats.media import Resize, as_unreadable, probe, read_window
+from data.formats.media import Resize, probe, read_array, read_window
 from data.formats.parsers import MAX_CAPTION
 from data.formats.paths import find_path
 from data.keypoints import Frame, read_keypoints
@@ -143,8 +143,7 @@ def read_pose_map(
     the keypoints file, else of DeepFashion's frame if the file is in that dataset, else of `photo`.
     """
     if path.suffix == ".npy":  # a ready-made map, as in PIDM's demo
-        with as_unreadable(path):
-            array = np.load(path, mmap_mode="r", allow_pickle=False)
+        array = read_array(path)
         shape = (*size, 20)
         if array.shape != shape:
             message = f"{path} has the shape {array.shape}, but a pose map of this --size has {shape}"

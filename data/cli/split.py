@@ -97,6 +97,7 @@ def split(folder: Path, args: Args) -> Counter[str]:
         args.out.unlink(missing_ok=True)
     rows = list(read_manifest(folder, Layout(caption_column=args.caption_column, encoding=args.encoding)))
     counts = Counter[str]()
+    seconds = []  # of each shot that is kept
     with (
         replacing(report) as partial_report,
         replacing(args.out) as partial,
@@ -117,6 +118,8 @@ def split(folder: Path, args: Args) -> Counter[str]:
                         cut, crop = ((shot.first, shot.end), shot.crop) if shot else (row.cut, row.crop)
                         cells = {"path": path, "text": caption, "cut": cut or None, "crop": crop or None}
                         manifest.write(json.dumps(cells, ensure_ascii=False) + "\n")
+                        counts["uncaptioned"] += not row.caption
+                        seconds += [(shot.end - shot.first) / fps] if shot else []
                         label = f"Line {counts['rows']}:"
                         html.write(
                             figure(shot, fps, label, caption) if shot else f"<p>{label} as it was.</p>"
@@ -127,6 +130,12 @@ def split(folder: Path, args: Args) -> Counter[str]:
                     counts["skipped"] += 1
         require(counts["rows"], f"{folder} has no usable shot: {describe(counts)}")
         html.write("\n" + seal(partial))
+    if seconds:
+        print0(f"the shots last from {min(seconds):.1f} to {max(seconds):.1f} seconds")
+    if counts["uncaptioned"]:
+        print0(
+            f"the files of {pluralize(counts['uncaptioned'], 'row')} have no caption: write their `text`"
+        )
     return counts
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data.formats.media import as_unreadable
+from data.formats.media import as_unreadable, read_array
 from data.formats.parsers import read_text
 from data.formats.probe import UnreadableError
 from data.formats.tables import json_rows, parquet_rows, parse_json
@@ -46,8 +46,7 @@ def _load(name: str, is_table: bool) -> dict[int | None, np.ndarray]:
 
 
 def read_actions(path: Path) -> np.ndarray:
-    with as_unreadable(path):
-        rows = np.array(np.load(path, mmap_mode="r", allow_pickle=False))
+    rows = np.array(read_array(path))
     return rows[:, None] if rows.ndim == 1 else rows
 
 

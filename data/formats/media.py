@@ -59,6 +59,14 @@ def as_unreadable(path: File) -> Iterator[None]:
         raise UnreadableError(path, f"cannot be read: {reason.strip()}") from None
 
 
+def read_array(path: Path) -> np.ndarray:
+    """A .npy file, mapped from the disk."""
+    if path.suffix.lower() != ".npy":
+        raise UnreadableError(path, "not a .npy file: write the array with np.save")
+    with as_unreadable(path):
+        return np.lib.format.open_memmap(path, "r")
+
+
 def probe(path: File, thorough: bool = False) -> Probe:
     """Count the frames and find the size. With `thorough`, decode the whole file."""
     with as_unreadable(path):

@@ -143,7 +143,7 @@ def test_another_network(tmp_path):
     for _, (name, *flags) in uses:
         assert re.search("Report: |the samples are in", run(name, *flags, *SHORT[name].split(), before=here))
     again = [script, "--resume", "runs/gated", "--steps", 3]
-    assert "of another shape" in refuse(*again, "--set", "fork.hidden=64", before=here)
+    assert "which have 96" in refuse(*again, "--set", "fork.hidden=64", before=here)
     assert "fork.hidden: 'wide' is not a whole number" in refuse(*again, "--set", "fork.hidden=wide", before=here)
     script.write_text(
         script.read_text().replace("hidden: int = 128", "wide: int = 96").replace("size, hidden)", "size, wide)")

@@ -79,6 +79,7 @@ def test_scores_are_of_held_out_episodes_and_of_their_own_frames(world, tmp_path
     assert scores["model"]["psnr"] == pytest.approx([wrong + 10 * np.log10(2)] * 5)
 
     truths = np.stack([numbered_clip(episode, 12)[::2, 0, 0] for episode in range(4)]) / 255  # (4, 6, 3)
-    faded = truths[:, :1] + np.linspace(0, 1, 1001)[:, None, None, None] * (truths[:, 1:].mean((0, 1)) - truths[:, :1])
+    others = np.stack([np.delete(truths, clip, 0)[:, 1:].mean((0, 1)) for clip in range(4)])[:, None]
+    faded = truths[:, :1] + np.linspace(0, 1, 1001)[:, None, None, None] * (others - truths[:, :1])
     best = np.square(faded - truths[:, 1:]).mean((1, 3)).min(0)
     assert scores["control"]["psnr"] == pytest.approx(-10 * np.log10(best), abs=0.01)

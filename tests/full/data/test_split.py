@@ -41,7 +41,7 @@ def test_short_black_and_frozen_shots_and_fades_are_left_out(tmp_path):
     black = [np.zeros((*SIZE, 3), np.uint8)] * 40
     shots = [scene(0), scene(1, 2), faded(scene(2, 50), 0, 12), black, faded(scene(3, 50), 12), scene(4, 1) * 40]
     cuts, counts, found = found_in(tmp_path, shots)
-    assert counts == {"rows": 3, "too short": 1, "black": 1, "frozen": 1}
+    assert counts == {"rows": 3, "uncaptioned": 3, "too short": 1, "black": 1, "frozen": 1}
     expected = [cuts[0], [cuts[2][0], cuts[2][1] - 12], [cuts[4][0] + 12, cuts[4][1]]]
     assert np.abs(np.subtract([cut for cut, _ in found], expected)).max() <= 1
 

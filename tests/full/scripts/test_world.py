@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import eval_dit
-from data.cli.eval_predictions import gain_and_error
+from data.cli.eval_predictions import gain_and_error, score_control
 from data.cli.generate import load_frames_to_video, load_text_to_video
 from data.cli.report import compare_runs
 from data.formats.probe import Stride
@@ -120,6 +120,8 @@ def test_refusals(tmp_path, episodes, trained):
     for message, rows in bad.items():
         np.save(tmp_path / "bad.npy", rows)
         assert message in refused(*sample, out, "--actions", tmp_path / "bad.npy")
+    (tmp_path / "plan.csv").write_text("1,2\n")
+    assert "not a .npy file" in refused(*sample, out, "--actions", tmp_path / "plan.csv")
     evaluation = ["eval_dit.py", "--out", tmp_path / "scores"]
     assert "give --predict" in refused(*evaluation, "--ckpt", out)
     assert "with --masks" in refused(*evaluation, "--ckpt", trained, "--predict")
@@ -148,3 +150,10 @@ def test_the_standard_error_is_the_spread_of_the_gain_between_sets_of_clips():
     gains, errors = np.array([gain_and_error(*each) for each in sets]).T
     assert gains.mean() == pytest.approx(10 * np.log10(2), abs=0.05)
     assert errors.mean() == pytest.approx(gains.std(), rel=0.1)
+
+
+def test_the_control_never_sees_its_own_clips_future():
+    """Black turns to grey 200. Only another such clip tells the control so."""
+    given, truths = np.zeros((2, 16, 16, 3), np.uint8), np.full((2, 3, 16, 16, 3), 200, np.uint8)
+    assert score_control(given[:1], truths[:1])[:, 0] == pytest.approx((200 / 255) ** 2)
+    assert score_control(given, truths)[:, 0] == pytest.approx(0)
