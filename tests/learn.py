@@ -299,8 +299,9 @@ def world_real():
     for seed in (0, 1):
         out, data = RUNS / f"world-{seed}", ["--data", PUSHT / "train", "--size", 32, "--frame-interval", 2]
         seconds = script("train_dit.py", "--preset", "world", *data, "--seed", seed, "--out", out)
-        metrics = evaluate("eval_dit.py", RUNS / "world-eval", "--ckpt", out, "--predict", "--data", PUSHT / "val")
-        swapped = metrics["model"]["psnr_over"]["12"] - metrics["other_actions"]["psnr_over"]["12"]
+        flags = ["--ckpt", out, "--predict", "--data", PUSHT / "val"]
+        metrics = evaluate("eval_dit.py", RUNS / f"world-eval-{seed}", *flags)
+        swapped = metrics["psnr_above_other_actions"]["12"]
         scores.append(metrics["psnr_above_control"] | {"swapped": swapped, "seconds": seconds})
     return all(s["3"] >= 4 and s["12"] >= 2.5 and s["swapped"] >= 2 and s["seconds"] <= 720 for s in scores), scores
 
@@ -348,7 +349,7 @@ if __name__ == "__main__":
         if "real" in name and not REAL.exists():
             print(f"{name}: skipped, for the real clips are not part of the repository")
             continue
-        passed, figures = CHECKS[name]()
+        passed, results = CHECKS[name]()
         failed |= not passed
-        print(f"{name}: {'passed' if passed else 'FAILED'} {figures}", flush=True)
+        print(f"{name}: {'passed' if passed else 'FAILED'} {results}", flush=True)
     sys.exit(failed)
