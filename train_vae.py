@@ -125,6 +125,7 @@ def main(launch: Launch[Args]) -> None:
     args = launch.args(preset["flags"])
     shape = {"sampling": {"size": args.size, "frames": args.frames}}  # eval_vae.py's defaults
     config = AutoencoderConfig.merged(preset["config"], start, shape, args.set)
+    config.check_trainable()
 
     # Data. --epochs becomes a number of steps.
     source = args.source(single_size_buckets(args.size, args.frames, args.batch_size), captions=False)

@@ -12,7 +12,7 @@ from torch import Tensor
 from models.metrics import LPIPS, VAELoss, load_lpips
 from models.presets.vae import KINDS, build_autoencoder, new_autoencoder, original_keys
 from models.runtime.checkpoint import Checkpoint
-from models.runtime.config import Config, Frames, Layer, ModelConfig, Size, plain
+from models.runtime.config import Config, Frames, ModelConfig, Size, plain
 from models.runtime.console import print0, require
 from models.runtime.distributed import on_rank_zero
 from models.vae.base import Autoencoder, check_size
@@ -45,19 +45,9 @@ class AutoencoderConfig(ModelConfig):
         deciders = {"kind": "--preset", "sampling": "--size or --frames", "latent_scale": "training"}
         return super().deciders() | deciders | ({} if KINDS[self.kind].is_small else {"model": "--init"})
 
-    @classmethod
-    def merged(
-        cls,
-        preset: Layer,
-        start: Checkpoint | None,
-        flags: Layer,
-        assignments: dict[str, str],
-        network: type | None = None,
-    ) -> "AutoencoderConfig":
-        config = super().merged(preset, start, flags, assignments, network)
-        message = f"--init: the {config.kind} autoencoder cannot be trained here, only used"
-        require(KINDS[config.kind].is_trainable, message)
-        return config
+    def check_trainable(self) -> None:
+        message = f"--init: the {self.kind} autoencoder cannot be trained here, only used"
+        require(KINDS[self.kind].is_trainable, message)
 
 
 @dataclass
