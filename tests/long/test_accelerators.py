@@ -69,6 +69,7 @@ def test_compiling_over_buckets(tmp_path):
     before += on_call("torch.Tensor.backward", range(99), "print('graphs', u.counters['stats']['unique_graphs'])")
     flags = ["--data", gif_folder(tmp_path / "data", clips=30, frames=8), "--buckets", tmp_path / "buckets.json"]
     flags += ["--steps", 60, "--preset", "tiny", "--sample-every", 60, "--val-every", 60, "--compile"]
+    flags += ["--set", "hold_out_small=False"]  # the count depends on the order in which shapes first come
     output = run("train_dit.py", "--out", tmp_path / "run", *flags, before=before)
     graphs = [int(part.split()[0]) for part in output.split("graphs ")[1:]]
     assert 0 < graphs[30] == graphs[-1] <= 12, graphs  # captions of one length need no mask, which doubles them
