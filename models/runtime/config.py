@@ -288,7 +288,7 @@ class ModelConfig(Config):
             raise InputError(f"--set {error}") from None
         for key, value in config.settings().items():
             is_fixed = key.partition(".")[0] in cls.fixed_by_weights and key not in cls.free_of_weights
-            is_fixed |= key.startswith("fork.") and bool(start and start.get("resumed"))
+            is_fixed |= key in flattened(keywords, "fork.") and bool(start and start.get("resumed"))
             if start and is_fixed and value != old_settings[key]:
                 raise InputError(
                     f"--set {key}={value} would make another model of the stored weights, "
