@@ -124,7 +124,7 @@ def load_pipeline(args: Args, start: Checkpoint, device: torch.device) -> TextTo
     network, precision = import_network(args.network), str(args.precision)
     settings = without_none({name: getattr(args, name) for name in ("size", "frames", "steps", "guidance")})
     if start["task"] == "mar" and args.predict:
-        require(len(settings) == 2, "--steps and --guidance are for train_dit.py's models")
+        require(not settings.keys() & {"steps", "guidance"}, "--steps and --guidance are not for MAR")
         return FramesToVideo.load(start, device, precision, network, args.vae, args.offload, **settings)
     check_task(start, "dit", args.ckpt)
     config = DiTConfig.of(start["config"])

@@ -195,11 +195,8 @@ class Run(Generic[A]):
             every = max(10, math.ceil(self.args.steps / 10))
             intervals: Layer = dict.fromkeys(names - self.launch.chosen, every)
             self.args = replace(self.args, **intervals)
-            if intervals:
-                print0(
-                    "a fine-tune takes "
-                    + " ".join(f"{flag_name(name)} {every}" for name in sorted(intervals))
-                )
+            if flags := [f"{flag_name(name)} {every}" for name in sorted(intervals)]:
+                print0(f"a fine-tune takes {' '.join(flags)}")
         return self.args
 
     def steps(

@@ -1,6 +1,6 @@
 """The presets of train_dit.py, and reading a text-to-video model from any file that holds one.
 
-"config" has the fields of DiTConfig in models/text_to_video.py. "flags" has those of the script's Args.
+"config" has the fields of DiTConfig in models/dit_config.py. "flags" has those of the script's Args.
 open_sora.py and wan.py read released weights.
 """
 

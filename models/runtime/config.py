@@ -221,10 +221,16 @@ def convert_assignments(texts: Iterable[str] | Layer) -> dict[str, str]:
     return assignments
 
 
+def _is_storable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_storable, value))
+    return type(value) in (NoneType, bool, int, float, str)
+
+
 def fork_keywords(network: type | None) -> dict[str, inspect.Parameter]:
-    """The parameters of a fork's class that have defaults."""
+    """The parameters of a fork's class whose defaults a checkpoint can hold, unlike a layer's class."""
     parameters = inspect.signature(network, eval_str=True).parameters if network else {}
-    return {name: each for name, each in parameters.items() if each.default is not each.empty}
+    return {name: each for name, each in parameters.items() if _is_storable(each.default)}
 
 
 M = TypeVar("M", bound="ModelConfig")

@@ -135,6 +135,7 @@ def test_another_dataset_class(tmp_path):
 def test_another_network(tmp_path):
     """Its setting is typed, stored and resumed, and the page's commands sample and score it."""
     script, here = fork("Another network", tmp_path), f"import os; os.chdir({str(tmp_path)!r})"
+    script.write_text(script.read_text().replace("int = 128)", "int = 128, unstorable=nn.GELU)"))
     (_, (_, *train)), *uses = commands(ROOT / "docs/forking.md")
     run(script, *train, *SMALL, "--steps", 1, before=here)
     run(script, "--resume", "runs/gated", "--steps", 2, before=here)
